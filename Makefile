@@ -1,0 +1,32 @@
+# Each target installs what it needs into $(VENV). To use an environment as it is: make test VENV=path INSTALL=no
+PYTHON ?= python3
+VENV ?= .venv
+INSTALL ?= yes
+ARGS ?=
+RUN := $(VENV)/bin/python
+
+needs = $(if $(filter yes,$(INSTALL)),$(VENV)/.installed-$(1))
+
+.PHONY: demo test lint bench
+
+demo: $(call needs,models)
+	$(RUN) examples/demo.py $(ARGS)
+
+test: lint
+	$(RUN) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(call needs,test)
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(call needs,bench)
+	$(RUN) -m benchmarks $(ARGS)
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --editable ".[$*]"
+	touch $@

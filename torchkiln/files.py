@@ -1,0 +1,40 @@
+"""Writing a file so that readers see all of it or none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yields an empty scratch file, which takes the place of `path` if the block succeeds."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or a device must be written to, not replaced.
+        with open(path, "wb") as stream, tempfile.NamedTemporaryFile() as staged:
+            yield Path(staged.name)
+            with open(staged.name, "rb") as written:
+                shutil.copyfileobj(written, stream)
+        return
+    final = Path(os.path.realpath(path))
+    scratch = final.with_name(f".{final.name[:64]}.{secrets.token_hex(6)}.partial")
+    try:
+        scratch.touch(exist_ok=False)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        mode = (final if final.exists() else scratch).stat().st_mode
+        yield scratch
+        with open(scratch, "rb+") as written:
+            os.fsync(written.fileno())
+        scratch.chmod(mode)
+        os.replace(scratch, final)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,108 @@
+"""One call of a compiled method: check the arguments, run, hand back the results."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge import trees
+from torchkiln.runtime_bridge.session import Session
+from torchkiln.runtime_bridge.shapes import bind_sizes
+from torchkiln.runtime_bridge.tensors import Port, is_torch, to_numpy, to_torch
+from torchkiln.signature import Method, Tree
+
+_REMEMBERED_SHAPES = 256
+
+
+class Caller:
+    def __init__(self, method: Method, session: Session) -> None:
+        self.method = method
+        self._session = session
+        self._function = session.function(method.name)
+        self._inputs = [Port(spec) for spec in method.inputs]
+        self._results = [Port(spec) for spec in method.outputs] + [self._inputs[i] for i in method.mutated_inputs]
+        self._good_shapes: set[tuple[Any, ...]] = set()
+        plain = [{"kind": "tensor", "index": index} for index in range(len(method.inputs))]
+        self._plain_count = method.positional if list(method.arguments.values()) == plain else -1
+        if self._plain_count != len(plain):
+            self._plain_count = -1
+        scalars = set().union(*map(_scalar_indices, method.arguments.values()))
+        self._has_tensors = len(scalars) < len(method.inputs)
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        if len(args) == self._plain_count and not kwargs:
+            return args
+        return trees.flatten_arguments(self.method, args, kwargs)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return trees.unflatten(self.method.result, self.call_flat(self.flatten(args, kwargs)))
+
+    def prepare(self, flat: Sequence[Any]) -> tuple[list[tuple[Any, int]], bool]:
+        """Each checked input in dense memory, with its address; and whether results should be torch's."""
+        torch = sys.modules.get("torch")
+        as_torch = torch is not None and not self._has_tensors
+        dense = []
+        shapes = []
+        for port, value in zip(self._inputs, flat, strict=True):
+            if torch is not None and isinstance(value, torch.Tensor):
+                as_torch = True
+                dense.append(port.dense_torch(value))
+            else:
+                dense.append(port.dense_numpy(value))
+            shapes.append(value.shape)
+        if (key := tuple(shapes)) not in self._good_shapes:
+            bind_sizes(self.method, shapes)
+            if len(self._good_shapes) >= _REMEMBERED_SHAPES:
+                self._good_shapes.clear()
+            self._good_shapes.add(key)
+        return dense, as_torch
+
+    def call_flat(self, flat: Sequence[Any]) -> list[Any]:
+        session, mutated = self._session, self.method.mutated_inputs
+        dense, as_torch = self.prepare(flat)
+        if mutated:
+            self._check_mutable(flat)
+        views = [
+            port.borrow(session.device, address, value.nbytes, value.shape)
+            for port, (value, address) in zip(self._inputs, dense, strict=True)
+        ]
+        with session.lock:
+            returned = session.invoke(self._function, views, len(self._results))
+            results = [port.receive(view, as_torch, True) for port, view in zip(self._results, returned, strict=True)]
+        if mutated:
+            for index, value in zip(mutated, results[-len(mutated) :], strict=True):
+                _write_back(flat[index], value)
+            del results[-len(mutated) :]
+        return results
+
+    def _check_mutable(self, flat: Sequence[Any]) -> None:
+        specs = self.method.inputs
+        for index in self.method.mutated_inputs:
+            array = to_numpy(flat[index])
+            repeats = any(stride == 0 and size > 1 for stride, size in zip(array.strides, array.shape, strict=True))
+            if isinstance(flat[index], np.generic) or not array.flags.writeable or (repeats and array.size):
+                raise ArgumentError(f"{specs[index].name}: the model changes it in place, but it cannot be written to")
+            for other, value in enumerate(flat):
+                if other != index and np.shares_memory(array, to_numpy(value)):
+                    raise ArgumentError(
+                        f"{specs[index].name}: the model changes it in place, but it shares memory with "
+                        f"{specs[other].name}, which the export did not allow for. Pass a copy"
+                    )
+
+
+def _write_back(argument: Any, value: Any) -> None:
+    if not is_torch(argument):
+        argument[...] = to_numpy(value)
+        return
+    with sys.modules["torch"].inference_mode(argument.is_inference()):
+        argument.detach().copy_(value if is_torch(value) else to_torch(value))
+
+
+def _scalar_indices(tree: Tree) -> set[int]:
+    if tree["kind"] == "scalar":
+        return {tree["index"]}
+    return set().union(*map(_scalar_indices, tree.get("items", ())))

@@ -1,0 +1,1 @@
+"""Turns lowered MLIR into an artifact with IREE's compiler."""

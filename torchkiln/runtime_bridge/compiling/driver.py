@@ -1,0 +1,85 @@
+"""Runs IREE's compiler in a process of its own, so that a crash there is an exception here."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler import version as compiler_version
+
+from torchkiln.errors import CompileError
+from torchkiln.runtime_bridge import artifact
+from torchkiln.runtime_bridge.compiling.targets import IREE_COMPILE, target_flags
+from torchkiln.runtime_bridge.metadata import Metadata
+
+IREE_VERSION: str = compiler_version.VERSION
+
+# What any compile of our MLIR needs in order to be right.
+REQUIRED_FLAGS = (
+    "--iree-input-type=none",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-input-demote-i64-to-i32=false",
+)
+_ARTIFACT_FLAGS = (
+    "--iree-opt-const-eval=false",
+    "--iree-opt-strip-assertions=false",
+    "--iree-vm-emit-polyglot-zip=false",
+    "--iree-vm-bytecode-module-strip-source-map=true",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--mlir-print-op-on-diagnostic=false",
+)
+
+
+def merge_flags(*groups: Sequence[str]) -> list[str]:
+    """A later group's flag replaces an earlier group's of the same name."""
+    merged: list[str] = []
+    for group in groups:
+        names = {flag.partition("=")[0] for flag in group}
+        merged = [flag for flag in merged if flag.partition("=")[0] not in names] + list(group)
+    return merged
+
+
+def compile_module(module: ir.Module, metadata: Metadata, extra_flags: Sequence[str] = ()) -> artifact.Artifact:
+    flags = merge_flags([*REQUIRED_FLAGS, *target_flags(metadata.target), *_ARTIFACT_FLAGS], extra_flags)
+    with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
+        source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
+        _write_with_metadata(module, metadata, source)
+        command = [IREE_COMPILE, source.name, "-o", output.name, *flags]
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise _failure(source, command, done.returncode, done.stderr.decode(errors="replace"))
+        artifact.seal(output)
+        return artifact.Artifact.open(output, "the compiled model")
+
+
+def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> None:
+    with module.context, ir.Location.unknown():
+        attributes = {
+            "sym_name": ir.StringAttr.get(artifact.METADATA_FUNCTION),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [])),
+            "iree.reflection": ir.DictAttr.get({"torchkiln": ir.StringAttr.get(artifact.reflection_text(metadata))}),
+        }
+        carrier = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
+        ir.Operation.create("func.return", ip=ir.InsertionPoint(carrier.regions[0].blocks.append()))
+    try:
+        with open(path, "wb") as file:
+            module.operation.write_bytecode(file)
+    finally:
+        carrier.erase()
+
+
+def _failure(source: Path, command: list[str], status: int, log: str) -> CompileError:
+    folder = Path(tempfile.mkdtemp(prefix="torchkiln-reproducer-"))
+    shutil.move(source, folder)
+    (folder / "compile.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(command)}\n')
+    (folder / "log.txt").write_text(log)
+    outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
+    lines = [line for line in log.splitlines() if "error" in line.lower()] or log.splitlines()
+    summary = "".join(f"\n  {line[:400]}" for line in lines[:4])
+    return CompileError(f"IREE's compiler {outcome}. Its input, command and log are saved in {folder}{summary}")

@@ -1,0 +1,73 @@
+"""From a target's name to its triple, CPU and features."""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+from pathlib import Path
+
+import iree.compiler._mlir_libs
+
+from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.cpu import host_architecture, normalize_architecture
+from torchkiln.runtime_bridge.metadata import Target
+
+IREE_COMPILE = str(Path(iree.compiler._mlir_libs.__file__).with_name("iree-compile"))
+DEVICE_FLAGS = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+
+_X86_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")
+_BASELINES = {
+    "x86_64": ("x86-64", ""),
+    "aarch64": ("generic", "+neon"),
+    "riscv64": ("generic-rv64", "+m,+a,+f,+d,+c"),
+}
+_FORMS = (
+    '"host", "x86-64-v2" to "x86-64-v4", "aarch64", "riscv64", or "TRIPLE:CPU" such as "aarch64-linux-gnu:neoverse-n1"'
+)
+
+
+def _flags(triple: str, cpu: str, features: str) -> list[str]:
+    flags = [*DEVICE_FLAGS, f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"]
+    if features:
+        flags.append(f"--iree-llvmcpu-target-cpu-features={features}")
+    if triple.startswith("riscv64"):
+        flags.append("--iree-llvmcpu-target-abi=lp64d")
+    return flags
+
+
+def target_flags(target: Target) -> list[str]:
+    # A virtual machine may hide features that its CPU's name implies.
+    hidden = sorted(set(_ask_compiler(target.triple, target.cpu, "")[1]) - set(target.features))
+    features = [f"-{name}" for name in hidden] + [f"+{name}" for name in target.features]
+    return _flags(target.triple, target.cpu, ",".join(features))
+
+
+def resolve_target(name: str) -> Target:
+    if not isinstance(name, str):
+        raise ArgumentError(f"target must be {_FORMS}, not {name!r}")
+    if name == "host" or name in _X86_LEVELS:
+        triple, cpu, features = host_architecture() if name == "host" else "x86_64", name, ""
+    else:
+        triple, cpu, features = (*name.split(":", 2), "", "")[:3]
+    architecture = normalize_architecture(triple.partition("-")[0])
+    if architecture not in _BASELINES and not cpu:
+        raise ArgumentError(f"unknown target {name!r}: use {_FORMS}")
+    if not cpu:
+        cpu, features = _BASELINES[architecture]
+    triple = f"{architecture}-unknown-unknown-eabi-elf"  # IREE's own loader runs the code, whatever the system
+    try:
+        return Target(architecture, triple, *_ask_compiler(triple, cpu, features))
+    except ValueError as error:
+        raise ArgumentError(f"unknown target {name!r} ({error}): use {_FORMS}") from None
+
+
+@functools.cache
+def _ask_compiler(triple: str, cpu: str, features: str) -> tuple[str, tuple[str, ...]]:
+    """The CPU's name and all of its features, as LLVM knows them."""
+    command = [IREE_COMPILE, "-", "--compile-to=preprocessing", *_flags(triple, cpu, features)]
+    done = subprocess.run(command, input="module {}", capture_output=True, text=True)
+    found = re.search(r'\bcpu = "([^"]*)", cpu_features = "([^"]*)"', done.stdout)
+    if done.returncode or done.stderr.strip() or not found:
+        raise ValueError(done.stderr.strip().partition("\n")[0][:200])
+    return found[1], tuple(sorted({item[1:] for item in found[2].split(",") if item.startswith("+")}))

@@ -1,0 +1,71 @@
+"""What an artifact says about itself, and its JSON form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.errors import ArtifactError
+from torchkiln.signature import KernelRecord, Method, Signature, StateEntry, TensorSpec
+from torchkiln.version import __version__
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]  # LLVM's names, without "+"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    signature: Signature
+    target: Target
+    iree_version: str
+    torchkiln_version: str = __version__
+    precision: str = "f32"
+    kernels: dict[str, list[KernelRecord]] = field(default_factory=dict)
+    external_slots: tuple[int, ...] = ()  # state whose values come from a weights file
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Metadata:
+        data = json.loads(text)
+        if (found := data.pop("format")) != FORMAT_VERSION:
+            raise ArtifactError(
+                f"it has format version {found}, from torchkiln {data.get('torchkiln_version')}, and torchkiln "
+                f"{__version__} reads version {FORMAT_VERSION}. Upgrade torchkiln, or compile the model again"
+            )
+        methods = tuple(map(_method, data["signature"]["methods"]))
+        state = tuple(_build(StateEntry, entry, spec=_spec(entry["spec"])) for entry in data["signature"]["state"])
+        kernels = {name: [_build(KernelRecord, row) for row in rows] for name, rows in data["kernels"].items()}
+        target = _build(Target, data["target"])
+        return _build(cls, data, signature=Signature(methods, state), target=target, kernels=kernels)
+
+
+def _build(cls: Any, data: dict[str, Any], **parsed: Any) -> Any:
+    """Fields that a later release has added within this format version are passed over."""
+    known = {item.name for item in dataclasses.fields(cls)}
+    plain = {key: tuple(value) if isinstance(value, list) else value for key, value in data.items() if key in known}
+    return cls(**{**plain, **parsed})
+
+
+def _spec(data: dict[str, Any]) -> TensorSpec:
+    return _build(TensorSpec, data)
+
+
+def _method(data: dict[str, Any]) -> Method:
+    return _build(
+        Method,
+        data,
+        inputs=tuple(map(_spec, data["inputs"])),
+        outputs=tuple(map(_spec, data["outputs"])),
+        ranges={symbol: tuple(bounds) for symbol, bounds in data["ranges"].items()},
+    )

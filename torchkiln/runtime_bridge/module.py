@@ -1,0 +1,188 @@
+"""`load`, and the callable module that it returns."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from torchkiln.errors import ArgumentError, ExecutionError
+from torchkiln.files import StrPath
+from torchkiln.runtime_bridge import cpu, tensor_files
+from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.calling import Caller
+from torchkiln.runtime_bridge.devices import MAX_THREADS
+from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.session import Session, check_compatible
+from torchkiln.runtime_bridge.state import MODEL_ROLES, State
+from torchkiln.runtime_bridge.tensors import imported_torch
+
+# Below this much work in a call, waking other threads costs more than they save.
+_SMALL_FLOPS = 4_000_000
+_SMALL_BYTES = 1_000_000
+
+
+def load(artifact: Artifact | StrPath | bytes | memoryview, *, threads: int | None = None) -> LoadedModule:
+    """Loads a compiled model, with state of its own. An artifact is code: load only what you trust.
+
+    `threads` defaults to the physical cores that the process's affinity and container quota allow.
+    """
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+    if isinstance(artifact, str | os.PathLike):
+        artifact = Artifact.open(artifact)
+    elif isinstance(artifact, bytes | bytearray | memoryview):
+        artifact = Artifact.from_bytes(artifact)
+    elif not isinstance(artifact, Artifact):
+        hint = "; call its compile() first" if hasattr(artifact, "save_mlir") else ""
+        raise ArgumentError(f"load takes an artifact or its path, not a {type(artifact).__name__}{hint}")
+    return LoadedModule(artifact, threads)
+
+
+def _is_small(metadata: Metadata) -> bool:
+    return bool(metadata.kernels) and all(
+        all(isinstance(record.flops, int) and isinstance(record.bytes_moved, int) for record in records)
+        and sum(int(record.flops) for record in records) < _SMALL_FLOPS
+        and sum(int(record.bytes_moved) for record in records) < _SMALL_BYTES
+        for records in metadata.kernels.values()
+    )
+
+
+class LoadedMethod:
+    """One entry point of a loaded module."""
+
+    def __init__(self, module: LoadedModule, name: str) -> None:
+        self._module = module
+        self.name = name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._module._caller(self.name)(args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"<torchkiln method {self.name}({', '.join(self._module._caller(self.name).method.arguments)})>"
+
+
+class LoadedModule:
+    """A compiled model. Call it for its only or `main` method; each method is also an attribute and an item."""
+
+    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+        check_compatible(artifact)
+        self.artifact = artifact
+        self._asked_threads = threads
+        self.methods = tuple(method.name for method in artifact.metadata.signature.methods)
+        self._default = self.methods[0] if len(self.methods) == 1 else "main"
+        self._start()
+
+    def _start(self) -> None:
+        metadata = self.artifact.metadata
+        self.threads = int(self._asked_threads or cpu.default_threads())
+        self._workers = 1 if _is_small(metadata) else self.threads
+        session = Session(self.artifact, self._workers)
+        self._callers = {method.name: Caller(method, session) for method in metadata.signature.methods}
+        self._live_state = State(metadata.signature.state, session)
+        self._session = session
+
+    def _restart_after_fork(self) -> None:
+        if self._live_state.entries:
+            raise ExecutionError(
+                "this module has state and was loaded before the process forked. "
+                "Load it in the child process, or pickle it in the parent and send that"
+            )
+        self._start()
+
+    def _caller(self, name: str) -> Caller:
+        if self._session.forked:
+            self._restart_after_fork()
+        try:
+            return self._callers[name]
+        except KeyError:
+            raise ArgumentError(f"this module has no method {name!r}; call one of {', '.join(self.methods)}") from None
+
+    @property
+    def _state(self) -> State:
+        if self._session.forked:
+            self._restart_after_fork()
+        return self._live_state
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._caller(self._default)(args, kwargs)
+
+    def __getitem__(self, name: str) -> LoadedMethod:
+        self._caller(name)
+        return LoadedMethod(self, name)
+
+    def __getattr__(self, name: str) -> LoadedMethod:
+        methods = self.__dict__.get("methods", ())
+        if name not in methods:
+            raise AttributeError(f"this module has no attribute or method {name!r}; its methods: {', '.join(methods)}")
+        return LoadedMethod(self, name)
+
+    def __repr__(self) -> str:
+        return f"<torchkiln.LoadedModule {', '.join(self.methods)} on {self.threads} threads>"
+
+    def state_dict(self, *, everything: bool = False) -> dict[str, Any]:
+        """Copies of the parameters and buffers that live in the module, under the model's own names.
+
+        `everything` adds optimizer state, hyperparameters and the random generator.
+        The values are torch tensors if torch has been imported, and NumPy arrays otherwise.
+        """
+        state = self._state
+        slots = state.slots() if everything else state.slots(*MODEL_ROLES)
+        return state.by_name(state.read(slots, as_torch=imported_torch() is not None))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Replaces state, all of it or none. Unless `strict`, names may be missing or unknown."""
+        state = self._state
+        state.write(state.match(state_dict, state.slots(*MODEL_ROLES) if strict else (), ignore_unknown=not strict))
+
+    def save_checkpoint(self, path: StrPath) -> None:
+        """Writes all state to a safetensors file, atomically."""
+        state = self._state
+        tensor_files.write_checkpoint(path, state.by_name(state.read(state.slots()), aliases=False))
+
+    def load_checkpoint(self, path: StrPath) -> None:
+        state = self._state
+        state.write(state.match(tensor_files.read_checkpoint(path), state.slots(), ignore_unknown=False))
+
+    def manual_seed(self, seed: int) -> None:
+        """Restarts the generator that dropout and other random ops draw from."""
+        if not isinstance(seed, numbers.Integral):
+            raise ArgumentError(f"the seed must be a whole number, not {seed!r}")
+        state = self._state
+        values = state.read(state.slots("generator"))
+        for value in values.values():
+            value[...] = 0
+            value.flat[0] = np.array(int(seed) % 2**64, np.uint64).astype(value.dtype)
+        state.write(values)
+
+    def _learning_rate_slots(self) -> list[int]:
+        state = self._state
+        return [slot for slot in state.slots("hyperparameter") if state.entries[slot].spec.name.endswith(".lr")]
+
+    @property
+    def learning_rates(self) -> list[float]:
+        """The learning rate of each parameter group."""
+        return [value.item() for value in self._state.read(self._learning_rate_slots()).values()]
+
+    def set_learning_rate(self, rate: float, group: int | None = None) -> None:
+        """Sets the learning rate of one parameter group, or of all, for the steps that follow."""
+        slots = self._learning_rate_slots()
+        if not slots:
+            raise ArgumentError("this module has no learning rate: it was not made by aot.export_training")
+        if not (hasattr(rate, "__float__") and 0 <= float(rate) < math.inf):
+            raise ArgumentError(f"the learning rate must be a finite number that is not negative, not {rate!r}")
+        if group is not None and group not in range(len(slots)):
+            raise ArgumentError(f"there is no parameter group {group!r}: the optimizer has {len(slots)}")
+        self._state.write({slot: np.array(float(rate)) for slot in (slots if group is None else [slots[group]])})
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self._state
+        return {"artifact": self.artifact, "threads": self._asked_threads, "state": state.read(state.slots())}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        LoadedModule.__init__(self, saved["artifact"], saved["threads"])
+        self._state.write(saved["state"])

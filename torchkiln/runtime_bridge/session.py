@@ -1,0 +1,97 @@
+"""An artifact's live IREE context, which holds its state and scratch memory."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import weakref
+
+from iree.runtime import _binding as rt
+from iree.runtime import version as runtime_version
+
+from torchkiln.errors import ArtifactError, ExecutionError, IndexOutOfRangeError
+from torchkiln.runtime_bridge import cpu
+from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.devices import Device, get_device, never_free
+
+_FAILED_CHECK = re.compile(r"torchkiln:(index|value):(.*?):torchkiln", re.DOTALL)
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
+
+
+def check_compatible(artifact: Artifact) -> None:
+    """IREE itself would run into an illegal instruction."""
+    target, made_with = artifact.metadata.target, _minor(artifact.metadata.iree_version)
+    if made_with != _minor(runtime_version.VERSION):
+        cause = (
+            f"it was compiled with IREE {made_with}, and this is IREE's runtime {runtime_version.VERSION}. "
+            f"Run pip install 'iree-base-runtime=={made_with}.*', or compile the model again"
+        )
+    elif target.architecture != cpu.host_architecture():
+        cause = (
+            f"it was compiled for {target.architecture}, and this machine is {cpu.host_architecture()}. "
+            "Compile the model again with a target for this machine"
+        )
+    elif missing := sorted(cpu.absent_features().intersection(target.features)):
+        older = 'an older target such as "x86-64-v2"' if target.architecture == "x86_64" else "a plainer target"
+        cause = (
+            f"it was compiled for {target.cpu}, and this CPU lacks {', '.join(missing)}. "
+            f"Compile the model again on this machine, or for {older}"
+        )
+    else:
+        return
+    raise ArtifactError(f"cannot load {artifact.name}: {cause}")
+
+
+class Session:
+    """Callers hold `lock` around `invoke` and for as long as they read its results."""
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self.lock = threading.RLock()
+        self.forked = False
+        self.device: Device = get_device(threads)
+        try:
+            self._module = rt.VmModule.wrap_buffer(self.device.instance, artifact.map_memory())
+            self._context = rt.VmContext(self.device.instance, [self.device.hal_module, self._module])
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise ArtifactError(f"cannot load {artifact.name}: IREE's runtime refuses it: {error}") from None
+        _sessions.add(self)
+
+    def function(self, name: str) -> rt.VmFunction:
+        function = self._module.lookup_function(name)
+        if function is None:
+            raise ArtifactError(f"the artifact has no function {name!r}")
+        return function
+
+    def invoke(self, function: rt.VmFunction, views: list[rt.HalBufferView], count: int) -> list[rt.HalBufferView]:
+        inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(count)
+        for view in views:
+            inputs.push_ref(view)  # type: ignore[arg-type]
+        try:
+            self._context.invoke(function, inputs, outputs)
+        except (ValueError, RuntimeError, IndexError) as error:
+            raise _translate(str(error)) from None
+        return [outputs.get_as_object(index, rt.HalBufferView) for index in range(count)]
+
+
+def _translate(status: str) -> ExecutionError:
+    if found := _FAILED_CHECK.search(status):
+        return (IndexOutOfRangeError if found[1] == "index" else ExecutionError)(found[2])
+    return ExecutionError(f"IREE's runtime failed: {status}")
+
+
+def _abandon_sessions() -> None:
+    """In a forked child, using or even freeing a context would wait for threads that are gone."""
+    for session in _sessions:
+        session.forked = True
+        never_free(session)
+    _sessions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)

@@ -1,0 +1,60 @@
+"""Checks a call's shapes against the sizes, ranges and relations of the export."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.tensors import describe_spec
+from torchkiln.signature import Method, Size
+from torchkiln.size_expressions import evaluate, symbols_in
+
+
+def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """The value of each size symbol. Raises ArgumentError if the shapes do not fit."""
+    symbols: dict[str, int] = {}
+    origins: dict[str, str] = {}
+
+    def explain(size: Size) -> str:
+        return ", ".join(f"{name} = {symbols[name]} ({origins[name]})" for name in sorted(symbols_in(size)))
+
+    for spec, shape in zip(method.inputs, shapes, strict=True):
+        mismatch = f"{spec.name}: expected {describe_spec(spec)}, got {spec.dtype}{list(shape)}"
+        if len(shape) != len(spec.shape):
+            raise ArgumentError(mismatch)
+        for dimension, (size, actual) in enumerate(zip(spec.shape, shape, strict=True)):
+            for name in symbols_in(size) - symbols.keys():
+                offset = evaluate(size, {**symbols, name: 0})
+                step = evaluate(size, {**symbols, name: 1}) - offset
+                symbols[name], remainder = divmod(actual - offset, step)
+                origins[name] = f"dimension {dimension} of {spec.name}"
+                if remainder:
+                    raise ArgumentError(f"{mismatch}: dimension {dimension} must have the form {size}")
+                low, high = method.ranges.get(name, (0, None))
+                if symbols[name] < low or (high is not None and symbols[name] > high):
+                    allowed = f"at least {low * step + offset}"
+                    if high is not None:
+                        allowed = f"between {low * step + offset} and {high * step + offset}"
+                    raise ArgumentError(f"{mismatch}: dimension {dimension} must be {allowed}")
+            if evaluate(size, symbols) != actual:
+                raise ArgumentError(mismatch if isinstance(size, int) else f"{mismatch}, where {explain(size)}")
+    for guard in method.guards:
+        if symbols_in(guard) <= symbols.keys() and not _holds(guard, symbols):
+            raise ArgumentError(f"the export holds only if {guard}, but {explain(guard)}")
+    return symbols
+
+
+def _holds(guard: str, symbols: dict[str, int]) -> bool:
+    try:
+        return bool(evaluate(guard, symbols))
+    except ZeroDivisionError:
+        return False
+
+
+def example_sizes(method: Method, preferred: int) -> dict[str, int]:
+    """For each size symbol, the allowed value nearest to `preferred`."""
+    sizes = {}
+    for name in set().union(*(symbols_in(size) for spec in method.inputs for size in spec.shape)):
+        low, high = method.ranges.get(name, (0, None))
+        sizes[name] = max(low, preferred if high is None else min(high, preferred))
+    return sizes

@@ -1,0 +1,81 @@
+"""Reads and writes the tensors that live in a loaded module."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.session import Session
+from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_torch, to_numpy
+from torchkiln.signature import StateEntry
+
+MODEL_ROLES = ("parameter", "buffer")
+
+
+class State:
+    def __init__(self, entries: tuple[StateEntry, ...], session: Session) -> None:
+        self.entries = entries
+        self._session = session
+        self._ports = [Port(entry.spec) for entry in entries]
+        self._slots = {name: slot for slot, entry in enumerate(entries) for name in (entry.spec.name, *entry.aliases)}
+
+    def slots(self, *roles: str) -> list[int]:
+        """The slots with any of the roles, or all if none is given."""
+        return [slot for slot, entry in enumerate(self.entries) if not roles or entry.role in roles]
+
+    def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
+        session = self._session
+        with session.lock:
+            return {
+                slot: self._ports[slot].receive(
+                    session.invoke(session.function(f"state.get.{slot}"), [], 1)[0], as_torch, copy=True
+                )
+                for slot in slots
+            }
+
+    def write(self, values: Mapping[int, np.ndarray]) -> None:
+        session = self._session
+        views = {slot: self._ports[slot].own(session.device, value) for slot, value in values.items()}
+        with session.lock:
+            for slot, view in views.items():
+                session.invoke(session.function(f"state.set.{slot}"), [view], 0)
+
+    def by_name(self, values: Mapping[int, Any], aliases: bool = True) -> dict[str, Any]:
+        if aliases:
+            return {name: values[slot] for name, slot in self._slots.items() if slot in values}
+        return {self.entries[slot].spec.name: value for slot, value in values.items()}
+
+    def match(self, named: Mapping[str, Any], required: Collection[int], ignore_unknown: bool) -> dict[int, np.ndarray]:
+        """Values by slot. Raises one error for all that is wrong with `named`, before anything is written."""
+        if not isinstance(named, Mapping):
+            raise ArgumentError(f"expected a mapping from names to tensors, got a {type(named).__name__}")
+        values: dict[int, np.ndarray] = {}
+        problems = []
+        for name, value in named.items():
+            if (slot := self._slots.get(name)) is None:
+                continue
+            port = self._ports[slot]
+            is_tensor = is_torch(value) or isinstance(value, np.ndarray | np.generic)
+            if not is_tensor or dtype_name(value) != port.spec.dtype or tuple(value.shape) != tuple(port.spec.shape):
+                problems.append(str(port.refuse(value)))
+                continue
+            array = to_numpy(value)
+            if slot in values and values[slot].tobytes() != array.tobytes():
+                problems.append(f"{name} is tied to {port.spec.name}, but their values differ")
+            values[slot] = array
+        given = {self._slots.get(name) for name in named}
+        if missing := [self.entries[slot].spec.name for slot in required if slot not in given]:
+            problems.append(f"missing: {_listed(missing)}")
+        if not ignore_unknown and (unknown := [name for name in named if name not in self._slots]):
+            problems.append(f"not state of this module (weights that never change are compiled in): {_listed(unknown)}")
+        if problems:
+            raise ArgumentError("\n  ".join(["the tensors do not fit, and nothing was changed:", *problems]))
+        return values
+
+
+def _listed(names: list[str], limit: int = 8) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(map(repr, names[:limit])) + more
