@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from iree.runtime import _binding as rt
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge import trees
@@ -17,62 +18,74 @@ from torchkiln.signature import Method, Tree
 
 _REMEMBERED_SHAPES = 256
 
+# A smaller result is copied: that is cheap, and spares it from holding on to a block that it shares with others.
+_SHARED_RESULT_BYTES = 64 << 10
+
 
 class Caller:
+    """Each line of `call_flat` and `prepare` is paid on every call, and a tiny model's call takes microseconds."""
+
     def __init__(self, method: Method, session: Session) -> None:
         self.method = method
         self._session = session
         self._function = session.function(method.name)
         self._inputs = [Port(spec) for spec in method.inputs]
         self._results = [Port(spec) for spec in method.outputs] + [self._inputs[i] for i in method.mutated_inputs]
+        self._fresh = {int(index) for index in self._function.reflection.get("torchkiln.fresh", "").split(",") if index}
         self._good_shapes: set[tuple[Any, ...]] = set()
         plain = [{"kind": "tensor", "index": index} for index in range(len(method.inputs))]
-        self._plain_count = method.positional if list(method.arguments.values()) == plain else -1
-        if self._plain_count != len(plain):
-            self._plain_count = -1
+        is_plain = list(method.arguments.values()) == plain and method.positional == len(plain)
+        self._plain_count = len(plain) if is_plain else -1
         scalars = set().union(*map(_scalar_indices, method.arguments.values()))
         self._has_tensors = len(scalars) < len(method.inputs)
 
-    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        if len(args) == self._plain_count and not kwargs:
-            return args
-        return trees.flatten_arguments(self.method, args, kwargs)
-
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return trees.unflatten(self.method.result, self.call_flat(self.flatten(args, kwargs)))
+        flat = args if len(args) == self._plain_count and not kwargs else trees.flatten_arguments(self.method, args, kwargs)
+        return trees.unflatten(self.method.result, self.call_flat(flat))
 
-    def prepare(self, flat: Sequence[Any]) -> tuple[list[tuple[Any, int]], bool]:
-        """Each checked input in dense memory, with its address; and whether results should be torch's."""
+    def prepare(self, flat: Sequence[Any]) -> tuple[list[Any], list[rt.HalBufferView], bool]:
+        """The checked inputs in dense memory, views that borrow it, and whether results should be torch's."""
         torch = sys.modules.get("torch")
         as_torch = torch is not None and not self._has_tensors
-        dense = []
-        shapes = []
-        for port, value in zip(self._inputs, flat, strict=True):
+        device = self._session.device
+        dense, views, shapes = [], [], []
+        for port, value in zip(self._inputs, flat):
             if torch is not None and isinstance(value, torch.Tensor):
                 as_torch = True
-                dense.append(port.dense_torch(value))
+                value, address = port.dense_torch(value)
             else:
-                dense.append(port.dense_numpy(value))
-            shapes.append(value.shape)
+                value, address = port.dense_numpy(value)
+            shape = value.shape
+            dense.append(value)
+            shapes.append(shape)
+            views.append(port.borrow(device, address, value.nbytes, shape))
         if (key := tuple(shapes)) not in self._good_shapes:
             bind_sizes(self.method, shapes)
             if len(self._good_shapes) >= _REMEMBERED_SHAPES:
                 self._good_shapes.clear()
             self._good_shapes.add(key)
-        return dense, as_torch
+        return dense, views, as_torch
 
     def call_flat(self, flat: Sequence[Any]) -> list[Any]:
         session, mutated = self._session, self.method.mutated_inputs
-        dense, as_torch = self.prepare(flat)
+        _kept_alive, views, as_torch = self.prepare(flat)
         if mutated:
             self._check_mutable(flat)
-        views = [
-            port.borrow(session.device, address, value.nbytes, value.shape)
-            for port, (value, address) in zip(self._inputs, dense, strict=True)
-        ]
+        results: list[Any] = []
+        shared: list[np.ndarray] = []
         with session.lock:
-            returned = session.invoke(self._function, views, len(self._results))
-            results = [port.receive(view, as_torch, True) for port, view in zip(self._results, returned, strict=True)]
+            for index, view in enumerate(session.invoke(self._function, views, len(self._results))):
+                array = self._results[index].array_over(view)
+                # Any other result may be an input, a constant or state, or the same tensor as an earlier one.
+                if (
+                    array.nbytes >= _SHARED_RESULT_BYTES
+                    and index in self._fresh
+                    and not any(np.may_share_memory(array, earlier) for earlier in shared)
+                ):
+                    shared.append(array)
+                else:
+                    array = array.copy()
+                results.append(to_torch(array) if as_torch else array)
         if mutated:
             for index, value in zip(mutated, results[-len(mutated) :], strict=True):
                 _write_back(flat[index], value)

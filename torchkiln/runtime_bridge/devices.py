@@ -11,6 +11,9 @@ from iree.runtime import _binding as rt
 
 MAX_THREADS = 256  # IREE's limit
 
+# Keeps up to 64 freed buffers while all buffers together are under 4 GiB, so that a call finds its pages mapped.
+ALLOCATOR = "caching:device_local=*;4gib;64"
+
 _WORKER_FLAGS = {
     # Long enough to stay awake between the submissions of one call; after that, workers sleep.
     "task_worker_spin_us": (100, 0),
@@ -42,7 +45,7 @@ class Device:
             self._driver = rt.create_hal_driver(driver_name(threads))  # type: ignore[attr-defined]
         finally:
             rt.parse_flags(*worker_flags(threads, restore=True))
-        self.hal = self._driver.create_default_device()
+        self.hal = self._driver.create_default_device(allocators=[ALLOCATOR])
         self.allocator = self.hal.allocator
         self.hal_module = rt.create_hal_module(self.instance, self.hal)
 

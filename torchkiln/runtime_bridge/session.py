@@ -61,6 +61,7 @@ class Session:
         except (ValueError, RuntimeError, IndexError) as error:
             raise ArtifactError(f"cannot load {artifact.name}: IREE's runtime refuses it: {error}") from None
         _sessions.add(self)
+        weakref.finalize(self, _release, self.device, os.getpid(), [self._context]).atexit = False
 
     def function(self, name: str) -> rt.VmFunction:
         function = self._module.lookup_function(name)
@@ -77,6 +78,13 @@ class Session:
         except (ValueError, RuntimeError, IndexError) as error:
             raise _translate(str(error)) from None
         return [outputs.get_as_object(index, rt.HalBufferView) for index in range(count)]
+
+
+def _release(device: Device, owner: int, context: list[rt.VmContext]) -> None:
+    """Gives back the scratch memory that the allocator has kept for a module that is gone."""
+    if os.getpid() == owner:
+        context.clear()
+        device.allocator.trim()
 
 
 def _translate(status: str) -> ExecutionError:

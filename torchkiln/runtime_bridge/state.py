@@ -9,7 +9,7 @@ import numpy as np
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.session import Session
-from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_torch, to_numpy
+from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_torch, to_numpy, to_torch
 from torchkiln.signature import StateEntry
 
 MODEL_ROLES = ("parameter", "buffer")
@@ -28,13 +28,13 @@ class State:
 
     def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
         session = self._session
+        values = {}
         with session.lock:
-            return {
-                slot: self._ports[slot].receive(
-                    session.invoke(session.function(f"state.get.{slot}"), [], 1)[0], as_torch, copy=True
-                )
-                for slot in slots
-            }
+            for slot in slots:
+                (view,) = session.invoke(session.function(f"state.get.{slot}"), [], 1)
+                array = self._ports[slot].array_over(view).copy()
+                values[slot] = to_torch(array) if as_torch else array
+        return values
 
     def write(self, values: Mapping[int, np.ndarray]) -> None:
         session = self._session

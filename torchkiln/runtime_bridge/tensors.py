@@ -76,7 +76,7 @@ def to_numpy(value: Any) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> Any:
-    torch = imported_torch()
+    torch = sys.modules["torch"]
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -97,7 +97,7 @@ class Port:
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec
-        self._element_type = _ELEMENT_TYPES[spec.dtype]
+        self._element_type = int(_ELEMENT_TYPES[spec.dtype])
 
     @functools.cached_property
     def numpy_dtype(self) -> np.dtype:
@@ -156,18 +156,13 @@ class Port:
     def own(self, device: Device, array: np.ndarray) -> rt.HalBufferView:
         """A copy of the array that IREE may keep and change."""
         buffer = device.allocator.allocate_buffer(_MEMORY_TYPE, _USAGE, max(array.nbytes, ALIGNMENT))
-        buffer.map().asarray(array.shape, self.numpy_dtype)[...] = array
+        np.ndarray(array.shape, self.numpy_dtype, buffer.map())[...] = array
         return rt.HalBufferView(buffer, array.shape, self._element_type)
 
-    def receive(self, view: rt.HalBufferView, as_torch: bool, copy: bool) -> Any:
+    def array_over(self, view: rt.HalBufferView) -> np.ndarray:
+        """An array that shares the view's memory and keeps it alive."""
         shape = view.shape
-        if 0 in shape:
-            array = np.empty(shape, self.numpy_dtype)
-        else:
-            array = view.map().asarray(shape, self.numpy_dtype)
-            if copy:
-                array = array.copy()
-        return to_torch(array) if as_torch else array
+        return np.ndarray(shape, self.numpy_dtype, None if 0 in shape else view.map())
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +17,12 @@ from iree.compiler import version as compiler_version
 
 from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge import artifact
-from torchkiln.runtime_bridge.compiling.targets import IREE_COMPILE, target_flags
+from torchkiln.runtime_bridge.compiling.targets import target_flags
 from torchkiln.runtime_bridge.metadata import Metadata
 
 IREE_VERSION: str = compiler_version.VERSION
+
+_WORKER = Path(__file__).with_name("worker.py")
 
 # What any compile of our MLIR needs in order to be right.
 REQUIRED_FLAGS = (
@@ -45,15 +49,20 @@ def merge_flags(*groups: Sequence[str]) -> list[str]:
     return merged
 
 
-def compile_module(module: ir.Module, metadata: Metadata, extra_flags: Sequence[str] = ()) -> artifact.Artifact:
+def compile_module(
+    module: ir.Module, metadata: Metadata, extra_flags: Sequence[str] = (), stages: Path | None = None
+) -> artifact.Artifact:
+    """Compiles `module`, which is left as it was. IREE's own stages are written to the folder `stages`."""
     flags = merge_flags([*REQUIRED_FLAGS, *target_flags(metadata.target), *_ARTIFACT_FLAGS], extra_flags)
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
         source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
         _write_with_metadata(module, metadata, source)
-        command = [IREE_COMPILE, source.name, "-o", output.name, *flags]
-        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+        command = [sys.executable, "-P", str(_WORKER), str(source), str(output), str(stages or "-"), *flags]
+        # The compiler may be on a path that only this process has added.
+        environment = {**os.environ, "PYTHONPATH": str(Path(ir.__file__).parents[2])}
+        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
-            raise _failure(source, command, done.returncode, done.stderr.decode(errors="replace"))
+            raise _failure(source, flags, done.returncode, done.stderr.decode(errors="replace"))
         artifact.seal(output)
         return artifact.Artifact.open(output, "the compiled model")
 
@@ -74,9 +83,10 @@ def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> N
         carrier.erase()
 
 
-def _failure(source: Path, command: list[str], status: int, log: str) -> CompileError:
+def _failure(source: Path, flags: list[str], status: int, log: str) -> CompileError:
     folder = Path(tempfile.mkdtemp(prefix="torchkiln-reproducer-"))
     shutil.move(source, folder)
+    command = [sys.executable, "-P", str(_WORKER), source.name, "output.vmfb", "-", *flags]
     (folder / "compile.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(command)}\n')
     (folder / "log.txt").write_text(log)
     outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"

@@ -1,0 +1,160 @@
+"""The compiler process: `python worker.py INPUT OUTPUT STAGES_FOLDER|- [iree-compile flags]`.
+
+It runs IREE's standard pipeline, and between the stream and HAL phases makes the host code synchronous. IREE
+schedules for a GPU's queue: allocating and freeing are submissions of their own, from a pool that holds 64 MiB, and a
+function may return while work still reads its arguments. Here, memory comes straight from the device's allocator,
+which can keep it between calls, and the host waits for each submission.
+
+It is run as a script and imports nothing of torchkiln, which keeps its start short.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from iree.compiler import api, ir
+from iree.compiler.api import ctypes_dl
+
+FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
+
+
+def _host_ops(op: Any) -> Iterator[Any]:
+    for region in op.regions:
+        for block in region.blocks:
+            for child in list(block.operations):
+                child = child.operation
+                if child.name != "stream.cmd.execute":
+                    yield from _host_ops(child)
+                yield child
+
+
+def _create(name: str, operands: list[Any], result: Any = None, **attributes: Any) -> Any:
+    op = ir.Operation.create(name, [] if result is None else [result], operands, attributes)
+    return None if result is None else op.result
+
+
+def _constant(value: int, type_: Any) -> Any:
+    return _create("arith.constant", [], type_, value=ir.IntegerAttr.get(type_, value))
+
+
+def _producer(value: Any) -> Any:
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def _size_class(size: Any) -> Any:
+    """The allocator reuses only equal sizes, so dynamic ones are rounded up to a power of two."""
+    if (producer := _producer(size)) is not None and producer.name == "arith.constant":
+        return size
+    wide = ir.IntegerType.get_signless(64)
+    bits = _create("arith.subi", [_create("arith.index_cast", [size], wide), _constant(1, wide)], wide)
+    for shift in (1, 2, 4, 8, 16, 32):
+        bits = _create("arith.ori", [bits, _create("arith.shrui", [bits, _constant(shift, wide)], wide)], wide)
+    return _create("arith.index_cast", [_create("arith.addi", [bits, _constant(1, wide)], wide)], size.type)
+
+
+def _wait_for(timepoint: Any) -> None:
+    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    fence = _create("stream.timepoint.export", [timepoint], ir.Type.parse("!hal.fence"))
+    status = _create("hal.fence.await", [_constant(-1, i32), fence], i32, flags=ir.IntegerAttr.get(i64, 0))
+    _create("util.status.check_ok", [status])
+
+
+def _allocate_directly(op: Any) -> None:
+    attributes = {"uninitialized": ir.UnitAttr.get()}
+    if "affinity" in op.attributes:
+        attributes["affinity"] = op.attributes["affinity"]
+    resource = op.results[0]
+    size = _size_class(op.operands[0])
+    resource.replace_all_uses_with(_create("stream.resource.alloc", [size], resource.type, **attributes))
+
+
+def _make_synchronous(function: Any) -> None:
+    for op in _host_ops(function):
+        if op.name == "stream.cmd.execute":
+            with op.location, ir.InsertionPoint.after(op):
+                _wait_for(op.result)
+        elif op.name in ("stream.resource.alloca", "stream.resource.dealloca"):
+            with op.location, ir.InsertionPoint(op):
+                if op.name == "stream.resource.alloca":
+                    _allocate_directly(op)
+                done = op.results[len(op.results) - 1]
+                awaited = [operand for operand in op.operands if operand.type == done.type]
+                done.replace_all_uses_with(awaited[0] if awaited else _create("stream.timepoint.immediate", [], done.type))
+            op.erase()
+
+
+def _is_fresh(value: Any) -> bool:
+    """Whether a result lies in memory that this call allocated for results."""
+    while (op := _producer(value)) is not None:
+        if op.name == "stream.timepoint.await":
+            value = op.operands[ir.OpResult(value).result_number]
+        elif op.name in ("stream.tensor.export", "stream.resource.subview"):
+            value = op.operands[0]
+        else:
+            return op.name == "stream.resource.alloc" and "external" in str(value.type)
+    return False
+
+
+def _mark_fresh_results(function: Any) -> None:
+    ops = list(_host_ops(function))
+    returns = [op for op in ops if op.name == "util.return"]
+    keeps_results = any(op.name == "util.global.store" and "external" in str(op.operands[0].type) for op in ops)
+    if len(returns) == 1 and not keeps_results:
+        fresh = ",".join(str(index) for index, value in enumerate(returns[0].operands) if _is_fresh(value))
+        reflection = {item.name: item.attr for item in function.attributes["iree.reflection"]}
+        if fresh:
+            reflection[FRESH_RESULTS] = ir.StringAttr.get(fresh)
+        function.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
+
+
+def _run_phases(invocation: Any, first: str, last: str) -> None:
+    # IREE's C API has these two calls, and its Python wrapper lacks them.
+    library: Any = ctypes_dl._dylib
+    handle = ctypes.c_void_p(invocation._inv_p)
+    library.ireeCompilerInvocationSetCompileFromPhase(handle, first.encode())
+    library.ireeCompilerInvocationSetCompileToPhase(handle, last.encode())
+    if not invocation.execute():
+        os._exit(1)
+
+
+def main(source: str, destination: str, stages: str, *flags: str) -> None:
+    api._initializeGlobalCL("iree-compile", *flags)
+    session = api.Session()
+    context = session.context
+    invocation = session.invocation()
+    invocation.enable_console_diagnostics()
+    if not invocation.parse_source(api.Source.open_file(session, source)):
+        os._exit(1)
+    module = invocation.export_module()
+
+    def keep(name: str) -> None:
+        if stages != "-":
+            with open(os.path.join(stages, f"iree-{name}.mlir"), "wb") as file:
+                module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=256)
+
+    _run_phases(invocation, "start", "flow")
+    keep("1-flow")
+    _run_phases(invocation, "flow", "stream")
+    with context:
+        for op in module.regions[0].blocks[0].operations:
+            if op.operation.name == "util.func":
+                _make_synchronous(op.operation)
+                if "iree.reflection" in op.attributes:
+                    _mark_fresh_results(op.operation)
+    keep("2-stream")
+    _run_phases(invocation, "stream", "executable-targets")
+    keep("3-llvm")
+    _run_phases(invocation, "executable-targets", "end")
+    keep("4-vm")
+    output = api.Output.open_file(destination)
+    invocation.output_vm_bytecode(output)
+    output.keep().close()
+    os._exit(0)  # freeing the IR would only take time
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
