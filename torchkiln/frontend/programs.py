@@ -1,0 +1,60 @@
+"""Several methods over one module, which share its weights and state."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from torchkiln.errors import ExportError
+from torchkiln.frontend.capture import capture
+
+
+class FxProgramsBuilder:
+    """Collects entry points for `aot.export`. Each is a function whose first parameter is `root_module`."""
+
+    def __init__(self, root_module: torch.nn.Module) -> None:
+        if not isinstance(root_module, torch.nn.Module):
+            raise ExportError(f"FxProgramsBuilder needs an nn.Module, got {type(root_module).__name__}")
+        self.root_module = root_module
+        self.programs: dict[str, ExportedProgram] = {}
+
+    def export_program(
+        self,
+        f: Callable[..., Any] | None = None,
+        *,
+        args: Any = None,
+        kwargs: Any = None,
+        dynamic_shapes: Any = None,
+        strict: bool = False,
+        name: str | None = None,
+        arg_device: Any = None,
+    ) -> Any:
+        """A decorator that exports `f` at once, and returns its ExportedProgram."""
+        if f is None:
+            options = {"dynamic_shapes": dynamic_shapes, "strict": strict, "name": name, "arg_device": arg_device}
+            return functools.partial(self.export_program, args=args, kwargs=kwargs, **options)
+        name = name or f.__name__
+        if name in self.programs:
+            raise ExportError(f"a method named {name!r} has already been exported")
+        if arg_device:
+            raise ExportError("arg_device is not supported: every argument is on the CPU")
+        self.programs[name] = capture(_with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
+        return self.programs[name]
+
+
+def _with_forward(root: torch.nn.Module, function: Callable[..., Any]) -> torch.nn.Module:
+    """A module that shares all of `root`'s members under their own names, and whose forward is `function`."""
+
+    def forward(_self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return function(root, *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    twin = type(type(root).__name__, (torch.nn.Module,), {"forward": forward})()
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
+        vars(twin)[table] = vars(root)[table]
+    return twin
