@@ -5,8 +5,7 @@ Each polynomial minimises the largest weighted error on a grid (Remez's exchange
 
 from __future__ import annotations
 
-import subprocess
-import sys
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +72,25 @@ def eighth_root(meaning: str, tail: Callable, low: float, high: float, degree: i
     return Fit(meaning, lambda a: mp.root(tail(a), 8), low, high, {32: degree}, lambda a, y: 8 * y**7 * effect(a))
 
 
+def bessel_fits(name: str, order) -> dict[str, Fit]:
+    """What is left of the Bessel functions at large arguments, once their decay and their wave are taken out."""
+
+    def decay(t):
+        x = 4 / (1 + t)
+        return mp.besselk(order, x) * mp.exp(x) * mp.sqrt(x)
+
+    def envelope(t):
+        x = 5 / mp.sqrt((1 + t) / 2)
+        value = mp.hankel1(order, x) * mp.sqrt(mp.pi * x / 2) * mp.expj((order / 2 + 0.25) * mp.pi - x)
+        return value.real, value.imag * x
+
+    return {
+        f"BESSEL_K_{name}": Fit("K(x) exp(x) sqrt(x), of 4 / x - 1", decay, -1, 1, {64: 21}),
+        f"BESSEL_P_{name}": Fit("Hankel's P(x), of 50 / x^2 - 1", lambda t: envelope(t)[0], -1, 1, {64: 17}),
+        f"BESSEL_Q_{name}": Fit("Hankel's x Q(x), of 50 / x^2 - 1", lambda t: envelope(t)[1], -1, 1, {64: 17}),
+    }
+
+
 FITS = {
     "EXP": Fit(
         "(exp(r) - 1) / r",
@@ -112,6 +130,9 @@ FITS = {
     "ERF_TAIL": eighth_root("erfc(a)^(1/8)", mp.erfc, 1, 4, 6, lambda a: 1),
     "GELU_TAIL": eighth_root("Phi(-a)^(1/8)", lambda a: mp.ncdf(-a), 0, 5.8, 7, lambda a: a + 0.2),
     "TANH_GELU_TAIL": eighth_root("the same for gelu's tanh form", tanh_gelu_tail, 0, 5.3, 9, lambda a: a + 0.2),
+    **bessel_fits("0", mp.mpf(0)),
+    **bessel_fits("1", mp.mpf(1)),
+    **bessel_fits("THIRD", mp.mpf(1) / 3),
 }
 
 
@@ -119,6 +140,7 @@ def main() -> None:
     lines = [
         '"""Polynomials by the width of the float, constant term first. Written by tools/fit_polynomials.py."""',
         "",
+        "# fmt: off",
     ]
     for name, fit in FITS.items():
         solved = {bits: fit.solve(degree) for bits, degree in fit.degrees.items()}
@@ -126,9 +148,9 @@ def main() -> None:
         table = {
             bits: tuple(float(f"{t:.10g}") if bits == 32 else t for t in terms) for bits, (terms, _) in solved.items()
         }
-        lines += [f"# {fit.meaning}, on [{fit.low}, {fit.high}]; error {errors}", f"{name} = {table}"]
+        lines.append(f"# {fit.meaning}, on [{fit.low}, {fit.high}]; error {errors}")
+        lines += textwrap.wrap(f"{name} = {table}", 120, subsequent_indent="    ")
     TARGET.write_text("\n".join(lines) + "\n")
-    subprocess.run([sys.executable, "-m", "ruff", "format", str(TARGET)], check=True)
 
 
 if __name__ == "__main__":

@@ -50,11 +50,6 @@ def arange(op: Op, *arguments: Any) -> Tensor:
     return _progression(op, start, arguments[2] if op.overload == "start_step" else 1)
 
 
-@pattern("prims.iota")
-def iota(op: Op, length: Size, start: Size, step: Size, *_: Any) -> Tensor:
-    return _progression(op, start, step)
-
-
 @pattern("aten.linspace")
 def linspace(op: Op, start: Any, end: Any, steps: Size, *_: Any) -> Tensor:
     dtype = dtypes.float64 if op.dtype.is_integer else op.dtype.arithmetic

@@ -13,7 +13,7 @@ from torchkiln.lowering.functions import division, floats
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import product
 from torchkiln.lowering.graph.program import require
-from torchkiln.lowering.graph.scalar import Complex, Scalar, const, convert, fma, maximum, minimum, scalar, where
+from torchkiln.lowering.graph.scalar import Complex, Scalar, const, convert, maximum, minimum, scalar, where
 from torchkiln.lowering.graph.tensor import Tensor, compute
 from torchkiln.lowering.registry import Op, pattern
 
@@ -24,12 +24,12 @@ def _scaled(value: Any, alpha: Any) -> Any:
     return value * convert(alpha, value.dtype)
 
 
-@pointwise("aten.add", "prims.add", operands=2, complex_=True, round_numbers=True)
+@pointwise("aten.add", operands=2, complex_=True, round_numbers=True)
 def add(a: Any, b: Any, alpha: Any = 1) -> Any:
     return a + _scaled(b, alpha)
 
 
-@pointwise("aten.sub", "prims.sub", operands=2, complex_=True, round_numbers=True)
+@pointwise("aten.sub", operands=2, complex_=True, round_numbers=True)
 def sub(a: Any, b: Any, alpha: Any = 1) -> Any:
     return a - _scaled(b, alpha)
 
@@ -39,12 +39,11 @@ def rsub(a: Any, b: Any, alpha: Any = 1) -> Any:
     return b - _scaled(a, alpha)
 
 
-pointwise("aten.mul", "prims.mul", complex_=True)(operator.mul)
-pointwise("aten.neg", "prims.neg", complex_=True)(operator.neg)
-pointwise("aten.reciprocal", "prims.reciprocal", complex_=True)(lambda x: 1 / x)
+pointwise("aten.mul", complex_=True)(operator.mul)
+pointwise("aten.neg", complex_=True)(operator.neg)
+pointwise("aten.reciprocal", complex_=True)(lambda x: 1 / x)
 pointwise("aten.addcmul", complex_=True)(lambda x, a, b, value: x + value * a * b)
 pointwise("aten.addcdiv", complex_=True)(lambda x, a, b, value: x + value * a / b)
-pointwise("prims.fma")(fma)
 
 
 def _divide(op: Op, rule: Callable[..., Any], a: Any, b: Any, **options: Any) -> list[Tensor]:
@@ -55,7 +54,7 @@ def _divide(op: Op, rule: Callable[..., Any], a: Any, b: Any, **options: Any) ->
     return map_elements(op, rule, (a, b), **options)
 
 
-@pattern("aten.div", "aten.true_divide", "prims.div")
+@pattern("aten.div", "aten.true_divide")
 def div(op: Op, a: Any, b: Any, rounding: str | None = None) -> list[Tensor]:
     if rounding is None:
         return _divide(op, operator.truediv, a, b, complex_=True)
@@ -73,17 +72,17 @@ def floor_divide(op: Op, a: Any, b: Any) -> list[Tensor]:
     return div(op, a, b, "floor")
 
 
-@pattern("aten.fmod", "prims.fmod")
+@pattern("aten.fmod")
 def fmod(op: Op, a: Any, b: Any) -> list[Tensor]:
     return _divide(op, division.fmod, a, b, round_numbers=True)
 
 
-@pattern("aten.remainder", "prims.remainder")
+@pattern("aten.remainder")
 def remainder(op: Op, a: Any, b: Any) -> list[Tensor]:
     return _divide(op, division.remainder, a, b, round_numbers=True)
 
 
-pointwise("aten.gcd", "prims.gcd")(division.gcd)
+pointwise("aten.gcd")(division.gcd)
 
 
 @pointwise("aten.lcm")
@@ -94,12 +93,12 @@ def lcm(a: Scalar, b: Scalar) -> Scalar:
 
 
 for _name in ("lt", "le", "gt", "ge"):
-    pointwise(f"aten.{_name}", f"prims.{_name}", promote="common", round_numbers=True)(getattr(operator, _name))
-pointwise("aten.eq", "prims.eq", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.eq(b))
-pointwise("aten.ne", "prims.ne", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.ne(b))
+    pointwise(f"aten.{_name}", promote="common", round_numbers=True)(getattr(operator, _name))
+pointwise("aten.eq", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.eq(b))
+pointwise("aten.ne", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.ne(b))
 
 for _name, _rule in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}.items():
-    pointwise(f"aten.bitwise_{_name}", f"aten.logical_{_name}", f"prims.bitwise_{_name}")(_rule)
+    pointwise(f"aten.bitwise_{_name}", f"aten.logical_{_name}")(_rule)
     if _name != "not":
         pointwise(f"aten.__{_name}__")(_rule)
 
@@ -108,18 +107,18 @@ def _shift_fits(count: Scalar) -> Scalar:
     return (count >= 0) & (count < count.dtype.bits)
 
 
-@pointwise("aten.bitwise_left_shift", "aten.__lshift__", "prims.shift_left")
+@pointwise("aten.bitwise_left_shift", "aten.__lshift__")
 def shift_left(x: Scalar, count: Scalar) -> Scalar:
     return where(_shift_fits(count), x << (count & (x.dtype.bits - 1)), 0)
 
 
-@pointwise("aten.bitwise_right_shift", "aten.__rshift__", "prims.shift_right_arithmetic")
+@pointwise("aten.bitwise_right_shift", "aten.__rshift__")
 def shift_right(x: Scalar, count: Scalar) -> Scalar:
     shifted = x >> where(_shift_fits(count), count, x.dtype.bits - 1)
     return shifted if x.dtype.kind == "signed" else where(_shift_fits(count), shifted, 0)
 
 
-@pattern("aten.where.self", "aten.where.ScalarSelf", "aten.where.ScalarOther", "aten.where.Scalar", "prims.where")
+@pattern("aten.where.self", "aten.where.ScalarSelf", "aten.where.ScalarOther", "aten.where.Scalar")
 def select(op: Op, condition: Tensor, yes: Any, no: Any) -> Tensor:
     def element(*at: Any) -> Any:
         return where(condition.broadcast_at(*at), element_of(yes, at, op.dtype), element_of(no, at, op.dtype))
@@ -136,12 +135,12 @@ def _is_number(bound: Scalar) -> bool:
     return bound.op == "const" and bound.dtype.is_float and not np.isnan(bound.detail)
 
 
-@pointwise("aten.maximum", "aten.max.other", "aten.clamp_min", "prims.maximum")
+@pointwise("aten.maximum", "aten.max.other", "aten.clamp_min")
 def at_least(x: Scalar, bound: Scalar) -> Scalar:
     return floats.at_least(x, bound.detail) if _is_number(bound) else maximum(x, bound)
 
 
-@pointwise("aten.minimum", "aten.min.other", "aten.clamp_max", "prims.minimum")
+@pointwise("aten.minimum", "aten.min.other", "aten.clamp_max")
 def at_most(x: Scalar, bound: Scalar) -> Scalar:
     return floats.at_most(x, bound.detail) if _is_number(bound) else minimum(x, bound)
 
@@ -152,13 +151,13 @@ def clamp(x: Scalar, low: Scalar | None, high: Scalar | None) -> Scalar:
     return x if high is None else at_most(x, high)
 
 
-pointwise("aten.fmax", "prims.fmax")(lambda a, b: where(floats.is_nan(a) | (b > a), b, a))
-pointwise("aten.fmin", "prims.fmin")(lambda a, b: where(floats.is_nan(a) | (b < a), b, a))
+pointwise("aten.fmax")(lambda a, b: where(floats.is_nan(a) | (b > a), b, a))
+pointwise("aten.fmin")(lambda a, b: where(floats.is_nan(a) | (b < a), b, a))
 pointwise("aten.copysign")(floats.copysign)
-pointwise("aten.signbit", "prims.signbit", promote="common")(floats.sign_bit)
+pointwise("aten.signbit", promote="common")(floats.sign_bit)
 
 
-@pointwise("aten.sign", "prims.sign")
+@pointwise("aten.sign")
 def sign(x: Scalar) -> Scalar:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
@@ -167,13 +166,13 @@ def _rounding(rule: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
     return lambda x: rule(x) if x.dtype.is_float else x
 
 
-pointwise("aten.floor", "prims.floor")(_rounding(floats.floor))
-pointwise("aten.ceil", "prims.ceil")(_rounding(floats.ceil))
-pointwise("aten.trunc", "prims.trunc")(_rounding(floats.trunc))
+pointwise("aten.floor")(_rounding(floats.floor))
+pointwise("aten.ceil")(_rounding(floats.ceil))
+pointwise("aten.trunc")(_rounding(floats.trunc))
 pointwise("aten.frac")(lambda x: x - floats.trunc(x))
 
 
-@pointwise("aten.round", "prims.round", operands=1)
+@pointwise("aten.round", operands=1)
 def round_(x: Scalar, decimals: int = 0) -> Scalar:
     if not x.dtype.is_float:
         return x
@@ -191,7 +190,7 @@ def _any_part(test: Callable[[Scalar], Scalar], x: Any) -> Scalar:
 
 pointwise("aten.isnan", promote="common", complex_=True)(lambda x: _any_part(floats.is_nan, x))
 pointwise("aten.isinf", promote="common", complex_=True)(lambda x: _any_part(floats.is_inf, x))
-pointwise("aten.isfinite", "prims.isfinite", promote="common", complex_=True)(
+pointwise("aten.isfinite", promote="common", complex_=True)(
     lambda x: ~_any_part(lambda part: ~floats.is_finite(part), x)
 )
 
@@ -207,7 +206,7 @@ def lerp(start: Any, end: Any, weight: Any) -> Any:
     return where(near, weight, weight - 1) * (end - start) + where(near, start, end)
 
 
-@pattern("aten.nextafter", "prims.nextafter")
+@pattern("aten.nextafter")
 def nextafter(op: Op, start: Tensor, toward: Tensor) -> list[Tensor]:
     integer = dtypes.BY_NAME[f"int{op.dtype.bits}"]
 

@@ -24,7 +24,7 @@ def _axes(op: Op, x: Tensor, arguments: tuple[Any, ...]) -> Over:
     return Over(x.shape, first if isinstance(first, (list, tuple)) or op.overload != "default" else None)
 
 
-@pattern("aten.sum.default", "aten.sum.dim_IntList", "prims.sum")
+@pattern("aten.sum.default", "aten.sum.dim_IntList")
 def sum_(op: Op, x: Tensor, *arguments: Any) -> Tensor:
     over = _axes(op, x, arguments)
     return over.result(over.reduce("add", op.dtype, cast(x, op.dtype).at), op.shape)
@@ -36,7 +36,7 @@ def mean(op: Op, x: Tensor, *arguments: Any) -> Tensor:
     return over.result(over.mean(op.dtype, x.at), op.shape)
 
 
-@pattern("aten.prod.default", "aten.prod.dim_int", "prims.prod")
+@pattern("aten.prod.default", "aten.prod.dim_int")
 def prod(op: Op, x: Tensor, *arguments: Any) -> Tensor:
     over, x = _axes(op, x, arguments), cast(x, op.dtype)
     if not op.dtype.is_complex:
@@ -77,7 +77,7 @@ def _first_place(x: Tensor, over: Over, best: Tensor) -> Tensor:
     return over.reduce("min", dtype, place)
 
 
-@pattern("aten.amax", "aten.amin", "aten.max.default", "aten.min.default", "prims.amax", "prims.amin")
+@pattern("aten.amax", "aten.amin", "aten.max.default", "aten.min.default")
 def extreme(op: Op, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
     over = Over(x.shape, axes)
     return over.result(_extreme(op, x, over), op.shape)
@@ -96,7 +96,6 @@ def place_of_extreme(op: Op, x: Tensor, axis: int | None, *_: Any) -> Tensor:
 
 
 @pattern("aten.var.correction", "aten.std.correction", "aten.var_mean.correction", "aten.std_mean.correction")
-@pattern("prims.var")
 def variance(op: Op, x: Tensor, axes: Any, correction: Any, *_: Any) -> list[Tensor]:
     over = Over(x.shape, axes)
     centre, squares = over.moments(x)

@@ -15,7 +15,7 @@ from torchkiln.lowering.graph.scalar import Complex, Scalar, maximum, where
 def _real_or_complex(name: str, real: Callable[..., Any], complex_: Callable[..., Any] | None = None) -> None:
     complex_rule = complex_ or getattr(complex_math, name)
 
-    @pointwise(f"aten.{name}", f"prims.{name}", complex_=True)
+    @pointwise(f"aten.{name}", complex_=True)
     def rule(*operands: Any) -> Any:
         return (complex_rule if isinstance(operands[0], Complex) else real)(*operands)
 
@@ -30,19 +30,19 @@ _real_or_complex("rsqrt", lambda x: 1 / floats.sqrt(x))
 _real_or_complex("pow", powers.power, complex_math.power)
 _real_or_complex("sgn", lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype), complex_math.sign)
 
-pointwise("aten.abs", "prims.abs", promote="common", complex_=True)(powers.magnitude)
-pointwise("aten.hypot", "prims.hypot")(powers.hypot)
-pointwise("aten.atan2", "prims.atan2")(trigonometry.atan2)
-pointwise("aten.erf", "prims.erf")(error_function.erf)
-pointwise("aten.erfc", "prims.erfc")(error_function.erfc)
-pointwise("aten.erfinv", "prims.erf_inv")(error_function.erfinv)
-pointwise("aten.special_erfcx", "prims.erfcx")(error_function.erfcx)
-pointwise("aten.special_ndtri", "prims.ndtri")(error_function.ndtri)
+pointwise("aten.abs", promote="common", complex_=True)(powers.magnitude)
+pointwise("aten.hypot")(powers.hypot)
+pointwise("aten.atan2")(trigonometry.atan2)
+pointwise("aten.erf")(error_function.erf)
+pointwise("aten.erfc")(error_function.erfc)
+pointwise("aten.erfinv")(error_function.erfinv)
+pointwise("aten.special_erfcx")(error_function.erfcx)
+pointwise("aten.special_ndtri")(error_function.ndtri)
 pointwise("aten.complex", promote="common")(Complex)
 pointwise("aten.polar", promote="common")(complex_math.polar)
 
 
-@pointwise("aten._conj", "aten._conj_physical", "aten.conj_physical", "prims.conj", complex_=True)
+@pointwise("aten._conj", "aten._conj_physical", "aten.conj_physical", complex_=True)
 def conjugate(x: Any) -> Any:
     return x.conjugate() if isinstance(x, Complex) else x
 
@@ -61,7 +61,7 @@ def logaddexp2(a: Scalar, b: Scalar) -> Scalar:
     return where(floats.is_inf(a) & a.eq(b), a, maximum(a, b) + rest)
 
 
-@pointwise("aten.frexp", "prims.frexp")
+@pointwise("aten.frexp")
 def frexp(x: Scalar) -> tuple[Scalar, Scalar]:
     mantissa, exponent = exponential.split_exponent(abs(x), 0.5)
     ordinary = floats.is_finite(x) & floats.bits_of(abs(x)).ne(0)
