@@ -63,9 +63,9 @@ class Symbol(Atom):
     Its `source` is None for an input's size, a Size that it stands for, or the 0-d tensor that it is read from.
     """
 
-    def __init__(self, source: Any = None, typical: int = 64, signed: bool = False) -> None:
+    def __init__(self, source: Any = None, typical: int = 64, signed: bool = False, name: str = "") -> None:
         super().__init__()
-        self.source, self.typical, self.signed = source, typical, signed
+        self.source, self.typical, self.signed, self.name = source, typical, signed, name
 
     def interval(self) -> tuple[float, float]:
         return -math.inf if self.signed else 0, math.inf

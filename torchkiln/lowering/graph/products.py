@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size, Var, named
 from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce, reduction
@@ -23,6 +22,7 @@ class Window:
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
+    overhangs: bool = False  # whether windows may pass the image's end though `padding` is zero
 
 
 class Contraction(Computed):
@@ -61,24 +61,44 @@ def contract(
     return Contraction(shape, axes, depth_axes, left.to(dtype), right.to(dtype), column % len(shape))
 
 
-def padded_at(image: Tensor, position: Sequence[Size], leading: int = 2) -> Any:
-    """An element of `image`, or zero where an axis after the `leading` ones is out of range."""
+def padded_at(image: Tensor, position: Sequence[Size]) -> Any:
+    """An element of `image` [N, C, ...], or zero outside it."""
     inside: Any = True
-    for index, size in zip(position[leading:], image.shape[leading:], strict=True):
+    for index, size in zip(position[2:], image.shape[2:], strict=True):
         inside = inside & (index >= 0) & (index < size)
     return guard(inside, image.at(*position), 0)
 
 
+def windows_of(window: Window, pixels: Sequence[Size]) -> Callable[..., Any]:
+    """Gives `read(batch, channel, pixel, tap)`, on a copy of the image with just the zeros that `pixels` outputs need."""
+    image, taps = window.image, window.filters.shape[2:]
+
+    def source(pixel: Sequence[Size], tap: Sequence[Size]) -> list[Size]:
+        return [at * s + k * d for at, k, s, d in zip(pixel, tap, window.stride, window.dilation, strict=True)]
+
+    needed = [last + 1 for last in source([n - 1 for n in pixels], [n - 1 for n in taps])]
+    # Without padding, a convolution's result is defined to fit; a negative padding crops.
+    if any(window.padding) or window.overhangs:
+
+        def element(batch: Size, channel: Size, *at: Size) -> Any:
+            return padded_at(image, [batch, channel, *(i - p for i, p in zip(at, window.padding, strict=True))])
+
+        padded = compute([*image.shape[:2], *needed], image.dtype.arithmetic, element)
+        if isinstance(padded, Computed) and padded is not image:
+            padded.innermost = 1
+    else:
+        padded = image
+    return lambda batch, channel, pixel, tap: padded.at(batch, channel, *source(pixel, tap))
+
+
 def convolve(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
     """The convolution, without bias, cut to `shape`."""
-    image, filters = window.image, window.filters
+    filters, read = window.filters, windows_of(window, shape[2:])
     inputs, outputs = filters.shape[1], filters.shape[0] // window.groups
 
     def factors(position: Sequence[Size], inner: Sequence[Size]) -> tuple[Any, Any]:
         (batch, output, *pixel), (*tap, channel) = position, inner
-        geometry = zip(pixel, tap, window.stride, window.dilation, window.padding, strict=True)
-        source = [at * stride + k * dilation - padding for at, k, stride, dilation, padding in geometry]
-        return padded_at(image, [batch, output // outputs * inputs + channel, *source]), filters.at(output, channel, *tap)
+        return read(batch, output // outputs * inputs + channel, pixel, tap), filters.at(output, channel, *tap)
 
     result = contract(shape, dtype, [*filters.shape[2:], inputs], factors, column=1)
     if isinstance(result, Contraction):
@@ -87,14 +107,15 @@ def convolve(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
 
 
 class Attention(Computed):
-    """softmax(scale * query @ key^T + bias) @ value, all [..., length, features]; a row with no key left is zero.
+    """softmax(scale * query @ key^T + bias) @ value; a row with no key left is zero.
 
-    `bias` has the scores' shape, and is -inf where a key is masked. With `causal`, query i sees keys 0 to i.
+    The operands are expressions of `axes` [..., query, output feature], of `keys` and of `features`.
+    `bias` is -inf where a key is masked. With `causal`, query i sees keys 0 to i.
     """
 
     def __init__(
-        self, plain: Computed, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: Any, causal: bool
+        self, plain: Computed, keys: Var, features: Var, operands: Sequence[Scalar], scale: Scalar, causal: bool
     ) -> None:
         super().__init__(plain.shape, plain.axes, plain.body)
-        assert plain.dtype is dtypes.float32
-        self.query, self.key, self.value, self.bias, self.scale, self.causal = query, key, value, bias, scale, causal
+        self.keys, self.features, self.scale, self.causal = keys, features, scale, causal
+        self.query, self.key, self.value, self.bias = operands

@@ -11,22 +11,26 @@ from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, Symbol, clamp
 from torchkiln.lowering.graph.rewrite import loads_in
 from torchkiln.lowering.graph.scalar import Scalar, reduce, scalar, where
-from torchkiln.lowering.graph.tensor import Computed, Node, Tensor, compute
+from torchkiln.lowering.graph.tensor import Computed, Node, Tensor, compute, current_origin
 
 
 class Check(Node):
-    """Fails the call unless `condition` holds: a 0-d bool tensor, or a Scalar of sizes that the host tests at once."""
+    """Fails the call with `failures[code - 1]`, a kind and a message, unless `code` is 0.
 
-    def __init__(self, condition: Tensor | Scalar, kind: str, message: str) -> None:
+    The code is a 0-d tensor, or a Scalar of sizes that the host tests at once.
+    """
+
+    def __init__(self, code: Tensor | Scalar, failures: Sequence[tuple[str, str]]) -> None:
         super().__init__()
-        self.condition, self.kind, self.message = condition, kind, message
+        self.code, self.failures = code, list(failures)
 
 
 @dataclass
 class Block:
-    """Straight-line code. Tensors made before `start` belong to an enclosing block."""
+    """Straight-line code. It holds the nodes made between `start` and `end`."""
 
     start: Node = field(default_factory=Node)
+    end: Node = field(default_factory=Node)
     arguments: list[Tensor] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -77,7 +81,22 @@ def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind
     if condition.op == "const" and condition.detail:
         return
     on_host = not shape and not loads_in([condition])
-    current_block.get().checks.append(Check(condition if on_host else Computed((), (), condition), kind, message))
+    code, origin = (~condition).to(dtypes.int32), current_origin.get()
+    failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.source})"
+    current_block.get().checks.append(Check(code if on_host else Computed((), (), code), [failure]))
+
+
+def merged(checks: Sequence[Check]) -> list[Check]:
+    """The same checks with all those on data as one, so that the host waits for a result only once."""
+    on_data = [check for check in checks if isinstance(check.code, Tensor)]
+    if len(on_data) < 2:
+        return list(checks)
+    first_failure: Tensor = Computed((), (), scalar(0, dtypes.int32))
+    for number, check in reversed(list(enumerate(on_data, 1))):
+        assert isinstance(check.code, Tensor)
+        first_failure = Computed((), (), where(check.code.at().ne(0), number, first_failure.at()))
+    failures = [check.failures[0] for check in on_data]
+    return [*(check for check in checks if not isinstance(check.code, Tensor)), Check(first_failure, failures)]
 
 
 def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str = "an index") -> Tensor:

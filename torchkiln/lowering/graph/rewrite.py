@@ -68,7 +68,12 @@ def children(value: Scalar) -> list[Scalar]:
     return [*value.args, *(atom.value for size in value.sizes for atom in atoms_of(size) if isinstance(atom, Data))]
 
 
-def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
+def certain_children(value: Scalar) -> list[Scalar]:
+    """The children that are computed whatever the guards decide."""
+    return [value.args[0]] if value.op == "guard" else children(value)
+
+
+def walk(roots: Iterable[Scalar], below: Callable[[Scalar], list[Scalar]] = children) -> Iterator[Scalar]:
     """Each node under `roots` once, in an order that depends only on their structure."""
     seen: set[Scalar] = set()
     pending = list(roots)[::-1]
@@ -77,13 +82,21 @@ def walk(roots: Iterable[Scalar]) -> Iterator[Scalar]:
         if value not in seen:
             seen.add(value)
             yield value
-            pending += children(value)[::-1]
+            pending += below(value)[::-1]
 
 
 def loads_in(roots: Iterable[Scalar]) -> list[Scalar]:
     return [value for value in walk(roots) if value.op == "load"]
 
 
+def has_loop(value: Scalar) -> bool:
+    return any(inner.binds for inner in walk([value]))
+
+
+def sizes_in(roots: Iterable[Scalar]) -> list[Size]:
+    return list(dict.fromkeys(size for value in walk(roots) for size in value.sizes if not isinstance(size, int)))
+
+
 def symbols_in(roots: Iterable[Scalar]) -> list[Symbol]:
-    atoms = (atom for value in walk(roots) for size in value.sizes for atom in atoms_of(size))
+    atoms = (atom for size in sizes_in(roots) for atom in atoms_of(size))
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Symbol)))

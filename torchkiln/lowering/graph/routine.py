@@ -144,7 +144,7 @@ class Routine(Node):
         return variable
 
     @contextlib.contextmanager
-    def _inside(self, body: list[Statement]) -> Iterator[None]:
+    def inside(self, body: list[Statement]) -> Iterator[None]:
         self._open.append(body)
         yield
         self._open.pop()
@@ -159,7 +159,7 @@ class Routine(Node):
         variable = Var(count.as_index())
         statement = Statement("loop", (count,), ([],), variable, independent)
         self.add(statement)
-        with self._inside(statement.bodies[0]):
+        with self.inside(statement.bodies[0]):
             yield variable.index
 
     @contextlib.contextmanager
@@ -167,27 +167,27 @@ class Routine(Node):
         """Gives all of range(count) at once: whatever depends on it is a vector."""
         statement = Statement("lanes", (), ([],), Var(count))
         self.add(statement)
-        with self._inside(statement.bodies[0]):
+        with self.inside(statement.bodies[0]):
             yield statement.variable.index
 
     @contextlib.contextmanager
     def when(self, condition: Any) -> Iterator[None]:
         statement = Statement("if", (scalar(condition, dtypes.bool_),), ([], []))
         self.add(statement)
-        with self._inside(statement.bodies[0]):
+        with self.inside(statement.bodies[0]):
             yield
 
     def otherwise(self) -> contextlib.AbstractContextManager[None]:
         """Follows a `when` directly."""
         assert self._open[-1][-1].kind == "if"
-        return self._inside(self._open[-1][-1].bodies[1])
+        return self.inside(self._open[-1][-1].bodies[1])
 
     @contextlib.contextmanager
     def loop_while(self, condition: Callable[[], Any]) -> Iterator[None]:
         """Repeats while `condition()`, which may read variables and outputs, holds."""
         statement = Statement("while", (), ([], []))
         self.add(statement)
-        with self._inside(statement.bodies[0]):
+        with self.inside(statement.bodies[0]):
             statement.values = (scalar(condition(), dtypes.bool_),)
-        with self._inside(statement.bodies[1]):
+        with self.inside(statement.bodies[1]):
             yield

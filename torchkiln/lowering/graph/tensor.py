@@ -33,6 +33,7 @@ class Origin:
 
 NOWHERE = Origin()
 current_origin: contextvars.ContextVar[Origin] = contextvars.ContextVar("origin", default=NOWHERE)
+current_nesting: contextvars.ContextVar[int] = contextvars.ContextVar("nesting", default=0)
 _serials = itertools.count()
 
 
@@ -41,6 +42,7 @@ class Node:
 
     def __init__(self) -> None:
         self.origin = current_origin.get()
+        self.nesting = current_nesting.get()  # how many branches and loops enclose it
         self.renumber()
 
     def renumber(self) -> None:
@@ -104,6 +106,7 @@ class Computed(Tensor):
     def __init__(self, shape: Sequence[Size], axes: Sequence[Var], body: Scalar) -> None:
         super().__init__(shape, body.dtype)
         self.axes, self.body = tuple(axes), body
+        self.innermost: int | None = None  # the axis that its readers would like to be contiguous
 
     @property
     def position(self) -> list[Size]:
@@ -152,6 +155,8 @@ def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) ->
     if isinstance(value, Complex):
         part = Var(2)
         return ComplexTensor(Computed([*shape, 2], [*axes, part], where(part.index < 1, value.real, value.imag)))
+    if value.op == "load" and value.sizes == tuple(position) and value.detail.shape == tuple(shape):
+        return value.detail
     return Computed(shape, axes, value)
 
 

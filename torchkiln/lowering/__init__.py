@@ -1,0 +1,62 @@
+"""From the torch dialect to linalg (portable), or to our own kernels (tuned for one CPU)."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from iree.compiler import ir
+
+from torchkiln.lowering import driver
+from torchkiln.lowering.abi import emit_module
+from torchkiln.lowering.graph.program import Program
+from torchkiln.lowering.portable.planner import PortablePlanner
+from torchkiln.lowering.records import kernel_records
+from torchkiln.lowering.registry import supported_ops
+from torchkiln.lowering.tuned.machine import machine_for
+from torchkiln.lowering.tuned.planner import TunedPlanner
+from torchkiln.signature import KernelRecord
+
+__all__ = ["Lowered", "Program", "convert", "emit", "emit_portable", "supported_ops"]
+
+_DEEPEST = 20_000  # frames; expressions are walked recursively
+
+
+@dataclass
+class Lowered:
+    module: ir.Module
+    kernels: dict[str, list[KernelRecord]]
+
+
+@contextlib.contextmanager
+def _deep_recursion() -> Iterator[None]:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+@_deep_recursion()
+def convert(module: ir.Module, tensors: Mapping[str, np.ndarray]) -> Program:
+    """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
+    return driver.convert(module, tensors)
+
+
+@_deep_recursion()
+def emit_portable(program: Program) -> ir.Module:
+    return emit_module(program, PortablePlanner())[0]
+
+
+@_deep_recursion()
+def emit(program: Program, architecture: str, features: frozenset[str], precision: str = "f32") -> Lowered:
+    """Tuned kernels where we have them for this CPU, and portable linalg elsewhere."""
+    machine = machine_for(architecture, features)
+    if machine is None:
+        return Lowered(emit_portable(program), {})
+    module, hosts = emit_module(program, TunedPlanner(machine, precision))
+    return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()})

@@ -1,0 +1,71 @@
+"""Short ways to make MLIR ops and types at the current insertion point."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from torchkiln.lowering.graph import dtypes
+from torchkiln.lowering.graph.dtypes import DType
+from torchkiln.lowering.graph.index import Size
+from torchkiln.lowering.graph.tensor import Origin
+
+
+def make(
+    name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), regions: int = 0, /, **attributes: Any
+) -> ir.Operation:
+    return ir.Operation.create(name, list(results), list(operands), attributes, regions=regions).operation
+
+
+def one(name: str, result: ir.Type, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
+    return ir.Operation.create(name, [result], list(operands), attributes).results[0]
+
+
+def integer(value: int, bits: int = 64) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
+
+
+def text(value: str) -> ir.Attribute:
+    return ir.StringAttr.get(value)
+
+
+def segments(*counts: int) -> ir.Attribute:
+    return ir.DenseI32ArrayAttr.get(list(counts))
+
+
+def index_constant(value: int) -> ir.Value:
+    return one("arith.constant", ir.IndexType.get(), value=ir.IntegerAttr.get(ir.IndexType.get(), value))
+
+
+def as_index(value: ir.Value) -> ir.Value:
+    return one("arith.index_cast", ir.IndexType.get(), value)
+
+
+def as_int64(value: ir.Value) -> ir.Value:
+    return one("arith.index_cast", ir.IntegerType.get_signless(64), value)
+
+
+def element_type(dtype: DType) -> ir.Type:
+    """The type in a tensor. Integers are signless: each op says how it reads them."""
+    if dtype.is_float or dtype.is_complex:
+        return ir.Type.parse(dtype.spelling)
+    return ir.IntegerType.get_signless(1 if dtype is dtypes.bool_ else dtype.bits)
+
+
+def tensor_type(shape: Sequence[Size], dtype: DType) -> ir.RankedTensorType:
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return ir.RankedTensorType.get([size if isinstance(size, int) else dynamic for size in shape], element_type(dtype))
+
+
+def location(origin: Origin) -> ir.Location:
+    place = ir.Location.file(origin.file, origin.line, 0)
+    return ir.Location.name(origin.module_path, place) if origin.module_path else place
+
+
+def function(name: str, inputs: Sequence[ir.Type], results: Sequence[ir.Type], **attributes: Any) -> ir.Block:
+    """Makes a function, and gives its empty body."""
+    signature = ir.TypeAttr.get(ir.FunctionType.get(list(inputs), list(results)))
+    made = make("func.func", (), (), 1, sym_name=text(name), function_type=signature, **attributes)
+    return made.regions[0].blocks.append(*inputs)

@@ -1,0 +1,179 @@
+"""Emitting a function's steps: dispatches, control flow and checks, on tensors."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from torchkiln.lowering.emit.arithmetic import Value
+from torchkiln.lowering.emit.builder import as_index, location, make, one, segments, tensor_type, text
+from torchkiln.lowering.emit.expressions import Expressions
+from torchkiln.lowering.emit.kernels import Interface, emit_executable
+from torchkiln.lowering.graph import dtypes
+from torchkiln.lowering.graph.index import Size, Symbol, product
+from torchkiln.lowering.graph.scalar import Scalar, where
+from torchkiln.lowering.graph.tensor import Tensor
+from torchkiln.lowering.plan import Alias, Buffer, Control, Dispatch, Planner, Steps, Verify
+
+_OUT_OF_RANGE = 11  # IREE's status code
+
+
+class Globals:
+    """The module, and what its functions share: constants and executables."""
+
+    def __init__(self, name: str) -> None:
+        self.module = ir.Module.create()
+        self.module.operation.attributes["sym_name"] = text(name)
+        self._constants: dict[Buffer, str] = {}
+        self._executables: dict[str, str] = {}
+
+    def declare(self, name: str, array: np.ndarray, tensor: ir.RankedTensorType, mutable: bool = False) -> None:
+        attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
+        if array.size:
+            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
+        with ir.InsertionPoint.at_block_begin(self.module.body):
+            make("util.global", sym_name=text(name), sym_visibility=text("private"), type=ir.TypeAttr.get(tensor), **attributes)
+
+    def constant(self, buffer: Buffer) -> ir.Value:
+        assert buffer.data is not None
+        tensor = tensor_type(buffer.dims, buffer.dtype)
+        if buffer not in self._constants:
+            self._constants[buffer] = f"constant{len(self._constants)}"
+            self.declare(self._constants[buffer], buffer.data(), tensor)
+        return load_global(self._constants[buffer], tensor)
+
+    def executable(self, step: Dispatch, interface: Interface) -> str:
+        if interface.digest not in self._executables:
+            name = f"{re.sub(r'[^A-Za-z0-9]+', '_', step.kind)}_{len(self._executables)}"
+            self._executables[interface.digest] = name
+            with ir.InsertionPoint.at_block_begin(self.module.body):
+                emit_executable(name, step.routine, interface)
+        return self._executables[interface.digest]
+
+
+def load_global(name: str, tensor: ir.Type) -> ir.Value:
+    return one("util.global.load", tensor, **{"global": ir.FlatSymbolRefAttr.get(name)})
+
+
+class Host(Expressions):
+    """Emits one function's body. `dispatched` lists each dispatch with its entry point and its buffers."""
+
+    def __init__(self, shared: Globals, planner: Planner) -> None:
+        super().__init__()
+        self.shared, self.planner = shared, planner
+        self.dispatched: list[tuple[Dispatch, str, list[Tensor]]] = []
+
+    def index(self, size: Size) -> ir.Value:
+        return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
+
+    def dynamic_dims(self, buffers: Sequence[Any]) -> list[ir.Value]:
+        return [self.index(size) for buffer in buffers for size in buffer.dims if not isinstance(size, int)]
+
+    def empty(self, buffer: Buffer) -> ir.Value:
+        return one("tensor.empty", tensor_type(buffer.dims, buffer.dtype), *self.dynamic_dims([buffer]))
+
+    def tensor(self, buffer: Any) -> ir.Value:
+        if buffer not in self.known:
+            self.known[buffer] = self.empty(buffer) if 0 in buffer.dims else self.shared.constant(buffer)
+        return self.known[buffer]
+
+    def symbol(self, symbol: Symbol) -> Value:
+        if isinstance(symbol.source, Tensor):
+            return self(self.planner.layout(symbol.source).at(()))
+        # A size is never negative, though its formula may be when the tensor is empty.
+        return self.math.apply("max", dtypes.int64, self.size(symbol.source), self.size(0))
+
+    def load(self, value: Scalar) -> Value:
+        if not isinstance(value.detail, Buffer):
+            return self(self.planner.addressed(value))
+        buffer = value.detail
+        assert buffer.numel == 1, "the host reads only single values"
+        origin = [self.index(0)] * len(buffer.dims)
+        return Value(one("tensor.extract", self.math.type(buffer.dtype), self.tensor(buffer), *origin))
+
+    def run(self, block: Steps, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
+        self._define(block.arguments[: len(arguments)], arguments)
+        for step in block.steps:
+            self.step(step)
+        return [self.tensor(buffer) for buffer in block.results]
+
+    def _define(self, buffers: Sequence[Buffer], values: Sequence[ir.Value]) -> None:
+        for buffer, value in zip(buffers, values, strict=True):
+            dims = self.dynamic_dims([buffer])
+            self.known[buffer] = one("flow.tensor.tie_shape", value.type, value, *dims) if dims else value
+
+    def retyped(self, value: ir.Value, source: Buffer, target: Buffer) -> ir.Value:
+        """The same bytes as `target`'s type."""
+        wanted = tensor_type(target.dims, target.dtype)
+        if value.type == wanted:
+            return value
+        before, after = self.dynamic_dims([source]), self.dynamic_dims([target])
+        name = "flow.tensor.reshape" if source.dtype is target.dtype else "flow.tensor.bitcast"
+        return one(name, wanted, value, *before, *after, operandSegmentSizes=segments(1, len(before), len(after)))
+
+    @functools.singledispatchmethod
+    def step(self, step: Any) -> None:
+        step.emit(self)
+
+    @step.register
+    def _alias(self, step: Alias) -> None:
+        for buffer, initial in step.buffers.items():
+            self.known[buffer] = self.tensor(initial) if initial else self.empty(buffer)  # type: ignore[arg-type]
+
+    @step.register
+    def _dispatch(self, step: Dispatch) -> None:
+        routine, interface = step.routine, Interface(step.routine)
+        with location(routine.origin):
+            name = self.shared.executable(step, interface)
+            operands = [*interface.inputs, *(routine.outputs[buffer] for buffer in interface.updated)]
+            results: list[Any] = [*interface.updated, *interface.fresh]
+            arguments = [*map(self.tensor, operands), *(self.index(symbol.index) for symbol in interface.symbols)]
+            groups = [self.index(product(routine.shape))], arguments, self.dynamic_dims(operands), self.dynamic_dims(results)
+            tied = [*range(len(interface.inputs), len(operands)), *[-1] * len(interface.fresh)]
+            dispatch = make(
+                "flow.dispatch",
+                [value for group in groups for value in group],
+                [tensor_type(buffer.dims, buffer.dtype) for buffer in results],
+                entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
+                tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), place) for place in tied]),
+                operandSegmentSizes=segments(*map(len, groups)),
+            )
+        self.known.update(zip(results, dispatch.results, strict=True))
+        self.dispatched.append((step, name, [*interface.inputs, *results]))
+
+    @step.register
+    def _verify(self, step: Verify) -> None:
+        # Unlike cf.assert, this survives every optimization level.
+        for number, (kind, message) in enumerate(step.failures, 1):
+            status = where(step.code.eq(number), step.code * 0 + _OUT_OF_RANGE, 0)
+            make("util.status.check_ok", [self(status).ir], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
+
+    def _results_as(self, block: Steps, arguments: Sequence[ir.Value], wanted: Sequence[Buffer]) -> list[ir.Value]:
+        results = zip(self.run(block, arguments), block.results, wanted, strict=True)
+        return [self.retyped(*triple) for triple in results]
+
+    @step.register
+    def _control(self, step: Control) -> None:
+        types = [tensor_type(buffer.dims, buffer.dtype) for buffer in step.outputs]
+        if step.is_loop:
+            test, body = step.blocks
+            pairs = zip(step.operands, step.outputs, strict=True)
+            made = make("scf.while", [self.retyped(self.tensor(a), a, b) for a, b in pairs], types, 2)
+            before, after = (region.blocks.append(*types) for region in made.regions)
+            with self.scope(before):
+                self.run(test, list(before.arguments))
+                make("scf.condition", [self(test.results[0].stored(0).ne(0)).ir, *before.arguments])
+            with self.scope(after):
+                make("scf.yield", self._results_as(body, list(after.arguments), step.outputs))
+        else:
+            made = make("scf.if", [self(step.operands[0].stored(0).ne(0)).ir], types, 2)
+            for region, block in zip(made.regions, step.blocks, strict=True):
+                with self.scope(region.blocks.append()):
+                    make("scf.yield", self._results_as(block, [], step.outputs))
+        self._define(step.outputs, list(made.results))

@@ -1,0 +1,212 @@
+"""Putting a program's stored tensors in buffers, and its work in order. The two back ends supply the kernels."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from torchkiln.lowering.fusion import Fusion, Recipe
+from torchkiln.lowering.graph.dtypes import DType
+from torchkiln.lowering.graph.index import Size, flatten, named, product
+from torchkiln.lowering.graph.program import Block, Branch, Check, Function, While
+from torchkiln.lowering.graph.rewrite import Rewriter
+from torchkiln.lowering.graph.routine import Private, Routine, map_values
+from torchkiln.lowering.graph.scalar import Scalar, loop_variables, node
+from torchkiln.lowering.graph.tensor import Computed, Constant, Node, Tensor, current_origin
+
+
+class Buffer(Tensor):
+    """Memory, as kernels see it: one flat axis. The host gives it the type `dims`."""
+
+    def __init__(self, dims: Sequence[Size], dtype: DType, data: Callable[[], np.ndarray] | None = None) -> None:
+        self.dims = tuple(map(named, dims))
+        super().__init__([product(self.dims)], dtype)
+        self.data = data  # a constant's bytes, made only when they are written out
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor in a buffer, with its axes in `order`, outermost first."""
+
+    buffer: Buffer
+    order: tuple[int, ...]
+
+    def address(self, position: Sequence[Size]) -> Size:
+        return flatten([position[axis] for axis in self.order], [self.buffer.dims[axis] for axis in self.order])
+
+    def at(self, position: Sequence[Size]) -> Scalar:
+        return self.buffer.stored(self.address(position))
+
+    @property
+    def is_row_major(self) -> bool:
+        order = [axis for axis in self.order if self.buffer.dims[axis] != 1]
+        return order == sorted(order)
+
+
+@dataclass
+class Dispatch:
+    """A routine on buffers, with a workgroup for each position."""
+
+    routine: Routine
+    kind: str
+    flops: Size = 0
+    dtype: str = "float32"
+
+
+@dataclass
+class Verify:
+    code: Scalar
+    failures: list[tuple[str, str]]
+
+
+@dataclass
+class Steps:
+    arguments: list[Buffer]
+    steps: list[Any] = field(default_factory=list)
+    results: list[Buffer] = field(default_factory=list)
+
+
+@dataclass
+class Control:
+    is_loop: bool
+    operands: list[Buffer]
+    blocks: list[Steps]
+    outputs: list[Buffer]
+
+
+class Planner(abc.ABC):
+    """Plans the functions of one program, which share their constants."""
+
+    nest_loops = False
+
+    def __init__(self) -> None:
+        self.layouts: dict[Tensor, Layout] = {}
+        self.steps: list[Any] = []
+        self.wanted_row_major: set[Tensor] = set()
+
+    def recipe_for(self, node: Node) -> Recipe | None:
+        return None
+
+    @abc.abstractmethod
+    def store(self, tensor: Computed) -> None:
+        """Adds the steps that compute `tensor`, and gives it a layout."""
+
+    @abc.abstractmethod
+    def run(self, routine: Routine) -> None:
+        """Adds the steps that run `routine`, which is on buffers."""
+
+    def plan(self, function: Function) -> Steps:
+        self.fusion = Fusion(function.block, self.recipe_for, self.nest_loops)
+        self.absorbed = {epilogue.product for epilogue in self.fusion.epilogues.values()}
+        self.state = set(function.state_read.values())
+        self.addressed = Rewriter({}, self._address)
+        self.resolved = Rewriter({}, self._inline)
+        for tensor in self.state:
+            self.allocate(tensor)
+        # State may change in place only once no check can fail.
+        self.before_checks = self._needed_by_checks() if function.state_written else set()
+        return self._block(function.block, 0)
+
+    def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> Layout:
+        data = (lambda: tensor.array) if isinstance(tensor, Constant) else None
+        layout = Layout(Buffer(tensor.shape, tensor.dtype, data), tuple(order or range(tensor.rank)))
+        self.layouts[tensor] = layout
+        return layout
+
+    def layout(self, tensor: Tensor) -> Layout:
+        if isinstance(tensor, Constant) and tensor not in self.layouts:
+            return self.allocate(tensor)
+        return self.layouts[tensor]
+
+    def _inline(self, value: Scalar) -> Scalar:
+        if value.op == "load" and value.detail in self.fusion.inlined:
+            return self.resolved(value.detail.expanded(value.sizes))
+        return value
+
+    def _address(self, value: Scalar) -> Scalar:
+        tensor = value.detail
+        if value.op != "load" or isinstance(tensor, Buffer):
+            return value
+        if tensor in self.fusion.inlined:
+            return self.addressed(tensor.expanded(value.sizes))
+        if isinstance(tensor, Private):
+            flat = flatten(value.sizes, tensor.shape) if len(value.sizes) == tensor.rank else value.sizes[0]
+            return node("load", value.dtype, sizes=(flat,), detail=tensor)
+        return self.layout(tensor).at(value.sizes)
+
+    def copy(self, tensor: Tensor) -> Buffer:
+        """A new row-major buffer with `tensor`'s values."""
+        axes, position = loop_variables(tensor.shape)
+        copied = Computed(tensor.shape, axes, Tensor._element(tensor, tuple(position)))
+        self.wanted_row_major.add(copied)
+        self._node(copied)
+        return self.layouts[copied].buffer
+
+    def row_major(self, tensor: Tensor) -> Buffer:
+        layout = self.layout(tensor)
+        return layout.buffer if layout.is_row_major else self.copy(tensor)
+
+    def _needed_by_checks(self) -> set[Node]:
+        pending: list[Node] = [node for node in self.fusion.nodes if isinstance(node, (Check, Branch))]
+        needed: set[Node] = set()
+        while pending:
+            if (current := pending.pop()) not in needed:
+                needed.add(current)
+                pending += self.fusion.operands[current]
+        return needed
+
+    def _block(self, block: Block, nesting: int) -> Steps:
+        planned = Steps([self.allocate(tensor).buffer for tensor in block.arguments])
+        outer, self.steps = self.steps, planned.steps
+        self.wanted_row_major.update(block.results)
+        inside = [n for n in self.fusion.nodes if block.start.serial < n.serial < block.end.serial and n.nesting == nesting]
+        for current in sorted(inside, key=lambda n: n not in self.before_checks):
+            if current not in self.fusion.inlined and current not in self.absorbed:
+                token = current_origin.set(current.origin)
+                self._node(current)
+                current_origin.reset(token)
+        planned.results = [self.row_major(tensor) for tensor in block.results]
+        self.steps = outer
+        return planned
+
+    def _node(self, current: Node) -> None:
+        if isinstance(current, Computed) and 0 in current.shape:
+            self.allocate(current)
+        elif isinstance(current, Computed):
+            self.store(current)
+        elif isinstance(current, Routine):
+            self._routine(current)
+        elif isinstance(current, Check):
+            code = current.code if isinstance(current.code, Scalar) else self.layout(current.code).at(())
+            self.steps.append(Verify(code, current.failures))
+        elif isinstance(current, Branch):
+            operands = [self.row_major(tensor) for tensor in current.operands]
+            blocks = [self._block(block, current.nesting + 1) for block in current.blocks]
+            outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
+            self.steps.append(Control(isinstance(current, While), operands, blocks, outputs))
+
+    def _routine(self, routine: Routine) -> None:
+        placed = Routine(routine.shape)
+        placed.axes, placed.position = routine.axes, routine.position
+        for output, initial in routine.outputs.items():
+            start = self.layout(initial) if initial else None
+            buffer = self.allocate(output, start and start.order).buffer
+            if 0 not in output.shape:
+                protected = initial in self.state and routine in self.before_checks
+                placed.outputs[buffer] = self.copy(initial) if initial and protected else start and start.buffer
+        placed.body = map_values(routine.body, self.addressed)
+        if 0 in routine.shape:
+            self.steps.append(Alias(placed.outputs))
+        elif placed.outputs:
+            self.run(placed)
+
+
+@dataclass
+class Alias:
+    """Buffers that a routine with no positions leaves as they start."""
+
+    buffers: dict[Tensor, Tensor | None]

@@ -1,0 +1,1 @@
+"""Linalg for any target, which IREE schedules itself."""

@@ -1,0 +1,1 @@
+"""Our own vector kernels, generated from a description of the target."""

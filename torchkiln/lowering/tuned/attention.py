@@ -1,0 +1,4 @@
+class FusedAttention:
+    @classmethod
+    def match(cls, node, machine):
+        return None

@@ -1,0 +1,4 @@
+class Depthwise:
+    @classmethod
+    def match(cls, node, machine):
+        return None

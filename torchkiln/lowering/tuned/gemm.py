@@ -1,0 +1,224 @@
+"""Matrix products and direct convolutions: rows of any addresses, times packed panels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.lowering.graph import dtypes
+from torchkiln.lowering.graph.index import Size, Var, ceildiv, clamp, estimate, flatten, larger, product, smaller, unflatten
+from torchkiln.lowering.graph.products import Contraction
+from torchkiln.lowering.graph.rewrite import substitute
+from torchkiln.lowering.graph.routine import Private, Routine
+from torchkiln.lowering.graph.scalar import Scalar, const
+from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.tuned.axes import Nest
+from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.packing import constant_view, pack_panels
+from torchkiln.lowering.tuned.reductions import distance
+from torchkiln.lowering.tuned.tiles import LINE, Accumulators, Tile, choose_tile, prefetch
+
+if TYPE_CHECKING:
+    from torchkiln.lowering.tuned.planner import TunedPlanner
+
+_SMALLEST = 512  # multiply-adds; below this the plain loops do as well
+_GRAIN = 1 << 17  # multiply-adds that make a workgroup worth starting
+_WORKGROUPS = 48
+_LIGHT_EPILOGUE = 14
+
+
+def extents(axes: Sequence[Var]) -> list[Size]:
+    return [axis.extent for axis in axes]
+
+
+@dataclass
+class Problem:
+    """out[batch, rows, column] = the sum over depth of left[batch, rows, depth] * panels[batch, panel, depth, lane]."""
+
+    batch: list[Var]
+    rows: list[Var]
+    column: Var
+    depth: list[Var]
+    left: Scalar
+    panels: Buffer
+    tile: Tile
+    output: Output
+
+
+class Multiplier:
+    """Builds the routine for a Problem."""
+
+    def __init__(self, problem: Problem, machine: Machine) -> None:
+        self.problem, self.machine = problem, machine
+        self.rows, self.depth = product(extents(problem.rows)), product(extents(problem.depth))
+        self.panels = ceildiv(problem.column.extent, problem.tile.width)
+        self.tiles = ceildiv(self.rows, problem.tile.height)
+
+    @property
+    def multiply_adds(self) -> Size:
+        return product(extents(self.problem.batch)) * self.rows * self.problem.column.extent * self.depth
+
+    def _blocks(self) -> tuple[Size, Size]:
+        """How many tiles and panels a workgroup takes."""
+        problem, tile = self.problem, self.problem.tile
+        batch = larger(product(extents(problem.batch)), 1)
+        wanted = ceildiv(clamp(self.multiply_adds // _GRAIN, 1, _WORKGROUPS), batch)
+        read = sum(estimate(load.detail.numel) for load in [problem.left, *problem.left.args] if load.op == "load")
+        row_bytes = 4 * max(min(estimate(self.depth), read // max(estimate(self.rows * batch), 1)), 1)
+        # The rows of a block stay in the cache while the panels pass by.
+        most_tiles = max(self.machine.cache * 3 // 8 // (row_bytes * tile.height), 6)
+        row_blocks = ceildiv(self.tiles, most_tiles)
+        if estimate(self.depth * problem.column.extent) * 4 <= self.machine.cache // 2:
+            row_blocks = larger(row_blocks, smaller(wanted, self.tiles))
+        column_blocks = clamp(ceildiv(wanted, larger(row_blocks, 1)), 1, self.panels)
+        row_blocks = larger(row_blocks, smaller(wanted // column_blocks // 2, self.tiles // 4))
+        return larger(ceildiv(self.tiles, larger(row_blocks, 1)), 1), larger(self.panels // column_blocks, 1)
+
+    def routine(self) -> Routine:
+        problem = self.problem
+        self.block_tiles, block_panels = self._blocks()
+        routine = Routine([*extents(problem.batch), ceildiv(self.tiles, self.block_tiles), ceildiv(self.panels, block_panels)])
+        *batch, row_block, column_block = routine.position
+        first_tile, first_panel = row_block * self.block_tiles, column_block * block_panels
+        with (
+            routine.loop(smaller(block_panels, self.panels - first_panel)) as panel,
+            routine.loop(smaller(self.block_tiles, self.tiles - first_tile)) as turn,
+        ):
+            self._rows(routine, first_tile + turn, lambda *rows: self._tile(routine, batch, first_panel + panel, turn, *rows))
+        return routine
+
+    def _rows(self, routine: Routine, tile: Size, run: Callable[[Size, int], None]) -> None:
+        """Runs a tile with its first row and its height. Heights differ by one, so that no tile is mostly empty."""
+        height = self.problem.tile.height
+        if not isinstance(self.rows, int):
+            run(tile * height, height)
+            return
+        low, taller = divmod(self.rows, self.tiles)
+        if not taller:
+            run(tile * low, low)
+        elif self.tiles * (low + 1) < 1.012 * self.rows:
+            run(smaller(tile * (low + 1), self.rows - low - 1), low + 1)
+        else:
+            with routine.when(tile < taller):
+                run(tile * (low + 1), low + 1)
+            with routine.otherwise():
+                run(tile * low + taller, low)
+
+    def _row(self, row: Size) -> dict[Any, Size]:
+        if not isinstance(self.rows, int):
+            row = smaller(row, self.rows - 1)  # the last tile repeats the last row
+        return dict(zip(self.problem.rows, unflatten(row, extents(self.problem.rows)), strict=True))
+
+    def _tile(self, routine: Routine, batch: Sequence[Size], panel: Size, turn: Size, first: Size, height: int) -> None:
+        problem, width = self.problem, self.problem.tile.width
+        outer = dict(zip(problem.batch, batch, strict=True))
+        lefts = [substitute(problem.left, {**outer, **self._row(first + row)}) for row in range(height)]
+        start = flatten([*batch, panel], [*extents(problem.batch), self.panels]) * self.depth
+        *slow, fast = problem.depth or [Var(1)]
+        with routine.lanes(width) as lane:
+            totals = Accumulators(routine, lane, [const(0, dtypes.float32)] * height, width)
+            with contextlib.ExitStack() as loops:
+                at = {axis: loops.enter_context(routine.loop(axis.extent)) for axis in slow}
+                done = flatten(list(at.values()), extents(slow)) * fast.extent
+                totals.add_products(
+                    fast.extent,
+                    lambda row, k: substitute(lefts[row], {**at, fast: k}),
+                    lambda k: problem.panels.stored((start + done + k) * width + lane).to(dtypes.float32),
+                    lambda k, steps: self._prefetch(routine, start, turn, done + k, steps),
+                )
+            results, columns = totals.get(), problem.column.extent
+            if isinstance(columns, int):
+                outer[problem.column] = smaller(panel * width, columns - width) + lane
+                if problem.output.cost <= _LIGHT_EPILOGUE:
+                    for row, result in enumerate(results):
+                        problem.output.write(routine, {**outer, **self._row(first + row)}, result)
+                    return
+            spilled = Private([height * width], dtypes.float32)
+            for row, result in enumerate(results):
+                routine.write(spilled, [row * width + lane], result)
+        with routine.loop(height) as row:
+
+            def write(column: Size) -> None:
+                offset = smaller(panel * width, columns - width) if isinstance(columns, int) else panel * width
+                position = {**outer, **self._row(first + row), problem.column: offset + column}
+                problem.output.write(routine, position, routine.read(spilled, row * width + column))
+
+            with routine.when(isinstance(columns, int) or (panel + 1) * width <= columns), routine.lanes(width) as lane:
+                write(lane)
+            if not isinstance(columns, int):
+                with routine.otherwise(), routine.loop(columns - panel * width) as column:
+                    write(column)
+
+    def _prefetch(self, routine: Routine, start: Size, turn: Size, k: Size, steps: int) -> None:
+        """Each tile of a block fetches its share of the next panel, so that memory is read at an even pace."""
+        panels, width = self.problem.panels, self.problem.tile.width
+        if estimate(panels.numel) * panels.dtype.bytes <= self.machine.cache // 4:
+            return
+        tiles, line = estimate(self.block_tiles), LINE // panels.dtype.bytes
+        pace = ceildiv(width, tiles)
+        ahead = (start + k) * width + 32 * line if tiles == 1 else (start + self.depth) * width + (turn * self.depth + k) * pace
+        for offset in range(0, steps * pace, line):
+            prefetch(routine, panels, ahead + offset)
+
+
+class Gemm:
+    def __init__(self, product: Contraction) -> None:
+        self.product = product
+        self.reads_often, self.reads_once = [product.left], [product.right]
+
+    @classmethod
+    def match(cls, node: Node, machine: Machine) -> Gemm | None:
+        if not isinstance(node, Contraction) or node.dtype is not dtypes.float32:
+            return None
+        nest = Nest([node.axes[node.column]], [node.left]).split()
+        if not nest.axes or nest.axes[-1] in nest.values[0].variables or estimate(nest.axes[-1].extent) < 3:
+            return None
+        if estimate(node.numel * product(extents(node.depth))) < _SMALLEST:
+            return None
+        rows = product(axis.extent for axis in node.axes if axis not in node.right.variables)
+        # Packing at run time costs more than it saves on one or two rows.
+        used = [axis for axis in (*node.axes, *node.depth) if axis in node.right.variables]
+        return cls(node) if estimate(rows) > 2 or constant_view(node.right, used) else None
+
+    def build(self, planner: TunedPlanner, output: Output) -> None:
+        source = self.product
+        left, right = planner.addressed(source.left), planner.resolved(source.right)
+        columns = Nest([source.axes[source.column]], [left], [right, output.place, output.value]).split()
+        *groups, column = columns.axes
+        depth = Nest(source.depth, columns.values, columns.followers).split()
+        (left,), (right, place, value) = depth.values, depth.followers
+        others = [*(a for n, a in enumerate(source.axes) if n != source.column and a.extent != 1), *groups]
+        batch = [axis for axis in others if axis in right.variables]
+        rows = [axis for axis in others if axis not in batch]
+        depth.axes.sort(key=lambda axis: -distance(left, axis))
+        tile = choose_tile(planner.machine, column.extent)
+        panels = self._panels(planner, right, batch, column, depth.axes, tile.width)
+        merged = Nest(depth.axes, [left]).merge()
+        problem = Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, Output(place, value, output.element))
+        multiplier = Multiplier(problem, planner.machine)
+        taps = source.window and "x".join(map(str, source.window.filters.shape[2:]))
+        planner.dispatch(multiplier.routine(), [output.buffer], f"conv {taps}" if taps else "matmul", 2 * multiplier.multiply_adds)
+
+    def _panels(
+        self, planner: TunedPlanner, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int
+    ) -> Buffer:
+        columns = column.extent
+        shape = [*extents(batch), ceildiv(columns, width), *extents(depth), width]
+        if found := constant_view(right, [*batch, column, *depth]):
+            key, view = found
+            dtype = dtypes.BY_NAME[view.dtype.name]
+            return planner.once((key, width), lambda: Buffer(shape, dtype, lambda: pack_panels(view, len(batch), width)))
+
+        def element(*at: Size) -> Scalar:
+            panel, lane = at[len(batch)], at[-1]
+            if isinstance(columns, int):
+                index = smaller(panel * width, columns - width) + lane
+            else:
+                index = smaller(panel * width + lane, columns - 1)
+            return substitute(right, dict(zip([*batch, column, *depth], [*at[: len(batch)], index, *at[len(batch) + 1 : -1]], strict=True)))
+
+        return planner.temporary(shape, dtypes.float32, element, "pack").buffer

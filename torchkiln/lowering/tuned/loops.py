@@ -1,0 +1,201 @@
+"""The kernel for any loop nest that only writes elements: pointwise work, copies, gathers and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torchkiln.lowering.graph.index import (
+    Size,
+    Var,
+    ceildiv,
+    clamp,
+    estimate,
+    larger,
+    product,
+    smaller,
+    stride_of,
+    unflatten,
+)
+from torchkiln.lowering.graph.rewrite import Rewriter, walk
+from torchkiln.lowering.graph.routine import Routine, Statement, map_values, statements_in, values_in
+from torchkiln.lowering.graph.scalar import Scalar, scalar
+from torchkiln.lowering.tuned import reductions
+from torchkiln.lowering.tuned.axes import Nest, segments
+
+_GRAIN = 1 << 15  # operations on elements that make a workgroup worth starting
+_MOST_WORKGROUPS = 64
+
+
+def work_of(values: Sequence[Scalar]) -> int:
+    """Roughly the operations that one evaluation takes."""
+    nodes = list(walk(values))
+    loops = (
+        estimate(product(node.sizes)) * sum(not inner.variables.isdisjoint(node.binds) for inner in walk(node.args))
+        for node in nodes
+        if node.binds
+    )
+    return len(nodes) + sum(map(abs, loops))
+
+
+def workgroups_for(work: Size) -> Size:
+    return clamp(work // _GRAIN, 1, _MOST_WORKGROUPS)
+
+
+def _write(routine: Routine, values: Sequence[Scalar]) -> None:
+    if len(values) > 2:  # one store may overwrite what another reads
+        values = [routine.bind(value) if number % 2 else value for number, value in enumerate(values)]
+    for place, value in zip(values[::2], values[1::2], strict=True):
+        routine.add(Statement("store", (place, value)))
+
+
+def vector_loop(
+    routine: Routine, start: Size, count: Size, width: int, body: Callable[[Size], None], repeatable: bool
+) -> None:
+    """Runs `body` on `count` positions from `start`. If it is `repeatable`, the last vector overlaps the one before."""
+    if isinstance(count, int):
+        width = min(width, 1 << max(count.bit_length() - 1, 0))
+    if width > 1 and repeatable and isinstance(count, int):
+        with routine.loop(ceildiv(count, width)) as block, routine.lanes(width) as lane:
+            body(start + smaller(block * width, count - width) + lane)
+        return
+    if width > 1:
+        with routine.loop(count // width) as block, routine.lanes(width) as lane:
+            body(start + block * width + lane)
+        start, count = start + count - count % width, count % width
+    if count != 0:
+        with routine.loop(count) as step:
+            body(start + step)
+
+
+class _Schedule:
+    """`values` alternate between a place and what is stored there."""
+
+    def __init__(self, axes: Sequence[Var], values: Sequence[Scalar], lanes: int, repeatable: bool) -> None:
+        nest = Nest(axes, values).split()
+        nest.axes.sort(key=lambda axis: -reductions.distance(nest.values[0], axis) or -(1 << 50))
+        nest.merge()
+        self.values, self.repeatable = reductions.in_memory_order(nest.values), repeatable
+        self.axes = nest.axes or [Var(1)]
+        self.vector_axis = self._vector_axis()
+        outermost = [v for v in walk(self.values) if v.binds and v.variables <= set(self.axes)]
+        # Row statistics are computed once for the axes that they depend on, which therefore go outside.
+        rows = min((value.variables for value in outermost), key=len, default=frozenset(self.axes))
+        self.inner = [axis for axis in self.axes if axis not in rows]
+        self.outer = [axis for axis in self.axes if axis in rows]
+        self.work = work_of(self.values)
+        if self.inner:
+            self.work = max(self.work, estimate(product(axis.extent for axis in self.inner)) * 16)
+        size = sum(1 for _ in walk(self.values))
+        chained = any(self.vector_axis in value.variables for value in outermost)
+        self.width = lanes * (4 if chained and size < 60 else 2 if size < 150 else 1) if self.vector_axis else 1
+        self.values = reductions.accelerated(self.values, lanes, self.vector_axis)
+
+    def _vector_axis(self) -> Var | None:
+        axis = self.axes[-1]
+        if axis.extent == 1 or not reductions.lanes_can_differ(self.values, axis):
+            return None
+        if isinstance(total := product(a.extent for a in self.axes), int) and total * work_of(self.values) < 256:
+            return None
+        for value in walk(self.values):
+            if axis in value.variables and reductions.runs_along_memory(value):
+                if reductions.distance(value.args[0], axis) > 1 or estimate(axis.extent) < 4:
+                    return None
+        return axis
+
+    def _nest(self, routine: Routine, axes: Sequence[Var], values: Sequence[Scalar]) -> None:
+        if not axes:
+            _write(routine, values)
+            return
+        self._axis(routine, axes[0], 0, axes[0].extent, axes[1:], values)
+
+    def _axis(
+        self, routine: Routine, axis: Var, start: Size, count: Size, rest: Sequence[Var], values: Sequence[Scalar]
+    ) -> None:
+        routine.add(Statement("hoist", tuple(values[1::2])))
+        pieces = [(start, count)]
+        if not rest and start == 0 and isinstance(count, int) and count == axis.extent:
+            cut = segments(axis, values)
+            pieces = cut if len(cut) * self.work < 1500 else pieces
+
+        def body(position: Size) -> None:
+            self._nest(routine, rest, [*map(Rewriter({axis: position}), values)])
+
+        for first, length in pieces:
+            vector_loop(routine, first, length, self.width if axis is self.vector_axis else 1, body, self.repeatable)
+
+    def routine(self) -> Routine:
+        *rows, last = self.outer or [Var(1)]
+        extents = [axis.extent for axis in rows]
+        count, unit = product(extents), self.width if last is self.vector_axis else 1
+        wanted = workgroups_for(count * last.extent * self.work)
+        if wanted == 1 or (isinstance(wanted, int) and estimate(count) >= min(wanted, 16)):
+            chunks, length = 1, last.extent
+        else:
+            length = larger(ceildiv(ceildiv(last.extent, ceildiv(wanted, larger(count, 1))), unit), 1) * unit
+            chunks = ceildiv(last.extent, length)
+        if rows and not isinstance(wanted, int) and isinstance(last.extent, int) and estimate(count) >= 16:
+            chunks, length = 1, last.extent
+        height = larger(ceildiv(count, wanted), 1)
+        routine = Routine([ceildiv(count, height), chunks])
+        group, chunk = routine.position
+        with routine.loop(smaller(height, count - group * height)) as row:
+            rewrite = Rewriter(dict(zip(rows, unflatten(group * height + row, extents), strict=True)))
+            start, size = chunk * length, smaller(length, last.extent - chunk * length)
+            if self.repeatable and isinstance(length, int) and isinstance(last.extent, int):
+                size = min(length, last.extent)
+                start = smaller(start, last.extent - size)
+            self._axis(routine, last, start, size, self.inner, [*map(rewrite, self.values)])
+        return routine
+
+
+def schedule(axes: Sequence[Var], stores: Sequence[Scalar], lanes: int, repeatable: bool = True) -> Routine:
+    """A routine, without its outputs, that does `stores` (places and values, alternating) at each position."""
+    return _Schedule(axes, stores, lanes, repeatable).routine()
+
+
+def _can_be_lanes(body: Sequence[Statement], axis: Var) -> bool:
+    if any(statement.kind not in ("store", "bind") for statement in body):
+        return False
+    places = [statement.values[0] for statement in body if statement.kind == "store"]
+    loops = any(value.binds for value in walk(values_in(body)))
+    return not loops and all(stride_of(place.sizes[0], axis) not in (None, 0) for place in places)
+
+
+def _with_vector_loops(routine: Routine, body: Sequence[Statement], lanes: int) -> None:
+    for statement in body:
+        axis = statement.variable
+        if statement.independent and _can_be_lanes(statement.bodies[0], axis):
+
+            def turn(position: Size, loop: Statement = statement) -> None:
+                for inner in map_values(loop.bodies[0], Rewriter({loop.variable: position})):
+                    routine.add(inner)
+
+            count = statement.values[0].as_index()
+            vector_loop(routine, 0, larger(count, 0), lanes, turn, repeatable=False)
+            continue
+        values = tuple(reductions.accelerated(statement.values, lanes, None))
+        copy = Statement(statement.kind, values, tuple([] for _ in statement.bodies), axis)
+        routine.add(copy)
+        for inner, target in zip(statement.bodies, copy.bodies, strict=True):
+            with routine.inside(target):
+                _with_vector_loops(routine, inner, lanes)
+
+
+def in_workgroups(source: Routine, lanes: int) -> Routine:
+    """Any routine, with its positions shared among a bounded number of workgroups."""
+    count = product(source.shape)
+    loops = [statement for statement in statements_in(source.body) if statement.kind in ("loop", "while")]
+    turns = max((estimate(s.values[0].as_index()) if s.kind == "loop" else 64 for s in loops), default=1)
+    height = larger(ceildiv(count, workgroups_for(count * max(turns, 1) * len(loops or [0]) * 64)), 1)
+    routine = Routine([ceildiv(count, height)])
+    (group,) = routine.position
+    with routine.loop(scalar(smaller(height, count - group * height))) as row:
+        position = unflatten(group * height + row, source.shape)
+        body = map_values(source.body, Rewriter(dict(zip(source.axes, position, strict=True))))
+        if lanes > 1:
+            _with_vector_loops(routine, body, lanes)
+        else:
+            for statement in body:
+                routine.add(statement)
+    routine.outputs = source.outputs
+    return routine

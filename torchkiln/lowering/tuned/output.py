@@ -1,0 +1,47 @@
+"""Where a product's elements go, and what is applied to them on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchkiln.lowering.fusion import Epilogue
+from torchkiln.lowering.graph.index import Size
+from torchkiln.lowering.graph.rewrite import Rewriter, walk
+from torchkiln.lowering.graph.routine import Routine, Statement
+from torchkiln.lowering.graph.scalar import Scalar, local
+from torchkiln.lowering.graph.tensor import Computed
+from torchkiln.lowering.plan import Buffer, Layout, Planner
+
+
+@dataclass
+class Output:
+    """`value`, an expression of the product's axes and of its element `element`, is stored at `place`."""
+
+    place: Scalar
+    value: Scalar
+    element: Scalar
+
+    @staticmethod
+    def of(planner: Planner, tensor: Computed, layout: Layout, epilogue: Epilogue | None) -> Output:
+        if epilogue is None:
+            element = local(tensor.dtype)
+            return Output(layout.at(tensor.position), element, element)
+        element = local(epilogue.product.dtype)
+        body = Rewriter({}, lambda v: element if v.op == "load" and v.detail is epilogue.product else v)
+        moved = Rewriter(dict(zip(tensor.axes, epilogue.position, strict=True)))
+        value = planner.addressed(moved(body(planner.resolved(tensor.body))))
+        return Output(layout.at(epilogue.position), value, element)
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.place.detail
+
+    @property
+    def cost(self) -> int:
+        return sum(value.op != "const" for value in walk([self.value]))
+
+    def write(self, routine: Routine, position: Mapping[Any, Size], element: Scalar) -> None:
+        rewrite = Rewriter(position, lambda value: element if value is self.element else value)
+        routine.add(Statement("store", (rewrite(self.place), rewrite(self.value))))

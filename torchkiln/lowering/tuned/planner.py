@@ -1,0 +1,137 @@
+"""Choosing each stored tensor's layout and kernel for one CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchkiln.lowering.fusion import is_plain, natural_order
+from torchkiln.lowering.graph.dtypes import DType
+from torchkiln.lowering.graph.index import Size, Var, estimate, product, stride_of, variables_of
+from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, walk
+from torchkiln.lowering.graph.routine import Routine, values_in
+from torchkiln.lowering.graph.scalar import Scalar, loop_variables, reduction
+from torchkiln.lowering.graph.tensor import Computed, Constant, Node
+from torchkiln.lowering.plan import Buffer, Dispatch, Layout, Planner
+from torchkiln.lowering.tuned import loops, reductions
+from torchkiln.lowering.tuned.attention import FusedAttention
+from torchkiln.lowering.tuned.depthwise import Depthwise
+from torchkiln.lowering.tuned.gemm import Gemm
+from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.winograd import Winograd
+
+# The first that takes a product gets it.
+_RECIPES: tuple[Any, ...] = (FusedAttention, Depthwise, Winograd, Gemm)
+_FEW_OUTPUTS = 16
+
+
+class TunedPlanner(Planner):
+    nest_loops = True
+
+    def __init__(self, machine: Machine, precision: str) -> None:
+        super().__init__()
+        self.machine, self.precision = machine, precision
+        self._derived: dict[Any, Any] = {}
+
+    def recipe_for(self, node: Node) -> Any:
+        return next(filter(None, (recipe.match(node, self.machine) for recipe in _RECIPES)), None)
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Shares what is derived from a constant among all that need it."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def dispatch(self, routine: Routine, outputs: Sequence[Buffer], kind: str, flops: Size = 0, dtype: str = "float32") -> None:
+        routine.outputs = {**dict.fromkeys(outputs), **routine.outputs}
+        self.steps.append(Dispatch(routine, kind, flops, dtype))
+
+    def fill(self, axes: Sequence[Var], place: Scalar, value: Scalar, kind: str) -> None:
+        """Stores `value`, which is on buffers, at each position."""
+        routine = loops.schedule(axes, [place, value], self.machine.lanes)
+        self.dispatch(routine, [place.detail], kind, dtype=value.dtype.name)
+
+    def temporary(self, shape: Sequence[Size], dtype: DType, element: Callable[..., Scalar], kind: str) -> Layout:
+        """A new row-major buffer of `element(*position)`."""
+        layout = Layout(Buffer(shape, dtype), tuple(range(len(shape))))
+        axes, position = loop_variables(layout.buffer.dims)
+        self.fill(axes, layout.at(position), self.addressed(element(*position)), kind)
+        return layout
+
+    def store(self, tensor: Computed) -> None:
+        epilogue = self.fusion.epilogues.get(tensor)
+        source = epilogue.product if epilogue else tensor
+        recipe: Any = self.fusion.recipes.get(source)
+        if recipe is None:
+            layout = self.allocate(tensor, self._order(tensor))
+            value = self._with_long_reductions_split(tensor.axes, self.addressed(tensor.body))
+            self.fill(tensor.axes, layout.at(tensor.position), value, tensor.origin.op.removeprefix("aten.") or "copy")
+            return
+        order = epilogue.order if epilogue else natural_order(tensor)
+        moving = [axis for axis in order if tensor.shape[axis] != 1]
+        if tensor in self.wanted_row_major and moving and moving[-1] == max(moving):
+            order = sorted(order)
+        recipe.build(self, Output.of(self, tensor, self.allocate(tensor, order), epilogue))
+
+    def run(self, routine: Routine) -> None:
+        kind = routine.origin.op.removeprefix("aten.")
+        if is_plain(routine) and routine.body:
+            placed = loops.schedule(routine.axes, values_in(routine.body), self.machine.lanes)
+            placed.outputs = routine.outputs
+        else:
+            placed = loops.in_workgroups(routine, self.machine.lanes)
+        self.dispatch(placed, [], kind)
+
+    def _order(self, tensor: Computed) -> list[int]:
+        """The layout of the largest operand, so that one layout is carried through the graph."""
+        order = list(range(tensor.rank))
+        if tensor in self.wanted_row_major:
+            return order
+        moving = {axis for axis in tensor.axes if axis.extent != 1}
+        loads = [
+            load
+            for load in loads_in([self.resolved(tensor.body)])
+            if moving <= load.variables and not isinstance(load.detail, Constant)
+        ]
+
+        def order_of(load: Scalar) -> list[int]:
+            indices = [load.sizes[axis] for axis in self.layout(load.detail).order]
+
+            def rank(number: int) -> tuple[int, int]:
+                axis = tensor.axes[number]
+                place = next((i for i, index in enumerate(indices) if axis in variables_of(index)), -1)
+                step = stride_of(indices[place], axis) if place >= 0 else 0
+                return place, -abs(estimate(step)) if step is not None else 0
+
+            return sorted(order, key=rank)
+
+        if loads:
+            order = order_of(max(loads, key=lambda x: (estimate(x.detail.numel), not self.layout(x.detail).is_row_major)))
+        if tensor.innermost is not None and estimate(tensor.shape[tensor.innermost]) >= 8:
+            order = sorted(range(tensor.rank), key=lambda axis: axis == tensor.innermost)
+        return order
+
+    def _with_long_reductions_split(self, axes: Sequence[Var], value: Scalar) -> Scalar:
+        """Few long reductions would use few cores, and lose accuracy; their parts get a kernel first."""
+        (value,) = reductions.in_memory_order([value])
+        replacements = {}
+        for inner in walk([value], lambda v: [] if v.binds else certain_children(v)):
+            if not reductions.is_rectangular(inner):
+                continue
+            used = [axis for axis in axes if axis in inner.variables]
+            used.sort(key=lambda axis: -reductions.distance(inner, axis))
+            outputs = estimate(product(axis.extent for axis in used))
+            strided = bool(used) and reductions.distance(inner, used[-1]) == 1
+            tasks = outputs // estimate(used[-1].extent) if strided else outputs
+            long_enough = estimate(product(inner.sizes)) * outputs >= 1 << 16 or not used
+            if tasks < _FEW_OUTPUTS and long_enough and (split := reductions.parts_of(inner, 64 // max(tasks, 1))):
+                parts, partial = split
+                every = [*parts, *used]
+                layout = Layout(Buffer([axis.extent for axis in every], inner.dtype), tuple(range(len(every))))
+                place = layout.at([0 if axis.extent == 1 else axis.index for axis in every])
+                self.fill(every, place, partial, "partial reduction")
+                replacements[inner] = reduction(inner.detail, parts, [part.extent for part in parts], place)
+        rewrite = Rewriter({}, lambda same: same)
+        rewrite.done.update(replacements)
+        return rewrite(value) if replacements else value

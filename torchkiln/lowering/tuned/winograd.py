@@ -1,0 +1,4 @@
+class Winograd:
+    @classmethod
+    def match(cls, node, machine):
+        return None
