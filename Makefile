@@ -30,3 +30,7 @@ $(RUN):
 $(VENV)/.installed-%: pyproject.toml | $(RUN)
 	$(RUN) -m pip install --editable ".[$*]"
 	touch $@
+
+.PHONY: conformance
+conformance: $(call needs,test)
+	$(RUN) -m conformance --table docs/operators.md $(ARGS)
