@@ -1,4 +1,4 @@
-"""torch.nn.functional.interpolate. Positions are rounded as eager rounds them, since that decides which pixel is read."""
+"""torch.nn.functional.interpolate. Positions are rounded as in eager, since that decides which pixel is read."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""Runs PyTorch's operator database (OpInfo) through the public API. Start it with `make conformance`."""
