@@ -1,6 +1,9 @@
+import os
+
 import pytest
 import torch
 
+os.environ["TORCHKILN_CACHE_MB"] = "0"
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -10,10 +10,12 @@ Size = int | str
 
 # The nesting of arguments or results, as JSON. Each node has a "kind":
 #   tensor, scalar      {"index": i}: flat input or output i; a Python scalar travels as a 0-d tensor
-#   constant            {"value": v}: None, or a value that was fixed at export
+#   constant            {"value": v}: None, or a value that was fixed at export. What JSON cannot hold is given as
+#                       its str(), and if it can be imported, also as "reference": "module:qualname"
 #   tuple, list         {"items": [...]}
 #   dict                {"keys": [...], "items": [...]}
-#   object              {"type": "module:qualname", "keys": [...], "items": [...]}: a dataclass, named tuple or the like
+#   object              {"type": "module:qualname", "keys": [...], "items": [...]}: a named tuple or the like.
+#                       With "attributes": true, the keys are attributes to set on a bare instance
 Tree = dict[str, Any]
 
 
@@ -44,7 +46,7 @@ class StateEntry:
     """A tensor that lives in the loaded module. Its position in `Signature.state` is its slot."""
 
     spec: TensorSpec  # named as in the model's state_dict
-    role: str  # "parameter", "buffer", "optimizer", "hyperparameter" or "generator"
+    role: str  # "parameter", "buffer", "transient" (a non-persistent buffer), "optimizer", "hyperparameter" or "generator"
     aliases: tuple[str, ...] = ()  # further names of a tied tensor
 
 

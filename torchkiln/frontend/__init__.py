@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from torchkiln.errors import ExportError
@@ -9,9 +10,11 @@ from torchkiln.frontend.assemble import Imported, assemble
 from torchkiln.frontend.capture import capture
 from torchkiln.frontend.decompositions import decomposition as register_decomposition
 from torchkiln.frontend.methods import Holdings, trace_method
-from torchkiln.frontend.programs import FxProgramsBuilder
+from torchkiln.frontend.programs import FxPrograms, FxProgramsBuilder
+from torchkiln.frontend.training import import_training
+from torchkiln.frontend.training_mode import warn_if_training
 
-__all__ = ["FxProgramsBuilder", "Imported", "import_model", "register_decomposition"]
+__all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "import_training", "register_decomposition"]
 
 
 def import_model(
@@ -24,9 +27,13 @@ def import_model(
     function_name: str = "main",
     module_name: str = "module",
     strict: bool = False,
+    external: Collection[str] = (),
 ) -> Imported:
-    """Imports an nn.Module, a function, an ExportedProgram or an FxProgramsBuilder. Ops in `supported` stay whole."""
-    if isinstance(model, FxProgramsBuilder):
+    """Imports an nn.Module, a function, an ExportedProgram or an FxProgramsBuilder. Ops in `supported` stay whole.
+
+    Parameters and buffers named in `external` become state, even if nothing changes them.
+    """
+    if isinstance(model, FxPrograms):
         if args or kwargs or dynamic_shapes:
             raise ExportError("the methods of an FxProgramsBuilder already have their arguments; give none with it")
         if not model.programs:
@@ -36,4 +43,7 @@ def import_model(
         programs = {function_name: capture(model, args, kwargs, dynamic_shapes, strict)}
     holdings = Holdings()
     methods = [trace_method(name, program, holdings, supported) for name, program in programs.items()]
+    for held in holdings:
+        held.is_state |= any(name in external for name in held.names)
+    warn_if_training(getattr(model, "root_module", model), programs.values())
     return assemble(methods, holdings, module_name)

@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import sympy
+import torch
 from iree.compiler import ir
 from torch.export import ExportedProgram
+from torch.fx.experimental.sym_node import SymNode
 
+from torchkiln.frontend import generator
 from torchkiln.frontend.constants import Constants, dtype_name
 from torchkiln.frontend.decompose import Decomposer
-from torchkiln.frontend.graph import Value
+from torchkiln.frontend.graph import Node, Value
 from torchkiln.frontend.importer import Importer
 from torchkiln.frontend.methods import Held, Holdings, TracedMethod
-from torchkiln.frontend.simplify import simplify
-from torchkiln.frontend.symbols import to_text
+from torchkiln.frontend.simplify import binds_an_input, simplify
 from torchkiln.signature import Method, Signature, StateEntry, TensorSpec
 
 
@@ -29,8 +32,10 @@ class Imported:
 
 
 def assemble(methods: Sequence[TracedMethod], holdings: Holdings, module_name: str) -> Imported:
+    holdings.refuse_overlaps()
+    generator_state = generator.initial_state()
     for method in methods:
-        _optimize(method, holdings)
+        _optimize(method, holdings, generator_state)
     constants = Constants()
     for held in holdings:
         constants.belongs_to_model(held.names[0], held.tensor)
@@ -46,14 +51,43 @@ def assemble(methods: Sequence[TracedMethod], holdings: Holdings, module_name: s
     return Imported(importer.module, constants.tensors, signature, programs, constants.check_unchanged)
 
 
-def _optimize(method: TracedMethod, holdings: Holdings) -> None:
+def _optimize(method: TracedMethod, holdings: Holdings, generator_state: torch.Tensor) -> None:
     graph, symbols = method.graph, method.tracer.symbols
     for held, value in zip(method.held, graph.inputs[len(method.input_names) :], strict=True):
         if not held.is_state:
             value.data = held.tensor.detach()
     simplify(graph, symbols)
-    Decomposer(method.tracer).run(graph)
+    decomposer = Decomposer(method.tracer)
+    decomposer.run(graph)
+    if generator.draws(graph):
+        generator.thread_generator(graph, method.tracer)
+        method.held.append(holdings.add("random.state", generator_state, "generator"))
+        method.held[-1].is_state = True
+        method.changed.append(len(graph.inputs) - 1)
+        if not method.changes_state:
+            method.discard_state_changes()
+        decomposer.run(graph)
     simplify(graph, symbols)
+    _check_scalar_arguments(method)
+
+
+def _check_scalar_arguments(method: TracedMethod) -> None:
+    """The runtime checks conditions on shapes. Those on integer arguments become assertions in the graph."""
+    graph, symbols = method.graph, method.tracer.symbols
+    in_shapes = symbols.mentioned_in(graph.inputs)
+    reads = [node for node in graph.nodes if binds_an_input(node, symbols)]
+    scalars = symbols.mentioned_in([node.results for node in reads]) - in_shapes
+    conditions = [guard for guard in symbols.guards() if guard.free_symbols & scalars]
+    for symbol in sorted(scalars, key=str):
+        lower, upper = symbols.range(symbol, method.program.range_constraints)
+        conditions += [sympy.Ge(symbol, lower, evaluate=False), *([] if upper is None else [symbol <= upper])]
+    checks = []
+    for condition in conditions:
+        if condition.free_symbols <= scalars | in_shapes:
+            holds = torch.SymBool(SymNode(condition, symbols.shape_env, bool, None))
+            message = f"an integer argument breaks {symbols.text(condition)}, which the export assumed"
+            checks.append(Node(torch.ops.aten._assert_scalar.default, (holds, message), {}, [], reads[0].location))
+    graph.nodes = [*reads, *checks, *(node for node in graph.nodes if node not in reads)]
 
 
 def _state_entry(held: Held) -> StateEntry:
@@ -87,6 +121,8 @@ def _import(method: TracedMethod, importer: Importer, slots: dict[Held, int]) ->
         result=method.result,
         outputs=specs(method.output_names, graph.outputs),
         mutated_inputs=tuple(position for position in method.changed if position < count),
-        ranges=symbols.ranges(bound, method.program.range_constraints),
-        guards=tuple(to_text(guard) for guard in symbols.guards() if guard.free_symbols <= bound),
+        ranges={
+            symbols.text(each): symbols.range(each, method.program.range_constraints) for each in sorted(bound, key=str)
+        },
+        guards=tuple(symbols.text(guard) for guard in symbols.guards() if guard.free_symbols <= bound),
     )

@@ -6,18 +6,29 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import math
+import re
+import site
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import containers
 from torchkiln.frontend.replay import is_users_file
+from torchkiln.frontend.symbols import assume
+
+_WEIGHTED = re.compile("linear$|conv|mm$|matmul|mv$|dot|einsum|_norm$|lstm|gru|rnn|prelu")
 
 
 class _Function(torch.nn.Module):
@@ -30,32 +41,71 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes:
             raise ExportError("an ExportedProgram already has its arguments and shapes; give none with it")
+        _restore_guards(model)
         return model
     if isinstance(model, torch.jit.ScriptModule):
         raise ExportError("a TorchScript module cannot be exported; give the nn.Module that it was made from")
     if not isinstance(model, torch.nn.Module):
         if not inspect.isroutine(model):
-            raise ExportError(f"expected an nn.Module, a function or an ExportedProgram, got {_describe(model)}")
+            raise ExportError(f"expected an nn.Module, a function or an ExportedProgram, got {describe(model)}")
         model = _Function(model)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     args, kwargs = _examples(model, args, kwargs)
     try:
-        with containers.registering(model, args, kwargs), _all_frames_recorded(), torch.inference_mode(False):
-            args, kwargs = _distinct((args, kwargs))
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+        with contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(False))
+            args, kwargs = packed = _distinct((args, kwargs))
+            if not strict:
+                packed = _distinct(containers.pack(packed, keep_registered=dynamic_shapes is not None))
+                for context in (containers.packed_calls(model), _all_frames_recorded(), _size_tests_recorded()):
+                    stack.enter_context(context)
+            program = torch.export.export(model, *packed, dynamic_shapes=dynamic_shapes, strict=strict)
     except ExportError:
         raise
     except Exception as error:
         raise _explain(error, model, args, kwargs) from error
+    if any(map(_mixes_dtypes, program.graph.nodes)) and (failure := _eager_failure(model, args, kwargs)):
+        raise ExportError(_misfit(model, args, kwargs, f"{failure}{_where(failure)}")) from failure
+    return program
+
+
+def _mixes_dtypes(node: torch.fx.Node) -> bool:
+    """Eager refuses mixed dtypes in layers with weights, where tracing often lets them pass."""
+    if not isinstance(node.target, torch._ops.OpOverload) or not _WEIGHTED.search(node.target._opname):
+        return False
+    examples = [operand.meta.get("val") for operand in node.all_input_nodes]
+    return len({example.dtype for example in examples if isinstance(example, torch.Tensor)} - {torch.bool}) > 1
+
+
+def _restore_guards(program: ExportedProgram) -> None:
+    """A program that was loaded from a file has its guards only as Python code."""
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    examples = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    fake_mode = detect_fake_mode(examples)
+    if not program._guards_code or (fake_mode and fake_mode.shape_env and fake_mode.shape_env.guards):
+        return
+    args, kwargs = pytree.tree_unflatten(examples, program.call_spec.in_spec)
+    names = program.module_call_graph[0].signature.forward_arg_names or []
+    scope = {"flat_args": examples, "args": args, "kwargs": kwargs, **dict(zip(names, args, strict=False)), **kwargs}
+    functions = {**SYMPY_INTERP, "math": math, "inf": math.inf, "min": torch.sym_min, "max": torch.sym_max}
+    for code in program._guards_code:
+        try:
+            condition = eval(code, {**functions, "L": scope})
+        except (LookupError, NameError, AttributeError, TypeError):
+            condition = False
+        if condition is False:
+            raise ExportError(f"the saved program's guard {code} cannot be restored; export the nn.Module instead")
+        assume(condition)
 
 
 def _examples(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(args, torch.Tensor | np.ndarray):
-        raise ExportError(f"args must be a tuple of arguments, but it is a bare {_describe(args)}; write args=(x,)")
+        raise ExportError(f"args must be a tuple of arguments, but it is a bare {describe(args)}; write args=(x,)")
     if not isinstance(args, tuple | list | None):
-        raise ExportError(f"args must be a tuple of arguments, got {_describe(args)}")
+        raise ExportError(f"args must be a tuple of arguments, got {describe(args)}")
     if not isinstance(kwargs, Mapping | None):
-        raise ExportError(f"kwargs must be a dict of arguments, got {_describe(kwargs)}")
+        raise ExportError(f"kwargs must be a dict of arguments, got {describe(kwargs)}")
     args, kwargs = tuple(args or ()), dict(kwargs or {})
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
@@ -69,8 +119,8 @@ def _distinct(examples: Any) -> Any:
     seen: set[int] = set()
 
     def own(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            return torch.from_numpy(leaf.copy())
+        if isinstance(leaf, np.ndarray | np.generic):
+            return torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf.item()
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf
         storage = leaf.untyped_storage()._cdata
@@ -93,27 +143,43 @@ def _all_frames_recorded() -> Iterator[None]:
         kept = [frame for frame in kept if not frame.filename.endswith("contextlib.py")]
         return traceback.StackSummary.from_list(kept[-1:]) if kept else original(self, frames)
 
-    tracer._filter_traceback_frames = keep_users_frames  # type: ignore[method-assign]
-    try:
+    with mock.patch.object(tracer, "_filter_traceback_frames", keep_users_frames):
         yield
-    finally:
-        tracer._filter_traceback_frames = original  # type: ignore[method-assign]
 
 
-def _describe(value: Any) -> str:
+@contextlib.contextmanager
+def _size_tests_recorded() -> Iterator[None]:
+    """torch.export answers `if size == 1` with False and keeps no guard, which would give wrong results at size 1.
+
+    Installed libraries are trusted to make such tests only as shortcuts.
+    """
+    original = torch.SymBool.__bool__
+
+    def decide(condition: torch.SymBool) -> bool:
+        outcome = original(condition)
+        caller = sys._getframe(1).f_code.co_filename
+        if is_users_file(caller) and not caller.startswith(tuple(site.getsitepackages())):
+            assume(condition, outcome)
+        return outcome
+
+    with mock.patch.object(torch.SymBool, "__bool__", decide):
+        yield
+
+
+def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray):
         return f"{str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_describe, value))})"
+        return f"({', '.join(map(describe, value))})"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = vars(value)
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key!r}: {_describe(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key!r}: {describe(item)}" for key, item in value.items()) + "}"
     return repr(value) if isinstance(value, bool | int | float | str | type | None) else type(value).__name__
 
 
 def _misfit(model: torch.nn.Module, args: Any, kwargs: Any, reason: str) -> str:
-    given = [*map(_describe, args), *(f"{name}={_describe(value)}" for name, value in kwargs.items())]
+    given = [*map(describe, args), *(f"{name}={describe(value)}" for name, value in kwargs.items())]
     name = model.forward.__name__ if isinstance(model, _Function) else type(model).__name__
     return f"the example arguments do not fit {name}: {reason}\n  given: {', '.join(given) or 'no arguments'}"
 

@@ -12,6 +12,7 @@ import torch._decomp
 import torch._refs
 
 from torchkiln.frontend import decompositions
+from torchkiln.frontend.generator import random_bits
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_values, type_of
 from torchkiln.frontend.simplify import remove_dead_code
 from torchkiln.frontend.symbols import depends_on_data
@@ -19,7 +20,6 @@ from torchkiln.frontend.tracing import Tracer
 
 _log = logging.getLogger(__name__)
 _MAX_DEPTH = 40
-RANDOM_BITS = "torchkiln.random_bits.default"  # replaced once the generator is known
 
 
 class _Failure(Exception):
@@ -59,7 +59,7 @@ class Decomposer:
         graph.rewrite(expand)
 
     def _expansion(self, node: Node, needed: tuple[bool, ...]) -> Graph | None:
-        is_kept = self._tracer.has_pattern(node.op) or str(node.op) == RANDOM_BITS
+        is_kept = self._tracer.has_pattern(node.op) or node.op is random_bits
         if is_kept and not decompositions.registered_for(node.op):
             return None
         key = node.op, fingerprint((node.args, node.kwargs), type_of), needed

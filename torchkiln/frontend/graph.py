@@ -1,4 +1,4 @@
-"""The frontend's graph: a flat, functional list of ATen calls on values that have a shape and a dtype but no strides."""
+"""The frontend's graph: a functional list of ATen calls, on values that have a shape and a dtype but no strides."""
 
 from __future__ import annotations
 

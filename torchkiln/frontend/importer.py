@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from iree.compiler import ir
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from torchkiln.frontend.constants import Constants
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Node, Value
@@ -115,6 +116,7 @@ class _Function:
             attributes = {} if slot is None else {"torchkiln.state": _i64(slot)}
             if value is not None and self._is_dynamic(value):
                 attributes["torchkiln.shape"] = _strings(self._symbols.shape(value))
+                attributes["torchkiln.example_shape"] = _strings([optimization_hint(size) for size in value.shape])
             return ir.DictAttr.get(attributes)
 
         attributes = {
@@ -172,6 +174,8 @@ class _Function:
     def _sizes(self, result: Any) -> Sequence[Any]:
         if isinstance(result, Value):
             return self._symbols.shape(result)
+        if isinstance(result, torch.SymBool):  # PyTorch writes a bool that is read from data as `symbol == 1`.
+            return [self._symbols.text(symbol) for symbol in self._symbols.mentioned_in(result)]
         return [self._symbols.size(result)] if isinstance(result, SYMBOLIC) else []
 
     def _callee(self, graph: Graph) -> ir.Attribute:

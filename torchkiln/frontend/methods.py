@@ -1,7 +1,8 @@
-"""Traces an ExportedProgram as one method: its graph, what it takes and returns, and which of the model's tensors it uses."""
+"""Traces an ExportedProgram as one method: its graph, what it takes and returns, and the held tensors it uses."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,17 @@ class Held:
     tensor: torch.Tensor
     role: str
     is_state: bool = False
+    is_changed: bool = False
+
+
+def _require_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.device.type != "cpu" or tensor.is_nested:
+        raise ExportError(f"{name} is a {tensor.layout} tensor on {tensor.device}; only dense CPU tensors compile")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 class Holdings:
@@ -43,13 +55,21 @@ class Holdings:
         self._by_memory: dict[Any, Held] = {}
 
     def add(self, name: str, tensor: torch.Tensor, role: str) -> Held:
-        if tensor.layout != torch.strided or tensor.device.type != "cpu":
-            raise ExportError(f"{name} is a {tensor.layout} tensor on {tensor.device}; only dense CPU tensors compile")
+        _require_dense(name, tensor)
         key = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         held = self._by_memory.setdefault(key, Held([], tensor, role))
         if name not in held.names:
             held.names.append(name)
         return held
+
+    def refuse_overlaps(self) -> None:
+        """A change to one of two tensors that share memory would not reach the other."""
+        ordered = sorted((held for held in self if held.tensor.numel()), key=lambda held: _span(held.tensor))
+        for index, first in enumerate(ordered):
+            end = _span(first.tensor)[1]
+            for second in itertools.takewhile(lambda held: held.tensor.data_ptr() < end, ordered[index + 1 :]):  # noqa: B023
+                if first.is_changed or second.is_changed:
+                    raise ExportError(f"{first.names[0]} and {second.names[0]} overlap in memory, and one is changed")
 
     def __iter__(self) -> Iterator[Held]:
         return iter(self._by_memory.values())
@@ -57,7 +77,7 @@ class Holdings:
 
 @dataclass
 class TracedMethod:
-    """The graph's inputs are the user's and then `held`. Its outputs are the user's, and the new values of `changed`."""
+    """The graph takes the user's inputs and `held`. It returns the user's outputs and the new values of `changed`."""
 
     name: str
     program: ExportedProgram
@@ -70,6 +90,12 @@ class TracedMethod:
     output_names: list[str] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # positions among the graph's inputs
+    changes_state: bool = True
+
+    def discard_state_changes(self) -> None:
+        self.changes_state = False
+        self.changed = [position for position in self.changed if position < len(self.input_names)]
+        del self.graph.outputs[len(self.output_names) + len(self.changed) :]
 
 
 # Is given a function that runs the model, and the traced stand-in of each held tensor. Returns the method's result.
@@ -131,7 +157,8 @@ def _hold(program: ExportedProgram, spec: Any, holdings: Holdings) -> Callable[[
     """Returns a function that finds this input of the program among the stand-ins of held tensors."""
     if spec.kind == InputKind.TOKEN:
         return lambda _: None
-    role = "parameter" if spec.kind == InputKind.PARAMETER else "buffer"
+    is_persistent = spec.target in program.state_dict
+    role = "parameter" if spec.kind == InputKind.PARAMETER else "buffer" if is_persistent else "transient"
 
     def hold(name: str, tensor: Any) -> Callable[[dict[Held, torch.Tensor]], Any]:
         if not isinstance(tensor, torch.Tensor):
@@ -145,7 +172,7 @@ def _hold(program: ExportedProgram, spec: Any, holdings: Holdings) -> Callable[[
             {attribute: part(stand_ins) for attribute, part in parts.items()}, context, tensor.size(), tensor.stride()
         )
 
-    tensors = program.state_dict if spec.target in program.state_dict else program.constants
+    tensors = program.state_dict if is_persistent else program.constants
     return hold(spec.target, tensors[spec.target])
 
 
@@ -171,10 +198,8 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
         example = next(remaining)
         if not _varies(example):
             return structure.constant(example)
-        if isinstance(example, torch.Tensor) and (example.layout != torch.strided or example.device.type != "cpu"):
-            raise ExportError(
-                f"{name} is a {example.layout} tensor on {example.device}; only dense CPU tensors compile"
-            )
+        if isinstance(example, torch.Tensor):
+            _require_dense(name, example)
         method.input_names.append(name)
         kind = "tensor" if isinstance(example, torch.Tensor) else "scalar"
         return {"kind": kind, "index": len(method.input_names) - 1}
@@ -211,6 +236,7 @@ def _record_change(method: TracedMethod, position: int, value: Value) -> None:
     if before != after:
         raise ExportError(f"the model changes the shape of {name} in place, from {before} to {after}")
     if position >= count:
-        method.held[position - count].is_state = True
+        held = method.held[position - count]
+        held.is_state = held.is_changed = True
     method.changed.append(position)
     method.graph.outputs.append(value)

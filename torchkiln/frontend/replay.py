@@ -10,23 +10,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import guard_or_false, rebind_unbacked
+from torch.utils import _pytree as pytree
 
 from torchkiln.frontend import control_flow
 from torchkiln.frontend.graph import SYMBOLIC, Location, leaves
+from torchkiln.frontend.symbols import assume, depends_on_data
 from torchkiln.frontend.tracing import current_recorder
 
 aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep, "<eval")
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<eval",
+    "<string>",
+)
 
 
 def is_users_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 
 
-def _location(node: torch.fx.Node, outer: Location) -> Location:
+def node_location(node: torch.fx.Node, outer: Location) -> Location:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else outer.module_path
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
@@ -43,12 +50,13 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
             values[node] = next(remaining)
+            _take_over_symbol(values[node], node.meta.get("val"))
         elif node.op == "get_attr":
             attribute = operator.attrgetter(node.target)(module)
             is_graph = isinstance(attribute, torch.fx.GraphModule)
             values[node] = functools.partial(replay, attribute) if is_graph else attribute
         elif node.op == "call_function":
-            recorder.location = _location(node, outer)
+            recorder.location = node_location(node, outer)
             first = torch.autograd._get_sequence_nr()
             values[node] = _run(node, args, kwargs)
             for number in range(first, torch.autograd._get_sequence_nr()):
@@ -56,6 +64,14 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
         elif node.op == "output":
             return args[0]
     raise ValueError("the graph has no output")
+
+
+def _take_over_symbol(given: Any, expected: Any) -> None:
+    """The graph of a loop's body knows a carried integer by a symbol of its own."""
+    if isinstance(given, torch.SymInt) and isinstance(expected, torch.SymInt):
+        new, old = given.node.expr, expected.node.expr
+        if new != old and all(each.is_Symbol and depends_on_data(each) for each in (new, old)):
+            given.node.shape_env._rename_unbacked_to(new, old)
 
 
 def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
@@ -73,14 +89,43 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
             torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves(expected)
         ]
         return stand_ins if isinstance(expected, tuple | list) else stand_ins[0]
-    if node.meta.get("unbacked_bindings"):
-        rebind_unbacked(recorder.tracer.symbols.shape_env, node, result)
+    shape_env = recorder.tracer.symbols.shape_env
+    bindings = node.meta.get("unbacked_bindings") or {}
+    if any(shape_env.replace(symbol) != symbol for symbol in bindings):
+        return pytree.tree_map(_restate, *(list(x) if isinstance(x, tuple | list) else x for x in (result, expected)))
+    if bindings:
+        rebind_unbacked(shape_env, node, result)
     return result
+
+
+def _restate(result: Any, expected: Any) -> Any:
+    """The export has replaced a size that depends on data by what the model asserts it to be. That must be checked."""
+    recorder = current_recorder()
+    is_tensor = isinstance(result, torch.Tensor)
+    pairs = list(zip(result.shape, expected.shape, strict=True)) if is_tensor else [(result, expected)]
+    symbols = recorder.tracer.symbols
+    bound = symbols.mentioned_in([(node.args, node.results) for node in recorder.graph.nodes])
+    for actual, stated in pairs:
+        if (symbol := symbols.expression(stated)).is_Symbol and depends_on_data(symbol) and symbol not in bound:
+            symbols.define(symbol, symbols.expression(actual))
+        else:
+            message = f"a size or value that depends on data is not {symbols.size(stated)}, as the model asserts"
+            recorder.emit(aten._assert_scalar.default, (actual == stated, message), ())
+    if not is_tensor:
+        return expected
+    padding = [amount for actual, stated in reversed(pairs) for amount in (0, stated - actual)]
+    return recorder.emit(aten.constant_pad_nd.default, (result, padding), [expected])[0]
 
 
 def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
     if target is aten._assert_scalar.default:
         return current_recorder().emit(target, args, ())
+    if target is aten.embedding.default:
+        args = args[:4]  # Its gradient is dense here.
+    if getattr(target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_) and args[0].dim():
+        for dim in leaves(args[1:] or list(range(args[0].dim()))):
+            is_one = args[0].shape[dim] == 1  # The result's rank depends on it.
+            assume(is_one, guard_or_false(is_one))
     if not isinstance(target, torch._ops.HigherOrderOperator):
         return target(*args, **kwargs)
     if target.name() not in _HIGHER_ORDER:
@@ -141,3 +186,4 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "auto_functionalized": functools.partial(_auto_functionalized, "auto_functionalized"),
     "auto_functionalized_v2": functools.partial(_auto_functionalized, "auto_functionalized_v2"),
 }
+_location = node_location

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_values
+from torchkiln.frontend.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_values, type_of
 from torchkiln.frontend.symbols import Symbols, depends_on_data
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def remove_dead_code(graph: Graph, symbols: Symbols) -> None:
     kept = []
     for node in reversed(graph.nodes):
         is_used = any(isinstance(result, Value) and result in live_values for result in node.results)
-        if is_used or node.has_effect or node in live_binders or _binds_an_input(node, symbols):
+        if is_used or node.has_effect or node in live_binders or binds_an_input(node, symbols):
             kept.append(node)
             live_values.update(node.operands())
             if binders:
@@ -52,7 +52,7 @@ def remove_dead_code(graph: Graph, symbols: Symbols) -> None:
     graph.nodes = kept[::-1]
 
 
-def _binds_an_input(node: Node, symbols: Symbols) -> bool:
+def binds_an_input(node: Node, symbols: Symbols) -> bool:
     """An integer argument that varies arrives as a tensor, and is then read into its symbol."""
     is_read = node.op is aten._local_scalar_dense.default
     return is_read and not all(map(depends_on_data, symbols.mentioned_in(node.results)))
@@ -64,6 +64,12 @@ def _merge_repeats(graph: Graph) -> None:
     def merge(node: Node, _: list[Node]) -> list[Any] | None:
         if node.op in _IDENTITIES:
             return [node.args[0]]
+        if (
+            node.op is aten.copy.default
+            and isinstance(node.args[1], Value)
+            and type_of(node.args[0]) == type_of(node.args[1])
+        ):
+            return [node.args[1]]
         if node.op is aten._assert_scalar.default and node.args[0] is True:
             return []
         if node.subgraphs or node.refusal or node.is_random:
@@ -151,8 +157,8 @@ class _Folder:
         scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
 
-        def append(op: Any, args: tuple[Any, ...], dtype: torch.dtype, like: Node = node, **kwargs: Any) -> Value:
-            nodes.append(Node(op, args, kwargs, [Value(dtype, source.shape)], like.location))
+        def append(op: Any, args: tuple[Any, ...], dtype: torch.dtype, like: Node = node) -> Value:
+            nodes.append(Node(op, args, {}, [Value(dtype, source.shape)], like.location))
             return nodes[-1].results[0]
 
         producer = self._producers.get(source)

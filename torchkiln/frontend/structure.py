@@ -10,21 +10,34 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from torchkiln.frontend.containers import Attributes, Fixed
 from torchkiln.signature import Tree
 
 Describe = Callable[[str], Tree]  # the next leaf, given its name
 
 
 def constant(value: Any) -> Tree:
-    if isinstance(value, enum.Enum):
-        value = value.value
-    is_plain = value is None or isinstance(value, bool | int | float | str)
-    return {"kind": "constant", "value": value if is_plain else str(value)}
+    if value is None or (isinstance(value, bool | int | float | str) and not isinstance(value, enum.Enum)):
+        return {"kind": "constant", "value": value}
+    tree: Tree = {"kind": "constant", "value": str(value)}
+    if isinstance(value, type):
+        tree["reference"] = _name_of(value)
+    elif isinstance(value, enum.Enum):
+        tree["reference"] = f"{_name_of(type(value))}.{value.name}"
+    elif isinstance(value, torch.dtype):
+        tree["reference"] = str(value).replace(".", ":")
+    return tree
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
     if spec.is_leaf():
         return describe_leaf(name)
+    if spec.type is Fixed:
+        return constant(spec.context[0])
     children = spec.children()
     kind, keys = _kind_and_keys(spec)
     names = [f"{name}.{key}" if kind == "object" else f"{name}[{key!r}]" for key in keys]
@@ -33,12 +46,16 @@ def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
         return {"kind": kind, "items": items}
     if kind == "dict":
         return {"kind": kind, "keys": keys, "items": items}
+    if spec.type is Attributes:
+        return {"kind": kind, "type": _name_of(spec.context[0]), "keys": keys, "items": items, "attributes": True}
     cls = spec.context if spec.type is collections.namedtuple else spec.type
-    return {"kind": kind, "type": f"{cls.__module__}:{cls.__qualname__}", "keys": keys, "items": items}
+    return {"kind": kind, "type": _name_of(cls), "keys": keys, "items": items}
 
 
 def _kind_and_keys(spec: pytree.TreeSpec) -> tuple[str, list[Any]]:
     positions = list(range(spec.num_children))
+    if spec.type is Attributes:
+        return "object", spec.context[1]
     if spec.type is collections.namedtuple:
         return "object", list(spec.context._fields)
     if spec.type in (tuple, torch.Size):

@@ -137,7 +137,10 @@ class Recorder(TorchDispatchMode):
             return self._values[id(tensor)][1]
         if isinstance(tensor, FakeTensor):
             raise NotImplementedError("it uses a tensor that is not among its arguments")
-        return self.bind(tensor, Value.constant(tensor))
+        if tensor.requires_grad and self.has_autograd:
+            raise NotImplementedError("it uses a parameter that is not among its arguments")
+        with _disable_current_modes():
+            return self.bind(tensor, Value.constant(tensor.detach()))
 
     def emit(self, op: Any, args: Sequence[Any], results: Sequence[Any], **fields: Any) -> list[Any]:
         """Records an op that is not run. `results` describe its tensors; new ones that stand for them are returned."""
@@ -235,6 +238,5 @@ class _Functionalizer(FunctionalTensorMode):
         finally:
             self._decomposing.remove(func)
         if func.namespace != "aten" and func._schema.is_mutable and not func._can_decompose():
-            self._recorder.emit(func, (), (), refusal="a custom op that changes its arguments needs a decomposition")
-            return map_leaves(self._recorder.wrap, func(*map_leaves(_unwrap, args), **map_leaves(_unwrap, kwargs)))
+            raise NotImplementedError("a custom op that changes its arguments needs a decomposition")
         return NotImplemented

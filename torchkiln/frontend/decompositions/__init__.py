@@ -24,7 +24,7 @@ _registry: dict[Any, list[Callable[..., Any]]] = {}
 
 
 def decomposition(*ops: Any) -> Callable[[Function], Function]:
-    """Registers a function for overloads (`aten.add.Tensor`) or for all functional overloads of packets (`aten.add`)."""
+    """Registers a function for overloads (`aten.add.Tensor`) or for packets without their out= forms (`aten.add`)."""
     overloads = [overload for op in ops for overload in _overloads(op)]
 
     def register(function: Function) -> Function:

@@ -15,8 +15,8 @@ prims = torch.ops.prims
 
 _SAME_NAME = """abs acos acosh asin asinh atan atanh cos cosh bitwise_not ceil conj_physical digamma erf erfc exp expm1
 exp2 floor imag isfinite lgamma log log1p log2 log10 real reciprocal neg round rsqrt sign signbit sin sinh sqrt tan tanh
-trunc add atan2 bitwise_and bitwise_or bitwise_xor eq fmax fmin fmod gcd ge gt hypot igamma igammac le lt maximum minimum
-mul ne nextafter pow remainder sub where frexp""".split()  # noqa: SIM905
+trunc add atan2 bitwise_and bitwise_or bitwise_xor eq fmax fmin fmod gcd ge gt hypot igamma igammac le lt maximum
+minimum mul ne nextafter pow remainder sub where frexp""".split()  # noqa: SIM905
 _RENAMED = {
     "bessel_i0": "i0",
     "bessel_i0e": "special_i0e",

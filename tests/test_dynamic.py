@@ -1,0 +1,160 @@
+"""Dynamic sizes, sizes that depend on data, and control flow."""
+
+import pytest
+import torch
+from torch._higher_order_ops import associative_scan, scan
+from torch._higher_order_ops import map as map_rows
+from torch.export import Dim
+
+import torchkiln
+from tests.support import assert_matches_eager, assert_same, compiled
+from torchkiln import aot
+from torchkiln.errors import ArgumentError, ExecutionError, ExportError
+
+
+def test_ranges_and_relations_are_checked_on_each_call():
+    rows = Dim("rows", min=2, max=9)
+    run = assert_matches_eager(
+        lambda a, b, c: (a + b[1:], c.view(-1, 2).sum(1) * a, a.shape[0] * 3, a.shape[0] / 2, a.shape[0] > 3),
+        *(torch.randn(size) for size in (4, 5, 8)),
+        dynamic_shapes=({0: rows}, {0: rows + 1}, {0: 2 * rows}),
+        more_args=[tuple(torch.randn(size) for size in (n, n + 1, 2 * n)) for n in (2, 9)],
+    )
+    for sizes in [(1, 2, 2), (10, 11, 20), (4, 4, 8), (4, 5, 9)]:
+        with pytest.raises(ArgumentError, match="rows"):
+            run(*map(torch.randn, sizes))
+
+
+def test_sizes_of_one_and_zero():
+    assert_matches_eager(
+        torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.LayerNorm(5), torch.nn.Flatten()),
+        torch.randn(4, 2, 3),
+        dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),
+        more_args=[(torch.randn(*sizes, 3),) for sizes in [(1, 1), (0, 3), (3, 0)]],
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "refused"),
+    [
+        (lambda x: x + 1 if x.shape[0] == 1 else x, 1),
+        (lambda x: x.squeeze(), 1),
+        (lambda x: x + 1 if x.shape[0] % 2 else x, 5),
+    ],
+)
+def test_a_size_that_would_take_another_path_is_refused(model, refused):
+    run = assert_matches_eager(model, torch.randn(4), dynamic_shapes=({0: Dim.DYNAMIC},), more_args=[(torch.randn(6),)])
+    with pytest.raises(ArgumentError):
+        run(torch.randn(refused))
+
+
+def test_a_saved_program_keeps_its_guards(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[0] % 2 else x * 2
+
+    program = torch.export.export(Model(), (torch.ones(4),), dynamic_shapes=({0: Dim.DYNAMIC},))
+    torch.export.save(program, tmp_path / "model.pt2")
+    run = torchkiln.load(aot.export(torch.export.load(tmp_path / "model.pt2")).compile())
+    assert_same(run(torch.ones(6)), torch.ones(6) * 2)
+    with pytest.raises(ArgumentError):
+        run(torch.ones(5))
+
+
+def test_a_dimension_that_cannot_vary_is_reported():
+    with pytest.raises(ExportError, match="width"):
+        aot.export(torch.nn.Linear(3, 2), torch.ones(2, 3), dynamic_shapes=({1: Dim("width")},))
+
+
+def test_an_integer_argument_that_varies():
+    def model(x, count):
+        return (x[:count] if count < 6 else x) * count, count + 1
+
+    x = torch.randn(8)
+    run = assert_matches_eager(model, x, 3, dynamic_shapes=(None, Dim.DYNAMIC), more_args=[(x, 5), (x, 2)])
+    with pytest.raises(ExecutionError, match="integer argument"):
+        run(x, 7)
+
+
+def test_values_read_from_data():
+    def model(x, count):
+        n = count.item()
+        torch._check(n >= 0)
+        torch._check(n <= x.shape[0])
+        positive = x.masked_select(x > 0)
+        return x[:n] * 2, torch.ones(n, 2), n, x.max().item(), (count > 2).item(), positive.sum(), positive.shape[0]
+
+    x = torch.randn(6)
+    run = assert_matches_eager(model, x, torch.tensor(3), more_args=[(-x.abs(), torch.tensor(0)), (x, torch.tensor(6))])
+    with pytest.raises(ExecutionError):
+        run(x, torch.tensor(7))
+
+
+def test_what_the_model_asserts_about_a_count_is_checked():
+    def model(x, y):
+        a, b, c = x[x > 0], y[y > 0], x[x < 0]
+        torch._check(a.shape[0] == b.shape[0])
+        torch._check(c.shape[0] == 1)
+        return a + b, c.view(())
+
+    x, y = torch.tensor([1.0, -2, 3, 0]), torch.tensor([0.0, 5, 6, -1])
+    run = assert_matches_eager(model, x, y)
+    for bad in [(x, y.abs()), (x - 0.5, y)]:
+        with pytest.raises(ExecutionError):
+            run(*bad)
+
+
+def test_cond():
+    weight = torch.randn(3, 3)
+
+    def model(x):
+        by_data = torch.cond(x.sum() > 0, lambda t: (t @ weight, t.sum()), lambda t: (t.cos(), t.mean()), (x,))
+        by_size = torch.cond(x.shape[0] > 3, lambda t: t * t.shape[0], lambda t: -t, (x,))
+        resized = torch.cond(x[0, 0] > 0, lambda t: t[:1].clone(), lambda t: torch.cat([t, t]), (x,))
+        return by_data, by_size, resized + 1
+
+    assert_matches_eager(
+        model,
+        torch.rand(4, 3),
+        dynamic_shapes=({0: Dim("rows", min=2)},),
+        more_args=[(-torch.rand(2, 3),), (-torch.rand(5, 3),)],
+        portable=True,
+    )
+
+
+def test_while_loop_with_an_integer_and_a_nested_branch():
+    def model(x, limit):
+        def body(turn, t):
+            return turn + 1, torch.cond(t.sum() > 4, lambda u: u * 0.5, lambda u: u + 1, (t,))
+
+        return torch.while_loop(lambda turn, t: turn < limit, body, (0, x))
+
+    assert_matches_eager(model, torch.rand(3), torch.tensor(5), more_args=[(torch.rand(3), torch.tensor(1))])
+
+
+def test_scan_and_map_over_a_dynamic_length():
+    def model(rows, weight):
+        def step(state, row):
+            state = torch.tanh(state @ weight + row)
+            return state, state * 2
+
+        mapped = map_rows(lambda row, w: (row @ w, row.sum()), rows, weight)
+        running = associative_scan(torch.maximum, rows[:2], 0, combine_mode="generic")
+        return scan(step, torch.zeros(3), rows), scan(step, torch.ones(3), rows, reverse=True), mapped, running
+
+    weight = torch.randn(3, 3)
+    assert_matches_eager(
+        model,
+        torch.randn(5, 3),
+        weight,
+        dynamic_shapes=({0: Dim("steps", min=3)}, None),
+        more_args=[(torch.randn(9, 3), weight)],
+    )
+
+
+def test_a_result_does_not_alias_its_argument():
+    run = compiled(lambda x: (x, x.view(-1), x.add_(1)), torch.zeros(4, 4))
+    x = torch.zeros(4, 4)
+    first = run(x)
+    run(x)
+    assert_same((first, x), ((torch.ones(4, 4), torch.ones(16), torch.ones(4, 4)), torch.full((4, 4), 2.0)))

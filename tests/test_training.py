@@ -1,0 +1,209 @@
+"""Compiled training steps follow eager's, loss for loss and weight for weight."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn import functional as F
+from torch.optim import SGD, Adam, AdamW
+
+import torchkiln
+from tests.support import assert_same
+from torchkiln import aot
+from torchkiln.errors import ExportError, IndexOutOfRangeError
+
+
+class Classifier(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.net = nn.Sequential(*layers)
+
+    def forward(self, x, labels):
+        logits = self.net(x)
+        return F.cross_entropy(logits, labels), logits
+
+
+def perceptron(*middle):
+    return Classifier(nn.Linear(5, 8), nn.Tanh(), *middle, nn.Linear(8, 3))
+
+
+def batches(*shape, count=3, classes=3, dtype=torch.float32):
+    return [(torch.randn(shape, dtype=dtype), torch.randint(classes, shape[:1])) for _ in range(count)]
+
+
+def trainer_for(model, batch, optimizer, **options):
+    return torchkiln.load(aot.export_training(model, *batch, optimizer=optimizer, **options).compile())
+
+
+def eager_step(model, optimizer, batch, clip=lambda parameters: None):
+    optimizer.zero_grad()
+    loss = model(*batch)[0]
+    loss.backward()
+    clip(model.parameters())
+    optimizer.step()
+    return loss
+
+
+def assert_follows_eager(model, optimizer, data, clip=lambda parameters: None, atol=None, **options):
+    trainer = trainer_for(model, data[0], optimizer, **options)
+    for batch in data:
+        assert_same(trainer.step(*batch), eager_step(model, optimizer, batch, clip), atol=atol)
+        assert_same(sorted(trainer.state_dict().items()), sorted(model.state_dict().items()), atol=atol)
+    return trainer
+
+
+def test_every_optimizer_setting():
+    """One layer for each setting, in groups of one optimizer."""
+    sgd = [{}, {"momentum": 0.9}, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1, "lr": 0.02}]
+    sgd += [{"momentum": 0.5, "dampening": 0.3, "maximize": True}]
+    adam = [{}, {"amsgrad": True, "betas": (0.5, 0.6)}, {"weight_decay": 0.2, "lr": 0.003}, {"maximize": True}]
+    for kind, settings in [(SGD, sgd), (Adam, adam), (AdamW, adam)]:
+        model = perceptron(nn.Linear(8, 8), nn.Linear(8, 8))
+        layers = [layer for layer in model.net if isinstance(layer, nn.Linear)]
+        groups = [{"params": layer.parameters(), **each} for layer, each in zip(layers, settings, strict=True)]
+        assert_follows_eager(model, kind(groups, lr=0.05), batches(6, 5))
+
+
+def test_clipping_dynamic_batches_and_an_optimizer_that_has_already_stepped():
+    model, data = perceptron(), batches(6, 5) + batches(1, 5, count=1) + batches(9, 5, count=1)
+    optimizer = SGD(model.parameters(), lr=0.5, momentum=0.9)
+    eager_step(model, optimizer, data[0])
+
+    def clip(parameters):
+        parameters = list(parameters)
+        nn.utils.clip_grad_value_(parameters, 0.05)
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+
+    batch = torch.export.Dim("batch")
+    options = {"max_grad_value": 0.05, "max_grad_norm": 0.1, "dynamic_shapes": ({0: batch}, {0: batch})}
+    assert_follows_eager(model, optimizer, data, clip, **options)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+class Irregular(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen, self.unused, self.teacher = (nn.Linear(5, 5) for _ in range(5))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.norm = nn.BatchNorm1d(5)
+
+    def forward(self, x, labels):
+        with torch.no_grad():
+            target = self.teacher(x)
+        hidden = torch.utils.checkpoint.checkpoint(self.frozen, self.first(x), use_reentrant=False)
+        logits = self.tied(Reverse.apply(self.norm(hidden), 0.5))
+        return (F.cross_entropy(logits, labels) + F.mse_loss(logits, target),)
+
+
+def test_frozen_unused_and_tied_parameters_and_custom_gradients():
+    model, data = Irregular(), batches(6, 5)
+    trainer = assert_follows_eager(model, SGD(model.parameters(), lr=0.1, weight_decay=0.1), data)
+    before = trainer.state_dict()
+    loss, gradients = trainer.gradients(*data[0])
+    assert_same(trainer.state_dict(), before)
+    model.zero_grad()
+    (expected,) = model(*data[0])
+    expected.backward()
+    assert_same((loss, gradients), (expected, {n: p.grad for n, p in model.named_parameters() if p.requires_grad}))
+    assert gradients["unused.weight"] is None
+    model.load_state_dict(before)
+
+
+def test_learning_rate_bad_labels_and_checkpoints(tmp_path):
+    model, data = perceptron(nn.Dropout(0.3)), batches(6, 5, count=4)
+    artifact = aot.export_training(model, *data[0], optimizer=AdamW(model.parameters(), lr=0.01)).compile()
+    trainer = torchkiln.load(artifact)
+    trainer.step(*data[0])
+    trainer.set_learning_rate(0.0)
+    before = trainer.state_dict()
+    trainer.step(*data[1])
+    assert_same(trainer.state_dict(), before, rtol=0, atol=0)
+    trainer.set_learning_rate(0.1)
+    trainer.save_checkpoint(tmp_path / "checkpoint.safetensors")
+    with pytest.raises(IndexOutOfRangeError):
+        trainer.step(data[2][0], data[2][1] + 3)
+    resumed = torchkiln.load(artifact)
+    resumed.load_checkpoint(tmp_path / "checkpoint.safetensors")
+    for batch in data[2:]:
+        assert_same(resumed.step(*batch), trainer.step(*batch), rtol=0, atol=0)
+    assert_same(resumed.state_dict(), trainer.state_dict(), rtol=0, atol=0)
+
+    artifact.save(tmp_path / "trainer.vmfb")
+    script = (
+        "import sys, numpy as np, torchkiln; trainer = torchkiln.load(sys.argv[1]);"
+        "losses = [trainer.step(np.ones((6, 5), 'f'), np.zeros(6, int)) for _ in range(50)];"
+        "assert losses[-1] < losses[0] / 2 and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "trainer.vmfb"], check=True, timeout=120)
+
+
+def test_cifar_convnet():
+    model = Classifier(
+        *(
+            nn.Conv2d(3, 6, 5),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Conv2d(6, 16, 5),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            nn.Flatten(),
+        ),
+        *(nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+    assert_follows_eager(model, SGD(model.parameters(), lr=0.05, momentum=0.9), batches(32, 3, 32, 32, classes=10))
+
+
+def test_resnet18():
+    model = Classifier(torchvision.models.resnet18(num_classes=10))
+    optimizer = SGD(model.parameters(), lr=0.001, momentum=0.9)
+    # A ReLU input within rounding of zero may fall on either side, which moves a few gradients by more than rounding.
+    assert_follows_eager(model, optimizer, batches(8, 3, 64, 64, count=2, classes=10), atol=1e-3)
+
+
+def test_transformer():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(20, 16, padding_idx=0)
+            self.layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, activation="gelu", batch_first=True)
+
+        def forward(self, tokens):
+            mask = nn.Transformer.generate_square_subsequent_mask(6)
+            hidden = self.layer(self.embedding(tokens[:, :-1]), mask, is_causal=True)
+            return (F.cross_entropy((hidden @ self.embedding.weight.T).flatten(0, 1), tokens[:, 1:].flatten()),)
+
+    model = Model()
+    # The key's bias has no gradient but rounding noise, which Adam's default epsilon would scale up to whole steps.
+    optimizer = AdamW(model.parameters(), lr=0.01, eps=1e-3)
+    assert_follows_eager(model, optimizer, [(torch.randint(20, (4, 7)),) for _ in range(3)])
+
+
+def test_what_cannot_be_trained_is_explained():
+    model, batch = perceptron(), batches(6, 5)[0]
+    optimizer = SGD(model.parameters(), lr=0.1)
+    with pytest.raises(ExportError, match=r"first result must be the loss.*\(6, 3\)"):
+        aot.export_training(model.net, batch[0], optimizer=optimizer)
+    with pytest.raises(ExportError, match="not one of the model's"):
+        aot.export_training(copy.deepcopy(model), *batch, optimizer=optimizer)
+    with pytest.raises(ExportError, match="SGD, Adam or AdamW, got RMSprop"):
+        aot.export_training(model, *batch, optimizer=torch.optim.RMSprop(model.parameters()))
+    with pytest.raises(ExportError, match="max_grad_norm"):
+        aot.export_training(model, *batch, optimizer=optimizer, max_grad_norm=-1)
+    model.net[0].weight.register_hook(lambda gradient: gradient * 2)
+    with pytest.raises(ExportError, match=r"net\.0\.weight has a backward hook"):
+        aot.export_training(model, *batch, optimizer=optimizer)

@@ -1,0 +1,109 @@
+"""Keeps the user's own gradient rules, which torch.export drops, or refuses them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from torchkiln.errors import ExportError
+
+Tensor = torch.Tensor
+
+# By the number that stands for each call of a torch.autograd.Function in the exported graph.
+_calls: dict[int, Callable[[list[Tensor]], list[Tensor]]] = {}
+_numbers = itertools.count()
+_running = contextvars.ContextVar("running", default=False)
+
+_library = torch.library.Library("torchkiln", "FRAGMENT")
+_library.define("autograd_function(Tensor[] inputs, int number) -> Tensor[]")
+_library.impl("autograd_function", lambda inputs, number: _calls[number](inputs), "CompositeImplicitAutograd")
+
+
+def _refuse_hook(*_: Any) -> None:
+    raise ExportError("the model registers a hook on a tensor's gradient; use a torch.autograd.Function instead")
+
+
+@contextlib.contextmanager
+def preserving(model: torch.nn.Module) -> Iterator[None]:
+    """Within it, a captured graph calls each torch.autograd.Function again when it is replayed."""
+    hooked = [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
+    hooked += [name for name, parameter in model.named_parameters() if parameter._post_accumulate_grad_hooks]
+    hooked += [name for name, module in model.named_modules() if module._backward_hooks or module._backward_pre_hooks]
+    if hooked:
+        raise ExportError(f"{hooked[0] or 'the model'} has a backward hook, which a compiled step cannot run")
+    with contextlib.ExitStack() as stack:
+
+        def intercept(cls: Any) -> None:
+            if cls is CheckpointFunction:
+                forward = _without_checkpoint
+            elif cls.__module__.startswith("torch."):
+                return
+            else:
+                forward = _marked(cls, getattr(cls.forward, "unmarked", cls.forward), stack)
+            stack.enter_context(mock.patch.object(cls, "forward", staticmethod(forward)))
+
+        # `apply` is often bound before the export, so it is `forward` that has to be replaced.
+        for cls in set(_subclasses(torch.autograd.Function)):
+            intercept(cls)
+        stack.enter_context(mock.patch.object(torch.autograd.Function, "__init_subclass__", classmethod(intercept)))
+        stack.enter_context(mock.patch.object(Tensor, "register_hook", _refuse_hook))
+        yield
+
+
+def _subclasses(cls: type) -> Iterator[type]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _without_checkpoint(_context: Any, function: Any, _preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args)
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return [value for value in (values if isinstance(values, tuple) else (values,)) if isinstance(value, Tensor)]
+
+
+def _with_tensors(values: Any, tensors: list[Tensor]) -> Any:
+    remaining = iter(tensors)
+    if not isinstance(values, tuple):
+        return next(remaining, values)
+    return tuple(next(remaining) if isinstance(value, Tensor) else value for value in values)
+
+
+def _marked(cls: Any, forward: Any, cleanup: contextlib.ExitStack) -> Any:
+    """`forward`, as one op of the captured graph."""
+
+    @functools.wraps(forward)
+    def marked(*args: Any) -> Any:
+        if not torch.compiler.is_exporting() or _running.get():
+            return forward(*args)
+        results = []
+
+        def call(tensors: list[Tensor]) -> list[Tensor]:
+            if not torch.compiler.is_exporting():
+                has_context = isinstance(args[0], torch.autograd.function.FunctionCtx)
+                return _tensors_in(cls.apply(*_with_tensors(args, tensors)[has_context:]))
+            token = _running.set(True)
+            try:
+                results.append(forward(*_with_tensors(args, tensors)))
+            finally:
+                _running.reset(token)
+            return _tensors_in(results[-1])
+
+        number = next(_numbers)
+        _calls[number] = call
+        cleanup.callback(_calls.pop, number)
+        outputs = torch.ops.torchkiln.autograd_function(_tensors_in(args), number)
+        return _with_tensors(results[-1], outputs)
+
+    marked.unmarked = forward  # type: ignore[attr-defined]
+    return marked
