@@ -159,12 +159,18 @@ class Planner(abc.ABC):
                 pending += self.fusion.operands[current]
         return needed
 
+    def _urgency(self, current: Node) -> int:
+        """A check ends a batch of dispatches, so those on the arguments' sizes alone come first."""
+        if isinstance(current, Check) and not self.fusion.operands[current]:
+            return 0
+        return 1 if current in self.before_checks else 2
+
     def _block(self, block: Block, nesting: int) -> Steps:
         planned = Steps([self.allocate(tensor).buffer for tensor in block.arguments])
         outer, self.steps = self.steps, planned.steps
         self.wanted_row_major.update(block.results)
         inside = [n for n in self.fusion.nodes if block.start.serial < n.serial < block.end.serial and n.nesting == nesting]
-        for current in sorted(inside, key=lambda n: n not in self.before_checks):
+        for current in sorted(inside, key=self._urgency):
             if current not in self.fusion.inlined and current not in self.absorbed:
                 token = current_origin.set(current.origin)
                 self._node(current)

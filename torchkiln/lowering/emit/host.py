@@ -152,7 +152,9 @@ class Host(Expressions):
         # Unlike cf.assert, this survives every optimization level.
         for number, (kind, message) in enumerate(step.failures, 1):
             status = where(step.code.eq(number), step.code * 0 + _OUT_OF_RANGE, 0)
-            make("util.status.check_ok", [self(status).ir], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
+            # IREE rejects a status that it finds to be zero only after lowering it.
+            opaque = one("util.optimization_barrier", self.math.type(status.dtype), self(status).ir)
+            make("util.status.check_ok", [opaque], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
 
     def _results_as(self, block: Steps, arguments: Sequence[ir.Value], wanted: Sequence[Buffer]) -> list[ir.Value]:
         results = zip(self.run(block, arguments), block.results, wanted, strict=True)
