@@ -20,6 +20,7 @@ from torchkiln.errors import (
 )
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.module import LoadedModule, load
+from torchkiln.runtime_bridge.weights import repack_weights
 from torchkiln.version import __version__
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "load",
+    "repack_weights",
 ]
 
 

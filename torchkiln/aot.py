@@ -1,14 +1,26 @@
-"""Export a PyTorch model and compile it ahead of time."""
+"""Export a PyTorch model, to compile it ahead of time."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torchkiln import frontend, lowering
+from torchkiln import frontend, lowering, parameters
 from torchkiln.errors import ExportError
 from torchkiln.exported import ExportOutput
+from torchkiln.frontend import FxProgramsBuilder, register_decomposition
+from torchkiln.lowering.registry import pattern as register_pattern
+from torchkiln.parameters import externalize_module_parameters, save_module_parameters
 
-__all__ = ["ExportOutput", "export", "export_training"]
+__all__ = [
+    "ExportOutput",
+    "FxProgramsBuilder",
+    "export",
+    "export_training",
+    "externalize_module_parameters",
+    "register_decomposition",
+    "register_pattern",
+    "save_module_parameters",
+]
 
 
 def _example_arguments(positional: tuple[Any, ...], args: Any) -> Any:
@@ -24,22 +36,33 @@ def export(
     args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
+    external_weights: bool = False,
     module_name: str | None = None,
     function_name: str | None = None,
     strict_export: bool = False,
+    import_symbolic_shape_expressions: bool = False,
+    arg_device: Any = None,
 ) -> ExportOutput:
-    """Captures an nn.Module with example arguments, an ExportedProgram, or the methods of an FxProgramsBuilder."""
+    """Captures an nn.Module with example arguments, an ExportedProgram, or the methods of an FxProgramsBuilder.
+
+    `external_weights` leaves all weights out of the artifact. The last two keywords are iree-turbine's: size
+    expressions are always imported, and every argument is on the CPU.
+    """
+    if arg_device:
+        raise ExportError("arg_device is not supported: every argument is on the CPU")
+    marks = parameters.external_marks(model, external_weights)
     imported = frontend.import_model(
         model,
         _example_arguments(example_args, args),
-        kwargs or {},
+        kwargs,
         dynamic_shapes,
         supported=lowering.supported_ops(),
         function_name=function_name or "main",
         module_name=module_name or "module",
         strict=strict_export,
+        **({"external": marks} if marks else {}),
     )
-    return ExportOutput(imported)
+    return ExportOutput(imported, marks, model)
 
 
 def export_training(
@@ -56,16 +79,10 @@ def export_training(
     imported = frontend.import_training(
         model,
         _example_arguments(example_args, args),
-        kwargs or {},
+        kwargs,
         dynamic_shapes,
         supported=lowering.supported_ops(),
         optimizer=optimizer,
         **options,
     )
-    return ExportOutput(imported)
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("FxProgramsBuilder", "FxPrograms", "register_decomposition"):
-        return getattr(frontend, name)
-    raise AttributeError(name)
+    return ExportOutput(imported, parameters.external_marks(model, everything=False), model)

@@ -1,68 +1,258 @@
-"""An exported model: show it, save it at any stage, compile it."""
+"""An exported model: show it, save it at any stage, compile it, check it."""
 
 from __future__ import annotations
 
 import os
 import shlex
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from iree.compiler import ir
 
-from torchkiln import lowering
+from torchkiln import fingerprint, lowering
 from torchkiln.errors import ArgumentError
 from torchkiln.files import StrPath, replacing
+from torchkiln.frontend import Imported
+from torchkiln.lowering.external import externalize
+from torchkiln.parameters import Marks
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.compiling import driver, targets
-from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.compiling import driver, flags, targets
+from torchkiln.runtime_bridge.compiling.cache import Cache
+from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
+from torchkiln.runtime_bridge.shapes import example_shapes
+from torchkiln.runtime_bridge.tensor_files import write_tensors
+from torchkiln.runtime_bridge.tensors import tool_type
+from torchkiln.signature import KernelRecord, Signature
+
+if TYPE_CHECKING:
+    from torchkiln.comparison import Comparison
+
+STAGES = ("torch", "linalg", "tuned")
+PRECISIONS = ("f32", "bf16")
+_TURBINE_PHASES = {
+    "torch_ir": "torch",
+    "import": "torch",
+    "custom_op_expansion": "torch",
+    "full": "linalg",
+    "iree_internal": "linalg",
+}
+
+
+def _choice(name: str, value: Any, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
 
 
 class ExportOutput:
-    def __init__(self, imported: Any) -> None:
+    """What `aot.export` returns."""
+
+    def __init__(self, imported: Imported, marks: Marks, model: Any) -> None:
         self._imported = imported
+        self._model = model
+        self._shown = imported.module
         self._program = lowering.convert(imported.module, imported.tensors)
+        self._converted_graph: bytes | None = None  # set once the user can change the module
+        self._external = _external_weights(imported, marks)
+        self.session = flags.CompilerSession()
+
+    @property
+    def signature(self) -> Signature:
+        """The methods' arguments and results, and the state."""
+        return self._imported.signature
 
     @property
     def mlir_module(self) -> ir.Operation:
-        return self._imported.module.operation
+        """The live module in the torch dialect. Changes to it are compiled."""
+        self._converted_graph = self._converted_graph or fingerprint.graph_digest(self._imported.module)
+        return self._shown.operation
 
     def print_readable(self, large_elements_limit: int = 50) -> None:
-        print(
-            self.mlir_module.get_asm(
-                large_elements_limit=large_elements_limit, large_resource_limit=large_elements_limit
-            )
-        )
+        limit = large_elements_limit
+        print(self._shown.operation.get_asm(large_elements_limit=limit, large_resource_limit=limit))
 
-    def save_mlir(self, file_path: StrPath, stage: str = "linalg", target: str = "host") -> None:
-        resolved = targets.resolve_target(target)
+    def verify(self) -> None:
+        """Runs MLIR's verifier. `compare` checks the numbers."""
+        self._shown.operation.verify()
+
+    def import_to(self, import_to: str) -> None:
+        """Moves `mlir_module` on to linalg, for iree-turbine's phases "full" and "iree_internal"."""
+        phase = str(getattr(import_to, "name", import_to)).lower().replace("-", "_")
+        _choice("import_to", phase, list(_TURBINE_PHASES))
+        is_lowered = self._shown is not self._imported.module
+        if _TURBINE_PHASES[phase] == "torch" and is_lowered:
+            raise ArgumentError(f"the module is already past {phase!r}, and cannot go back")
+        if _TURBINE_PHASES[phase] == "linalg" and not is_lowered:
+            self._shown = self._emit("linalg")[0]
+
+    def _emit(
+        self, stage: str, target: Target | None = None, precision: str = "f32"
+    ) -> tuple[ir.Module, dict[str, list[KernelRecord]]]:
+        imported = self._imported
+        imported.check_unchanged()
         if stage == "torch":
-            module = self._imported.module
-        elif stage == "linalg":
-            module = lowering.emit_portable(self._program)
-        elif stage == "tuned":
-            module = lowering.emit(self._program, resolved.architecture, frozenset(resolved.features)).module
+            return imported.module, {}
+        if self._converted_graph and (graph := fingerprint.graph_digest(imported.module)) != self._converted_graph:
+            self._program, self._converted_graph = lowering.convert(imported.module, imported.tensors), graph
+        if stage == "linalg" or target is None:
+            module, kernels = lowering.emit_portable(self._program), {}
         else:
-            raise ArgumentError(f'stage must be "torch", "linalg" or "tuned", not {stage!r}')
-        with replacing(file_path) as scratch, open(scratch, "wb") as file:
-            if os.fspath(file_path).endswith(".mlirbc"):
+            lowered = lowering.emit(self._program, target.architecture, frozenset(target.features), precision)
+            module, kernels = lowered.module, lowered.kernels
+        name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
+        module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
+        if self._external:
+            externalize(module, {w.slot: (w.scope, w.keys[0], w.read_only) for w in self._external})
+        return module, kernels
+
+    def save_mlir(
+        self, file_path: StrPath | BinaryIO, stage: str = "linalg", *, target: str | None = None, precision: str = "f32"
+    ) -> None:
+        """Writes the "torch" dialect, portable "linalg", or the kernels "tuned" for `target`; bytecode for .mlirbc."""
+        _choice("stage", stage, STAGES)
+        _choice("precision", precision, PRECISIONS)
+        resolved = targets.resolve_target(self.session.split(target)[0])
+        module = self._emit(stage, resolved, precision)[0]
+
+        def write(file: BinaryIO, name: str) -> None:
+            if name.endswith(".mlirbc"):
                 module.operation.write_bytecode(file)
-            else:
-                flags = [*driver.REQUIRED_FLAGS, *targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
-                file.write(f"// iree-compile model.mlir -o model.vmfb {shlex.join(flags)}\n".encode())
-                module.operation.print(file=file, binary=True)
+                return
+            portable_host = stage == "linalg" and target is None
+            file.write(self._commands(name, stage, None if portable_host else resolved).encode(errors="replace"))
+            module.operation.print(file=file, binary=True, enable_debug_info=True)
+
+        if isinstance(file_path, str | os.PathLike):
+            with replacing(file_path) as scratch, open(scratch, "wb") as file:
+                write(file, os.path.basename(file_path))
+        else:
+            write(file_path, "-")
+
+    def _commands(self, name: str, stage: str, target: Target | None) -> str:
+        """The comment at the top of saved MLIR."""
+        name = name if name.isprintable() else "model.mlir"
+        if stage == "torch":
+            return "// The torch dialect, as torchkiln imports it. Its linalg stage is the one for iree-compile.\n"
+        cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
+        commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
+        scopes = sorted({weight.scope for weight in self._external})
+        for method in self.signature.methods:
+            types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
+            inputs = [f"--input={type_}=0" for type_ in types]
+            inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]
+            commands.append(["iree-run-module", "--module=model.vmfb", f"--function={method.name}", *inputs])
+        return "".join(f"// {line}\n" for command in commands for line in shlex.join(command).splitlines())
+
+    def save_weights(self, path: StrPath) -> None:
+        """Writes the external weights, as .irpa if the name says so, and as safetensors otherwise."""
+        if not self._external:
+            raise ArgumentError("this export has no external weights; export with external_weights=True")
+        self._imported.check_unchanged()
+        tensors = self._imported.tensors
+        write_tensors(path, {weight.keys[0]: tensors[f"state{weight.slot}"] for weight in self._external})
 
     def compile(
-        self, save_to: StrPath | None = None, *, target: str = "host", precision: str = "f32", tuned: bool = True
+        self,
+        save_to: Any = None,
+        *,
+        target: str | None = None,
+        precision: str = "f32",
+        tuned: bool = True,
+        cache: bool = True,
+        keep_ir: StrPath | None = None,
+        target_backends: str | Sequence[str] | None = None,
     ) -> Artifact:
-        resolved = targets.resolve_target(target)
-        if tuned:
-            lowered = lowering.emit(self._program, resolved.architecture, frozenset(resolved.features), precision)
-            module, kernels = lowered.module, lowered.kernels
+        """Compiles for `target`, by default this machine, and also saves to the path or stream `save_to`.
+
+        `tuned=False` leaves the kernels to IREE. `keep_ir` names a folder for every stage's IR.
+        """
+        _choice("precision", precision, PRECISIONS)
+        for backend in [target_backends] if isinstance(target_backends, str) else target_backends or ():
+            _choice("target_backends", backend, ["llvm-cpu"])
+        if not (save_to is None or isinstance(save_to, str | os.PathLike) or hasattr(save_to, "write")):
+            raise ArgumentError(f"save_to must be a path, a binary stream or None, not {save_to!r}")
+        target_name, extra_flags = self.session.split(target)
+        resolved = targets.resolve_target(target_name)
+        options = (resolved, precision, tuned, extra_flags)
+        store = Cache()
+        if cache and store.capacity > 0 and keep_ir is None and not fingerprint.uses_foreign_patterns():
+            key = self._cache_key(options)
+            if (artifact := store.get(key)) is None:
+                artifact = self._compile(*options, None)
+                store.put(key, artifact)
         else:
-            module, kernels = lowering.emit_portable(self._program), {}
-        metadata = Metadata(
-            self._imported.signature, resolved, driver.IREE_VERSION, precision=precision, kernels=kernels
-        )
-        artifact = driver.compile_module(module, metadata)
-        if save_to is not None:
+            artifact = self._compile(*options, None if keep_ir is None else Path(keep_ir))
+        if isinstance(save_to, str | os.PathLike):
             artifact.save(save_to)
+        elif save_to is not None:
+            save_to.write(bytes(artifact.map_memory()))
         return artifact
+
+    def _cache_key(self, options: object) -> str:
+        imported = self._imported
+        imported.check_unchanged()
+        outside = {f"state{weight.slot}" for weight in self._external}
+        inside = {key: array for key, array in imported.tensors.items() if key not in outside}
+        settings = (options, self.signature, self._external, driver.IREE_VERSION)
+        return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
+
+    def _compile(
+        self, target: Target, precision: str, tuned: bool, extra_flags: list[str], keep_ir: Path | None
+    ) -> Artifact:
+        def keep(stage: str, module: ir.Module) -> None:
+            if keep_ir is not None:
+                keep_ir.mkdir(parents=True, exist_ok=True)
+                text = module.operation.get_asm(
+                    binary=True, enable_debug_info=True, large_elements_limit=64, large_resource_limit=0
+                )
+                (keep_ir / f"{STAGES.index(stage) + 1}-{stage}.mlir").write_bytes(text)
+
+        keep("torch", self._imported.module)
+        if keep_ir is not None and tuned:
+            keep("linalg", self._emit("linalg")[0])
+        stage = "tuned" if tuned else "linalg"
+        module, kernels = self._emit(stage, target, precision)
+        keep(stage, module)
+        metadata = Metadata(
+            self.signature, target, driver.IREE_VERSION, precision=precision, kernels=kernels, external=self._external
+        )
+        return driver.compile_module(module, metadata, extra_flags, keep_ir)
+
+    def compare(
+        self,
+        /,
+        *args: Any,
+        method: str | None = None,
+        tolerance: float | None = None,
+        artifact: Artifact | None = None,
+        **kwargs: Any,
+    ) -> Comparison:
+        """Runs the compiled model beside eager, and if they differ, finds the first layer that does.
+
+        `tolerance` is a share of each result's largest magnitude. `artifact` defaults to a fresh `compile()`.
+        """
+        from torchkiln.comparison import compare
+
+        names = [each.name for each in self.signature.methods]
+        method = method or (names[0] if len(names) == 1 else "main")
+        _choice("method", method, names)
+        if any(entry.role == "hyperparameter" for entry in self.signature.state):
+            raise ArgumentError("compare takes the result of aot.export; export the model itself to check its forward")
+        tensors = self._imported.tensors
+        weights = {weight.keys[0]: tensors[f"state{weight.slot}"] for weight in self._external} or None
+        program = self._imported.programs[method]
+        return compare(self._model, program, artifact or self.compile(), weights, method, args, kwargs, tolerance)
+
+
+def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight, ...]:
+    written = set()
+    for function in imported.module.body.operations:
+        for attributes in function.attributes["res_attrs"] if "res_attrs" in function.attributes else ():
+            if "torchkiln.state" in attributes:
+                written.add(attributes["torchkiln.state"].value)
+    found = []
+    for slot, entry in enumerate(imported.signature.state):
+        name = next((name for name in (entry.spec.name, *entry.aliases) if name in marks), None)
+        if name is not None and 0 not in entry.spec.shape:
+            found.append(ExternalWeight(slot, *marks[name], read_only=slot not in written))
+    return tuple(found)

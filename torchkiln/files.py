@@ -14,7 +14,7 @@ StrPath = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
+def replacing(path: StrPath, durable: bool = True) -> Iterator[Path]:
     """Yields an empty scratch file, which takes the place of `path` if the block succeeds."""
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or a device must be written to, not replaced.
@@ -32,8 +32,9 @@ def replacing(path: StrPath) -> Iterator[Path]:
     try:
         mode = (final if final.exists() else scratch).stat().st_mode
         yield scratch
-        with open(scratch, "rb+") as written:
-            os.fsync(written.fileno())
+        if durable:
+            with open(scratch, "rb+") as written:
+                os.fsync(written.fileno())
         scratch.chmod(mode)
         os.replace(scratch, final)
     finally:

@@ -40,7 +40,11 @@ class Caller:
         self._has_tensors = len(scalars) < len(method.inputs)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        flat = args if len(args) == self._plain_count and not kwargs else trees.flatten_arguments(self.method, args, kwargs)
+        flat = (
+            args
+            if len(args) == self._plain_count and not kwargs
+            else trees.flatten_arguments(self.method, args, kwargs)
+        )
         return trees.unflatten(self.method.result, self.call_flat(flat))
 
     def prepare(self, flat: Sequence[Any]) -> tuple[list[Any], list[rt.HalBufferView], bool]:

@@ -23,6 +23,16 @@ class Target:
 
 
 @dataclass(frozen=True)
+class ExternalWeight:
+    """A state slot whose initial value is an IREE parameter, found at load."""
+
+    slot: int
+    scope: str
+    keys: tuple[str, ...]  # the compiled code asks for the first; a file may hold a tied weight under any
+    read_only: bool  # used in place, where other state is copied
+
+
+@dataclass(frozen=True)
 class Metadata:
     signature: Signature
     target: Target
@@ -30,7 +40,7 @@ class Metadata:
     torchkiln_version: str = __version__
     precision: str = "f32"
     kernels: dict[str, list[KernelRecord]] = field(default_factory=dict)
-    external_slots: tuple[int, ...] = ()  # state whose values come from a weights file
+    external: tuple[ExternalWeight, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
@@ -47,7 +57,8 @@ class Metadata:
         state = tuple(_build(StateEntry, entry, spec=_spec(entry["spec"])) for entry in data["signature"]["state"])
         kernels = {name: [_build(KernelRecord, row) for row in rows] for name, rows in data["kernels"].items()}
         target = _build(Target, data["target"])
-        return _build(cls, data, signature=Signature(methods, state), target=target, kernels=kernels)
+        external = tuple(_build(ExternalWeight, weight) for weight in data.get("external", ()))
+        return _build(cls, data, signature=Signature(methods, state), target=target, kernels=kernels, external=external)
 
 
 def _build(cls: Any, data: dict[str, Any], **parsed: Any) -> Any:

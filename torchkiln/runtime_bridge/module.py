@@ -5,31 +5,37 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchkiln.errors import ArgumentError, ExecutionError
 from torchkiln.files import StrPath
-from torchkiln.runtime_bridge import cpu, tensor_files
+from torchkiln.runtime_bridge import cpu, profiling, tensor_files, trees
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.calling import Caller
 from torchkiln.runtime_bridge.devices import MAX_THREADS
 from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.profile_report import Profile
 from torchkiln.runtime_bridge.session import Session, check_compatible
 from torchkiln.runtime_bridge.state import MODEL_ROLES, State
-from torchkiln.runtime_bridge.tensors import imported_torch
+from torchkiln.runtime_bridge.tensors import imported_torch, to_numpy
+from torchkiln.runtime_bridge.weights import Weights, find_weights
+from torchkiln.signature import Method
 
 # Below this much work in a call, waking other threads costs more than they save.
 _SMALL_FLOPS = 4_000_000
 _SMALL_BYTES = 1_000_000
 
 
-def load(artifact: Artifact | StrPath | bytes | memoryview, *, threads: int | None = None) -> LoadedModule:
+def load(
+    artifact: Artifact | StrPath | bytes | memoryview, *, threads: int | None = None, weights: Weights | None = None
+) -> LoadedModule:
     """Loads a compiled model, with state of its own. An artifact is code: load only what you trust.
 
     `threads` defaults to the physical cores that the process's affinity and container quota allow.
+    `weights` is for an artifact with external weights: an .irpa or safetensors file, or a state dict.
     """
     if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
@@ -40,7 +46,7 @@ def load(artifact: Artifact | StrPath | bytes | memoryview, *, threads: int | No
     elif not isinstance(artifact, Artifact):
         hint = "; call its compile() first" if hasattr(artifact, "save_mlir") else ""
         raise ArgumentError(f"load takes an artifact or its path, not a {type(artifact).__name__}{hint}")
-    return LoadedModule(artifact, threads)
+    return LoadedModule(artifact, threads, weights)
 
 
 def _is_small(metadata: Metadata) -> bool:
@@ -62,15 +68,37 @@ class LoadedMethod:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._module._caller(self.name)(args, kwargs)
 
+    @property
+    def signature(self) -> Method:
+        return self._module._caller(self.name).method
+
+    def call_flat(self, inputs: Sequence[Any]) -> list[Any]:
+        """Takes a tensor for each of `signature.inputs`, and returns one for each of `signature.outputs`."""
+        if len(inputs) != len(self.signature.inputs):
+            names = ", ".join(spec.name for spec in self.signature.inputs)
+            raise ArgumentError(f"{self.name} takes {len(self.signature.inputs)} inputs ({names}), got {len(inputs)}")
+        return self._module._caller(self.name).call_flat(inputs)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of a call with these arguments. The module's state is neither used nor changed."""
+        return self.profile_flat(trees.flatten_arguments(self.signature, args, kwargs))
+
+    def profile_flat(self, inputs: Sequence[Any], repeat: int = 10) -> Profile:
+        module = self._module
+        arrays = [to_numpy(value) for value in module._caller(self.name).prepare(inputs)[0]]
+        return profiling.profile(module.artifact, self.signature, arrays, module._weights, module._workers, repeat)
+
     def __repr__(self) -> str:
-        return f"<torchkiln method {self.name}({', '.join(self._module._caller(self.name).method.arguments)})>"
+        return f"<torchkiln method {self.name}({', '.join(self.signature.arguments)})>"
 
 
 class LoadedModule:
     """A compiled model. Call it for its only or `main` method; each method is also an attribute and an item."""
 
-    def __init__(self, artifact: Artifact, threads: int | None) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None, weights: Weights | None) -> None:
         check_compatible(artifact)
+        self._weights = find_weights(artifact.metadata, weights)
+        self._weights_file = os.path.abspath(weights) if isinstance(weights, str | os.PathLike) else None
         self.artifact = artifact
         self._asked_threads = threads
         self.methods = tuple(method.name for method in artifact.metadata.signature.methods)
@@ -81,13 +109,13 @@ class LoadedModule:
         metadata = self.artifact.metadata
         self.threads = int(self._asked_threads or cpu.default_threads())
         self._workers = 1 if _is_small(metadata) else self.threads
-        session = Session(self.artifact, self._workers)
+        session = Session(self.artifact, self._workers, self._weights)
         self._callers = {method.name: Caller(method, session) for method in metadata.signature.methods}
-        self._live_state = State(metadata.signature.state, session)
+        self._live_state = State(metadata, session)
         self._session = session
 
     def _restart_after_fork(self) -> None:
-        if self._live_state.entries:
+        if self._live_state.slots():
             raise ExecutionError(
                 "this module has state and was loaded before the process forked. "
                 "Load it in the child process, or pickle it in the parent and send that"
@@ -124,6 +152,10 @@ class LoadedModule:
     def __repr__(self) -> str:
         return f"<torchkiln.LoadedModule {', '.join(self.methods)} on {self.threads} threads>"
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel of a call. For another method, use `module.name.profile`."""
+        return self[self._default].profile(*args, **kwargs)
+
     def state_dict(self, *, everything: bool = False) -> dict[str, Any]:
         """Copies of the parameters and buffers that live in the module, under the model's own names.
 
@@ -142,11 +174,11 @@ class LoadedModule:
     def save_checkpoint(self, path: StrPath) -> None:
         """Writes all state to a safetensors file, atomically."""
         state = self._state
-        tensor_files.write_checkpoint(path, state.by_name(state.read(state.slots()), aliases=False))
+        tensor_files.write_tensors(path, state.by_name(state.read(state.slots()), aliases=False))
 
     def load_checkpoint(self, path: StrPath) -> None:
         state = self._state
-        state.write(state.match(tensor_files.read_checkpoint(path), state.slots(), ignore_unknown=False))
+        state.write(state.match(tensor_files.read_tensors(path), state.slots(), ignore_unknown=False))
 
     def manual_seed(self, seed: int) -> None:
         """Restarts the generator that dropout and other random ops draw from."""
@@ -181,8 +213,14 @@ class LoadedModule:
 
     def __getstate__(self) -> dict[str, Any]:
         state = self._state
-        return {"artifact": self.artifact, "threads": self._asked_threads, "state": state.read(state.slots())}
+        arrays = {weight.keys[0]: array for weight, array in self._weights.items()}
+        return {
+            "artifact": self.artifact,
+            "threads": self._asked_threads,
+            "weights": self._weights_file or arrays or None,
+            "state": state.read(state.slots()),
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        LoadedModule.__init__(self, saved["artifact"], saved["threads"])
+        LoadedModule.__init__(self, saved["artifact"], saved["threads"], saved["weights"])
         self._state.write(saved["state"])

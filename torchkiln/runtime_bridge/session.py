@@ -6,7 +6,9 @@ import os
 import re
 import threading
 import weakref
+from collections.abc import Mapping
 
+import numpy as np
 from iree.runtime import _binding as rt
 from iree.runtime import version as runtime_version
 
@@ -14,6 +16,8 @@ from torchkiln.errors import ArtifactError, ExecutionError, IndexOutOfRangeError
 from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.devices import Device, get_device, never_free
+from torchkiln.runtime_bridge.metadata import ExternalWeight
+from torchkiln.runtime_bridge.weights import parameter_module
 
 _FAILED_CHECK = re.compile(r"torchkiln:(index|value):(.*?):torchkiln", re.DOTALL)
 
@@ -51,13 +55,16 @@ def check_compatible(artifact: Artifact) -> None:
 class Session:
     """Callers hold `lock` around `invoke` and for as long as they read its results."""
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, weights: Mapping[ExternalWeight, np.ndarray] | None = None
+    ) -> None:
         self.lock = threading.RLock()
         self.forked = False
         self.device: Device = get_device(threads)
         try:
             self._module = rt.VmModule.wrap_buffer(self.device.instance, artifact.map_memory())
-            self._context = rt.VmContext(self.device.instance, [self.device.hal_module, self._module])
+            parameters = [parameter_module(self.device.instance, weights)] if weights else []
+            self._context = rt.VmContext(self.device.instance, [self.device.hal_module, *parameters, self._module])
         except (ValueError, RuntimeError, IndexError) as error:
             raise ArtifactError(f"cannot load {artifact.name}: IREE's runtime refuses it: {error}") from None
         _sessions.add(self)
@@ -72,11 +79,11 @@ class Session:
     def invoke(self, function: rt.VmFunction, views: list[rt.HalBufferView], count: int) -> list[rt.HalBufferView]:
         inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(count)
         for view in views:
-            inputs.push_ref(view)  # type: ignore[arg-type]
+            inputs.push_ref(view)
         try:
             self._context.invoke(function, inputs, outputs)
         except (ValueError, RuntimeError, IndexError) as error:
-            raise _translate(str(error)) from None
+            raise translate_status(str(error)) from None
         return [outputs.get_as_object(index, rt.HalBufferView) for index in range(count)]
 
 
@@ -87,7 +94,7 @@ def _release(device: Device, owner: int, context: list[rt.VmContext]) -> None:
         device.allocator.trim()
 
 
-def _translate(status: str) -> ExecutionError:
+def translate_status(status: str) -> ExecutionError:
     if found := _FAILED_CHECK.search(status):
         return (IndexOutOfRangeError if found[1] == "index" else ExecutionError)(found[2])
     return ExecutionError(f"IREE's runtime failed: {status}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
@@ -51,10 +52,20 @@ def _holds(guard: str, symbols: dict[str, int]) -> bool:
         return False
 
 
-def example_sizes(method: Method, preferred: int) -> dict[str, int]:
-    """For each size symbol, the allowed value nearest to `preferred`."""
-    sizes = {}
-    for name in set().union(*(symbols_in(size) for spec in method.inputs for size in spec.shape)):
-        low, high = method.ranges.get(name, (0, None))
-        sizes[name] = max(low, preferred if high is None else min(high, preferred))
-    return sizes
+def example_shapes(method: Method, chosen: Mapping[str, int] | None = None) -> list[tuple[int, ...]]:
+    """The inputs' shapes with `chosen` sizes, and for other symbols the first size found that the export allows."""
+    names = sorted(set().union(*(symbols_in(size) for spec in method.inputs for size in spec.shape)))
+    if unknown := sorted(set(chosen or ()) - set(names)):
+        raise ArgumentError(f"{method.name} has no size {unknown[0]!r}; its sizes: {', '.join(names) or 'none'}")
+    candidates = []
+    for preferred in (8, 64, 224, 2):
+        sizes = {}
+        for name in names:
+            low, high = method.ranges.get(name, (0, None))
+            sizes[name] = max(low, preferred if high is None else min(high, preferred))
+        sizes.update(chosen or {})
+        candidates.append([tuple(evaluate(size, sizes) for size in spec.shape) for spec in method.inputs])
+        with contextlib.suppress(ArgumentError):
+            bind_sizes(method, candidates[-1])
+            return candidates[-1]
+    return candidates[0]

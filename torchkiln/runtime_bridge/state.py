@@ -8,23 +8,27 @@ from typing import Any
 import numpy as np
 
 from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.metadata import Metadata
 from torchkiln.runtime_bridge.session import Session
-from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_torch, to_numpy, to_torch
-from torchkiln.signature import StateEntry
+from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_tensor, to_numpy, to_torch
 
 MODEL_ROLES = ("parameter", "buffer")
 
 
 class State:
-    def __init__(self, entries: tuple[StateEntry, ...], session: Session) -> None:
-        self.entries = entries
+    def __init__(self, metadata: Metadata, session: Session) -> None:
+        self.entries = entries = metadata.signature.state
+        self._read_only = {weight.slot for weight in metadata.external if weight.read_only}
         self._session = session
         self._ports = [Port(entry.spec) for entry in entries]
-        self._slots = {name: slot for slot, entry in enumerate(entries) for name in (entry.spec.name, *entry.aliases)}
+        self._slots = {
+            name: slot for slot in self.slots() for name in (entries[slot].spec.name, *entries[slot].aliases)
+        }
 
     def slots(self, *roles: str) -> list[int]:
-        """The slots with any of the roles, or all if none is given."""
-        return [slot for slot, entry in enumerate(self.entries) if not roles or entry.role in roles]
+        """The slots that can change and have any of the roles, or all that can change if no role is given."""
+        chosen = (slot for slot, entry in enumerate(self.entries) if not roles or entry.role in roles)
+        return [slot for slot in chosen if slot not in self._read_only]
 
     def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
         session = self._session
@@ -58,8 +62,11 @@ class State:
             if (slot := self._slots.get(name)) is None:
                 continue
             port = self._ports[slot]
-            is_tensor = is_torch(value) or isinstance(value, np.ndarray | np.generic)
-            if not is_tensor or dtype_name(value) != port.spec.dtype or tuple(value.shape) != tuple(port.spec.shape):
+            if (
+                not is_tensor(value)
+                or dtype_name(value) != port.spec.dtype
+                or tuple(value.shape) != tuple(port.spec.shape)
+            ):
                 problems.append(str(port.refuse(value)))
                 continue
             array = to_numpy(value)
@@ -70,7 +77,9 @@ class State:
         if missing := [self.entries[slot].spec.name for slot in required if slot not in given]:
             problems.append(f"missing: {_listed(missing)}")
         if not ignore_unknown and (unknown := [name for name in named if name not in self._slots]):
-            problems.append(f"not state of this module (weights that never change are compiled in): {_listed(unknown)}")
+            problems.append(
+                f"not state of this module (weights that never change are compiled in, or given to load): {_listed(unknown)}"
+            )
         if problems:
             raise ArgumentError("\n  ".join(["the tensors do not fit, and nothing was changed:", *problems]))
         return values

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from iree.runtime import _binding as rt
 
@@ -22,12 +25,18 @@ _ELEMENT_TYPES = {
     **{f"{sign}int{bits}": _E[f"INT_{bits}"] for sign in ("", "u") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": _E[f"FLOAT_{bits}"] for bits in (16, 32, 64)},
     "bfloat16": _E.BFLOAT_16,
+    "float8_e5m2": _E.FLOAT_8_E5M2,
+    "float8_e4m3fn": _E.FLOAT_8_E4M3_FN,
+    "float8_e5m2fnuz": _E.FLOAT_8_E5M2_FNUZ,
+    "float8_e4m3fnuz": _E.FLOAT_8_E4M3_FNUZ,
     "complex64": _E.COMPLEX_64,
     "complex128": _E.COMPLEX_128,
 }
 _MEMORY_TYPE = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _BYTE = np.dtype(np.uint8)
+_NOT_IN_NUMPY = ("bfloat16", "float8")
+_ADDED_TO_NUMPY = 2  # a dtype's `isbuiltin`
 
 
 def imported_torch() -> Any:
@@ -43,14 +52,23 @@ def dtype_name(value: Any) -> str:
     return str(value.dtype).removeprefix("torch.")
 
 
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or is_torch(value)
+
+
 def numpy_dtype(name: str) -> np.dtype:
-    if name != "bfloat16":
-        return np.dtype(name)
-    try:
-        import ml_dtypes
-    except ImportError:
-        raise ArgumentError("NumPy has bfloat16 only with the ml_dtypes package: pip install ml_dtypes") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def tool_type(shape: Sequence[int], dtype: str) -> str:
+    """A tensor's type as IREE's command-line tools write it, such as "1x3xf32"."""
+    kind, bits = re.findall(r"([a-z]+)(\d*)", dtype)[0]
+    prefix = {"bool": "i1", "int": "i", "uint": "i", "float": "f", "bfloat": "bf", "complex": "cf"}[kind]
+    return "x".join([*map(str, shape), prefix + bits + dtype.partition("_")[2].upper()])
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -70,20 +88,21 @@ def to_numpy(value: Any) -> np.ndarray:
     if not is_torch(value):
         return np.asarray(value)
     plain = value.detach().cpu().resolve_conj().resolve_neg()
-    if dtype_name(plain) == "bfloat16":
-        return plain.view(imported_torch().int16).numpy().view(numpy_dtype("bfloat16"))
+    if dtype_name(plain).startswith(_NOT_IN_NUMPY):
+        bits = plain.view(getattr(imported_torch(), f"int{plain.itemsize * 8}"))
+        return bits.numpy().view(numpy_dtype(dtype_name(plain)))
     return plain.numpy()
 
 
 def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype.isbuiltin == _ADDED_TO_NUMPY:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)
 
 
 def describe(value: Any) -> str:
-    if isinstance(value, np.ndarray | np.generic) or is_torch(value):
+    if is_tensor(value):
         return f"{dtype_name(value)}{list(value.shape)}"
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
@@ -97,11 +116,8 @@ class Port:
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec
+        self.numpy_dtype = numpy_dtype(spec.dtype)
         self._element_type = int(_ELEMENT_TYPES[spec.dtype])
-
-    @functools.cached_property
-    def numpy_dtype(self) -> np.dtype:
-        return numpy_dtype(self.spec.dtype)
 
     @functools.cached_property
     def _torch_dtype(self) -> Any:

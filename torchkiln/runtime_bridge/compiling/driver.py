@@ -17,43 +17,19 @@ from iree.compiler import version as compiler_version
 
 from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge import artifact
-from torchkiln.runtime_bridge.compiling.targets import target_flags
+from torchkiln.runtime_bridge.compiling.flags import compiler_flags
 from torchkiln.runtime_bridge.metadata import Metadata
 
 IREE_VERSION: str = compiler_version.VERSION
 
 _WORKER = Path(__file__).with_name("worker.py")
 
-# What any compile of our MLIR needs in order to be right.
-REQUIRED_FLAGS = (
-    "--iree-input-type=none",
-    "--iree-input-demote-f64-to-f32=false",
-    "--iree-input-demote-i64-to-i32=false",
-)
-_ARTIFACT_FLAGS = (
-    "--iree-opt-const-eval=false",
-    "--iree-opt-strip-assertions=false",
-    "--iree-vm-emit-polyglot-zip=false",
-    "--iree-vm-bytecode-module-strip-source-map=true",
-    "--iree-llvmcpu-debug-symbols=false",
-    "--mlir-print-op-on-diagnostic=false",
-)
-
-
-def merge_flags(*groups: Sequence[str]) -> list[str]:
-    """A later group's flag replaces an earlier group's of the same name."""
-    merged: list[str] = []
-    for group in groups:
-        names = {flag.partition("=")[0] for flag in group}
-        merged = [flag for flag in merged if flag.partition("=")[0] not in names] + list(group)
-    return merged
-
 
 def compile_module(
     module: ir.Module, metadata: Metadata, extra_flags: Sequence[str] = (), stages: Path | None = None
 ) -> artifact.Artifact:
     """Compiles `module`, which is left as it was. IREE's own stages are written to the folder `stages`."""
-    flags = merge_flags([*REQUIRED_FLAGS, *target_flags(metadata.target), *_ARTIFACT_FLAGS], extra_flags)
+    flags = compiler_flags(metadata.target, extra_flags)
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
         source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
         _write_with_metadata(module, metadata, source)

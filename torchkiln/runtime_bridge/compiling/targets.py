@@ -54,7 +54,8 @@ def resolve_target(name: str) -> Target:
     if architecture not in _BASELINES and not cpu:
         raise ArgumentError(f"unknown target {name!r}: use {_FORMS}")
     if not cpu:
-        cpu, features = _BASELINES[architecture]
+        cpu, baseline = _BASELINES[architecture]
+        features = ",".join(filter(None, (baseline, features)))
     triple = f"{architecture}-unknown-unknown-eabi-elf"  # IREE's own loader runs the code, whatever the system
     try:
         return Target(architecture, triple, *_ask_compiler(triple, cpu, features))

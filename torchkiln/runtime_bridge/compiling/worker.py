@@ -83,7 +83,9 @@ def _make_synchronous(function: Any) -> None:
                     _allocate_directly(op)
                 done = op.results[len(op.results) - 1]
                 awaited = [operand for operand in op.operands if operand.type == done.type]
-                done.replace_all_uses_with(awaited[0] if awaited else _create("stream.timepoint.immediate", [], done.type))
+                done.replace_all_uses_with(
+                    awaited[0] if awaited else _create("stream.timepoint.immediate", [], done.type)
+                )
             op.erase()
 
 
@@ -133,11 +135,11 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
 
     def keep(name: str) -> None:
         if stages != "-":
-            with open(os.path.join(stages, f"iree-{name}.mlir"), "wb") as file:
-                module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=256)
+            with open(os.path.join(stages, f"{name}.mlir"), "wb") as file:
+                module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
 
     _run_phases(invocation, "start", "flow")
-    keep("1-flow")
+    keep("4-flow")
     _run_phases(invocation, "flow", "stream")
     with context:
         for op in module.regions[0].blocks[0].operations:
@@ -145,11 +147,11 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
                 _make_synchronous(op.operation)
                 if "iree.reflection" in op.attributes:
                     _mark_fresh_results(op.operation)
-    keep("2-stream")
+    keep("5-stream")
     _run_phases(invocation, "stream", "executable-targets")
-    keep("3-llvm")
+    keep("6-llvm")
     _run_phases(invocation, "executable-targets", "end")
-    keep("4-vm")
+    keep("7-vm")
     output = api.Output.open_file(destination)
     invocation.output_vm_bytecode(output)
     output.keep().close()

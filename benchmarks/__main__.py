@@ -1,0 +1,166 @@
+"""python -m benchmarks: runs suites, and after a complete one regenerates its table in docs/performance.md."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+
+from benchmarks import race, report
+from benchmarks.engines import ENGINES, PEERS, Job
+from benchmarks.race import Result
+from benchmarks.workloads import HELD_OUT, MAIN, WORKLOADS
+from torchkiln.progress import step
+from torchkiln.runtime_bridge.cpu import default_threads
+
+_TIME_LOAD = """
+import sys, time, torchkiln
+start = time.perf_counter()
+torchkiln.load(sys.argv[1])
+print((time.perf_counter() - start) * 1e3)
+"""
+
+
+@dataclass
+class Settings:
+    models: Sequence[str]
+    engines: Sequence[str]
+    threads: int
+    rounds: int
+    folder: Path
+    avx2: bool
+    reuse: bool
+    publishes: bool
+    prepared: set[tuple[str, str]] = field(default_factory=set)
+
+    def prepare(self, model: str, engine: str) -> Job:
+        job = Job(model, self.folder / (f"{model}-avx2" if self.avx2 else model), self.threads, self.avx2)
+        race.prepare(job, engine, reuse=self.reuse or (model, engine) in self.prepared)
+        self.prepared.add((model, engine))
+        return job
+
+    def race(self, model: str, entrants: dict[str, tuple[str, int]]) -> dict[str, Result]:
+        """`entrants` gives each label an engine and its threads."""
+        ready, results = {}, {label: Result() for label in entrants}
+        for label, (engine, threads) in entrants.items():
+            try:
+                ready[label] = engine, dataclasses.replace(self.prepare(model, engine), threads=threads)
+            except RuntimeError as error:
+                results[label].failure = str(error)
+        with step(f"{model}: racing"):
+            results.update(race.race(ready, self.rounds))
+        for label, result in results.items():
+            figures = (
+                result.failure or f"median {result.median:.2f} ms, best {min(result.times):.2f} ({result.variant})"
+            )
+            click.echo(f"  {label}: {figures}", err=True)
+        return results
+
+
+def _against_peers(settings: Settings, models: Sequence[str], peers: Sequence[str], chart: bool) -> str:
+    engines = settings.engines or [*peers, "torchkiln"]
+    if settings.avx2:  # ONNX Runtime cannot be held to it.
+        engines = [engine for engine in engines if engine != "onnxruntime"]
+    entrants = {engine: (engine, settings.threads) for engine in engines}
+    results = {model: settings.race(model, entrants) for model in settings.models or models}
+    packages = ["torch", *filter(None, (ENGINES[engine].package for engine in engines))]
+    caption = report.machine(settings.threads, packages) + (" Held to AVX2." if settings.avx2 else "")
+    if chart and settings.publishes and not settings.avx2:
+        report.draw_chart(results, caption)
+    return f"{report.race_table(results)}\n\n{caption}"
+
+
+def _pairs(settings: Settings, models: Sequence[str], entrants: dict[str, tuple[str, int]]) -> str:
+    rows = []
+    for model in settings.models or models:
+        first, second = settings.race(model, entrants).values()
+        ratio = f"{first.median / second.median:.2f}" if first.median and second.median else ""
+        rows.append([model, report.milliseconds(first), report.milliseconds(second), ratio])
+    return report.table(["Median ms", *entrants, "ratio"], rows)
+
+
+def _dynamic(settings: Settings) -> str:
+    entrants = {"dynamic": ("torchkiln-dynamic", settings.threads), "static": ("torchkiln", settings.threads)}
+    return _pairs(settings, ["resnet18", "mobilenet_v2", "minilm", "bert"], entrants)
+
+
+def _threads(settings: Settings) -> str:
+    count = max(settings.threads, 2)
+    return _pairs(
+        settings, ["resnet50", "bert"], {"1 thread": ("torchkiln", 1), f"{count} threads": ("torchkiln", count)}
+    )
+
+
+def _costs(settings: Settings) -> str:
+    rows = []
+    for model in settings.models or MAIN:
+        folder = settings.prepare(model, "torchkiln").folder
+        cost = json.loads((folder / "static.json").read_text())
+        load = float(subprocess.check_output([sys.executable, "-c", _TIME_LOAD, folder / "static.vmfb"]))
+        sizes = (cost["weight_bytes"], (folder / "static.vmfb").stat().st_size, cost["peak_bytes"])
+        times = (f"{cost['export_seconds']:.1f}", f"{cost['compile_seconds']:.1f}", f"{load:.0f}")
+        rows.append([model, *times, *(f"{size / 1e6:.0f}" for size in sizes)])
+    return report.table(
+        ["Model", "export s", "compile s", "load ms", "weights MB", "artifact MB", "peak memory MB"], rows
+    )
+
+
+def _overheads(settings: Settings) -> str:
+    from benchmarks import overheads
+
+    with step("Measuring overheads"):
+        return overheads.measure()
+
+
+SUITES: dict[str, Callable[[Settings], str]] = {
+    "main": lambda settings: _against_peers(settings, list(MAIN), list(PEERS), chart=True),
+    "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), ["eager", "onnxruntime", "openvino"], False),
+    "dynamic": _dynamic,
+    "threads": _threads,
+    "costs": _costs,
+    "overheads": _overheads,
+}
+
+
+def _names(known: Sequence[str]) -> Callable[..., list[str]]:
+    def parse(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[str]:
+        names = text.split(",") if text else []
+        if unknown := [name for name in names if name not in known]:
+            raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return names
+
+    return parse
+
+
+@click.command()
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
+@click.option("--models", callback=_names(list(WORKLOADS)), help=f"Some of: {', '.join(WORKLOADS)}.")
+@click.option("--engines", callback=_names(list(ENGINES)), help=f"Some of: {', '.join(ENGINES)}.")
+@click.option("--threads", type=click.IntRange(1), default=default_threads)
+@click.option("--rounds", type=click.IntRange(1), default=8, show_default=True, help="Turns of 0.3 s for each engine.")
+@click.option("--folder", type=click.Path(path_type=Path), default="build/bench", help="Where peers' exports are kept.")
+@click.option("--avx2", is_flag=True, help="Hold every engine to AVX2.")
+@click.option("--reuse", is_flag=True, help="Use our artifacts from the last run, without compiling again.")
+@click.option("--publish/--no-publish", default=None, help="Write the docs. By default, unless a subset is chosen.")
+def main(suites: tuple[str, ...], publish: bool | None, **options: object) -> None:
+    """Runs SUITES: by default all, or only `main` if models or engines are chosen."""
+    is_subset = bool(options["models"] or options["engines"])
+    settings = Settings(publishes=not is_subset if publish is None else publish, **options)  # type: ignore[arg-type]
+    if settings.avx2:
+        os.environ.update(ONEDNN_MAX_CPU_ISA="AVX2", MKL_ENABLE_INSTRUCTIONS="AVX2", ATEN_CPU_CAPABILITY="avx2")
+    for suite in suites or (["main"] if is_subset else SUITES):
+        text = SUITES[suite](settings)
+        click.echo(f"\n{text}\n")
+        if settings.publishes:
+            report.publish(f"{suite}-avx2" if settings.avx2 else suite, text)
+
+
+if __name__ == "__main__":
+    main()

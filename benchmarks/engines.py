@@ -1,0 +1,198 @@
+"""How each engine gets a model ready, and how it is called.
+
+`prepare` runs once, with torch, and leaves files in a folder. `load` runs in the process that races, and yields the
+engine's ways to run the model, of which the fastest right one counts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import resource
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    folder: Path  # the model's, shared by the engines
+    threads: int
+    avx2: bool  # hold the engine to AVX2 on a CPU that has more
+
+
+Call = Callable[[], Any]
+Variants = Iterator[tuple[str, Call]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    load: Callable[[Job, list[np.ndarray]], Variants]
+    prepare: Callable[[Job, Workload], None] | None = None
+    package: str = ""  # files that were prepared with this version of it are reused; ours are made afresh
+
+
+def _load_torch(job: Job, inputs: list[np.ndarray], compiled: bool) -> Variants:
+    import torch
+    import torch._inductor.config
+
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+    torch._inductor.config.freezing = True
+    model, tensors = workloads.build(job.model).model, [torch.from_numpy(array) for array in inputs]
+    if compiled:
+        yield "freezing", partial(torch.compile(model), *tensors)
+        return
+    yield "default", partial(model, *tensors)
+    if tensors[0].dim() == 4:
+        model = workloads.build(job.model).model.to(memory_format=torch.channels_last)
+        yield "channels last", partial(model, tensors[0].contiguous(memory_format=torch.channels_last))
+
+
+def _onnx_file(job: Job, workload: Workload) -> Path:
+    import torch
+
+    path = job.folder / "model.onnx"
+    if not path.exists():
+        torch.onnx.export(workload.model, workload.inputs, verbose=False).save(job.folder / "partial.onnx")
+        (job.folder / "partial.onnx").rename(path)
+    return path
+
+
+def _prepare_onnxruntime(job: Job, workload: Workload) -> None:
+    import onnx_ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    model = onnx_ir.load(_onnx_file(job, workload))
+    if any(node.op_type == "Softmax" for node in model.graph):
+        with contextlib.suppress(Exception):  # Its attention fusions fit only some models.
+            onnx_ir.save(optimize_for_ort(model)[0], job.folder / "fused.onnx")
+
+
+def _load_onnxruntime(job: Job, inputs: list[np.ndarray]) -> Variants:
+    import onnxruntime
+    from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph, NotImplemented
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = job.threads, 4
+    for path in sorted({job.folder / "model.onnx", *job.folder.glob("fused.onnx")}):
+        with contextlib.suppress(Fail, InvalidGraph, NotImplemented):
+            session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            feed = {entry.name: array for entry, array in zip(session.get_inputs(), inputs)}
+            yield path.name, lambda session=session, feed=feed: session.run(None, feed)[0]
+
+
+def _prepare_openvino(job: Job, workload: Workload) -> None:
+    import openvino
+    import torch
+
+    _onnx_file(job, workload)
+    with contextlib.suppress(Exception):  # Then the ONNX file is its only way in.
+        program = torch.export.export(workload.model, workload.inputs)
+        converted = openvino.convert_model(program, input=[list(tensor.shape) for tensor in workload.inputs])
+        openvino.save_model(converted, job.folder / "openvino.xml", compress_to_fp16=False)
+
+
+def _load_openvino(job: Job, inputs: list[np.ndarray]) -> Variants:
+    import openvino
+
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads}
+    for path in [job.folder / "model.onnx", *job.folder.glob("openvino.xml")]:
+        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+        yield path.name, lambda request=request: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
+_DATA_TILING = ["--iree-opt-level=O2", "--iree-opt-data-tiling"]
+_IREE_FLAGS = {
+    "O3": ["--iree-opt-level=O3"],
+    "data-tiling": _DATA_TILING,
+    "im2col": [*_DATA_TILING, "--iree-global-opt-use-im2col-for-convs"],
+    "early-tiling": [*_DATA_TILING, "--iree-opt-experimental-early-data-tiling"],
+}
+
+
+def _prepare_iree(job: Job, workload: Workload) -> None:
+    import torch
+    from iree.compiler.extras.fx_importer import FxImporter
+
+    from torchkiln.runtime_bridge.compiling.targets import DEVICE_FLAGS, IREE_COMPILE
+
+    importer = FxImporter()
+    importer.import_frozen_program(torch.export.export(workload.model, workload.inputs).run_decompositions())
+    source = job.folder / "iree.mlirbc"
+    with open(source, "wb") as file:
+        importer.module_op.write_bytecode(file)
+    common = [*DEVICE_FLAGS, "--iree-llvmcpu-stack-allocation-limit=4194304", f"--iree-llvmcpu-target-cpu={_cpu(job)}"]
+    for name, flags in _IREE_FLAGS.items():
+        if name != "im2col" or workload.inputs[0].dim() == 4:
+            output = job.folder / f"iree-{name}.vmfb"
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                subprocess.run([IREE_COMPILE, source, "-o", output, *common, *flags], capture_output=True, timeout=300)
+    source.unlink()
+
+
+def _load_iree(job: Job, inputs: list[np.ndarray]) -> Variants:
+    import iree.runtime as rt
+
+    rt.flags.parse_flags(f"--task_topology_max_group_count={job.threads}", "--task_worker_stack_size=8388608")
+    config = rt.Config("local-task")
+    arrays = [rt.asdevicearray(config.device, array) for array in inputs]
+    for path in sorted(job.folder.glob("iree-*.vmfb")):
+        main = rt.load_vm_module(rt.VmModule.mmap(config.vm_instance, str(path)), config).main
+        yield path.stem, partial(main, *arrays)
+
+
+def _cpu(job: Job) -> str:
+    return "x86-64-v3" if job.avx2 else "host"
+
+
+def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
+    import torch
+
+    from torchkiln import aot
+
+    inputs, dynamic = workload.inputs, None
+    if name == "dynamic":
+        # torch.export fixes a dimension whose example is 1.
+        inputs = tuple(torch.cat([tensor, tensor]) for tensor in inputs)
+        dynamic = ({axis: torch.export.Dim.DYNAMIC for axis in workload.free_axes},)
+    start = time.perf_counter()
+    exported = aot.export(workload.model, args=inputs, dynamic_shapes=dynamic)
+    middle = time.perf_counter()
+    artifact = exported.compile(target=_cpu(job), cache=False)
+    seconds = {"export_seconds": middle - start, "compile_seconds": time.perf_counter() - middle}
+    artifact.save(job.folder / f"{name}.vmfb")
+    # The two peaks need not fall together, so their sum is an upper bound.
+    peak = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) * 1024
+    weights = sum(tensor.nbytes for tensor in (*workload.model.parameters(), *workload.model.buffers()))
+    (job.folder / f"{name}.json").write_text(json.dumps({**seconds, "peak_bytes": peak, "weight_bytes": weights}))
+
+
+def _load_ours(job: Job, inputs: list[np.ndarray], name: str) -> Variants:
+    import torchkiln
+
+    yield "default", partial(torchkiln.load(job.folder / f"{name}.vmfb", threads=job.threads), *inputs)
+
+
+def _ours(name: str) -> Engine:
+    return Engine(partial(_load_ours, name=name), partial(_prepare_ours, name=name))
+
+
+PEERS = {
+    "eager": Engine(partial(_load_torch, compiled=False)),
+    "torch.compile": Engine(partial(_load_torch, compiled=True)),
+    "onnxruntime": Engine(_load_onnxruntime, _prepare_onnxruntime, "onnxruntime"),
+    "openvino": Engine(_load_openvino, _prepare_openvino, "openvino"),
+    "iree": Engine(_load_iree, _prepare_iree, "iree-base-compiler"),
+}
+ENGINES = {**PEERS, "torchkiln": _ours("static"), "torchkiln-dynamic": _ours("dynamic")}

@@ -1,0 +1,81 @@
+"""What a model costs apart from its arithmetic: a call, a load, memory over time, and compiling."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+import torchkiln
+from benchmarks import report
+from benchmarks.race import time_calls
+from torchkiln import aot
+
+
+def _resident_megabytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def _tiny_call() -> list[str]:
+    model, x = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval(), torch.randn(1, 16)
+    run = torchkiln.load(aot.export(model, x).compile())
+    ours, eager = [], []
+    with torch.inference_mode():
+        for _ in range(10):
+            ours += time_calls(lambda: run(x), 0.05)
+            eager += time_calls(lambda: model(x), 0.05)
+    ours_us, eager_us = statistics.median(ours) * 1e3, statistics.median(eager) * 1e3
+    return ["A call of a 16-32-4 MLP", f"{ours_us:.1f} us, {ours_us / eager_us:.2f} of eager's {eager_us:.1f} us"]
+
+
+def _stack(layers: int) -> nn.Module:
+    return nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True) for _ in range(layers))).eval()
+
+
+def _memory_growth() -> list[str]:
+    x = torch.randn(2, 160, 128)
+    exported = aot.export(_stack(1), x, dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    run = torchkiln.load(exported.compile())
+    sizes = []
+    for calls in (1000, 10_000):
+        for call in range(calls):
+            run(x[:, : 2 + call % 159])
+        sizes.append(_resident_megabytes())
+    return ["Resident memory over 10,000 calls of varying length", f"{sizes[1] - sizes[0]:+.1f} MiB"]
+
+
+def _compile_times() -> list[list[str]]:
+    x, shallow, deep = torch.randn(1, 32, 128), _stack(4), _stack(40)
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, TORCHKILN_CACHE_DIR=folder, TORCHKILN_CACHE_MB="1024"):
+            few = _seconds(lambda: aot.export(shallow, x).compile())
+            exports = []
+            exporting = _seconds(lambda: exports.append(aot.export(deep, x)))
+            first, second = _seconds(exports[0].compile), _seconds(aot.export(deep, x).compile)
+    many = exporting + first
+    return [
+        [
+            "Export and compile of 4 and of 40 transformer layers",
+            f"{few:.1f} s and {many:.1f} s: {many / few:.1f} times",
+        ],
+        ["Compile of those 40 layers, first and from the disk cache", f"{first:.1f} s and {second:.2f} s"],
+    ]
+
+
+def measure() -> str:
+    torch.manual_seed(0)
+    return report.table(["What", "Measured"], [_tiny_call(), _memory_growth(), *_compile_times()])

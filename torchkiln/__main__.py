@@ -1,0 +1,16 @@
+"""The `torchkiln` command, and `python -m torchkiln`."""
+
+import importlib.util
+import sys
+
+
+def main() -> None:
+    if importlib.util.find_spec("click") is None:  # an installation for deployment may lack it
+        sys.exit("Error: the torchkiln command needs click: pip install click")
+    from torchkiln.cli import commands
+
+    commands(prog_name="torchkiln")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Compiled artifacts on disk, by key.
+
+An entry is named `<key>-<checksum>.vmfb` and appears by a rename, so processes need no lock. The cache only ever saves
+time: an entry that is damaged, or a folder that cannot be used, means that the model is compiled again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import time
+import zlib
+from pathlib import Path
+
+from torchkiln.errors import ArgumentError, ArtifactError
+from torchkiln.files import replacing
+from torchkiln.runtime_bridge.artifact import Artifact
+
+_DEFAULT_MEGABYTES = 4096
+_MAX_ENTRIES = 1000
+_ABANDONED_SECONDS = 3600
+
+
+class Cache:
+    def __init__(self) -> None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self.folder = Path(os.environ.get("TORCHKILN_CACHE_DIR") or Path(home, "torchkiln"))
+        megabytes = os.environ.get("TORCHKILN_CACHE_MB") or _DEFAULT_MEGABYTES
+        try:
+            self.capacity = int(float(megabytes) * 2**20)
+        except (ValueError, OverflowError):
+            raise ArgumentError(f"TORCHKILN_CACHE_MB must be a number of megabytes, not {megabytes!r}") from None
+
+    def get(self, key: str) -> Artifact | None:
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob(f"{key}-*.vmfb"):
+                with contextlib.suppress(ArtifactError, ValueError), open(path, "rb") as file:
+                    # A copy, because a mapping would turn later damage to the entry into a crash.
+                    data = mmap.mmap(-1, os.fstat(file.fileno()).st_size or 1)
+                    file.readinto(data)
+                    if path.name == _entry_name(key, data):
+                        with contextlib.suppress(OSError):
+                            os.utime(path)
+                        return Artifact(data, "the compiled model")
+                path.unlink(missing_ok=True)
+        return None
+
+    def put(self, key: str, artifact: Artifact) -> None:
+        if len(artifact) > self.capacity:
+            return
+        with contextlib.suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(self.folder / _entry_name(key, artifact.map_memory()), durable=False) as scratch:
+                scratch.write_bytes(artifact.map_memory())
+            self._evict()
+
+    def _evict(self) -> None:
+        """Removes the least recently used entries, and what interrupted writers left. Other files are not ours."""
+        entries = []
+        for path in self.folder.glob("*" + "[0-9a-f]" * 32 + "*"):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.stat()
+                if path.suffix == ".vmfb":
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
+        total = 0
+        for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+            total += size
+            if total > self.capacity or count > _MAX_ENTRIES:
+                path.unlink(missing_ok=True)
+
+
+def _entry_name(key: str, content: mmap.mmap | memoryview) -> str:
+    return f"{key}-{zlib.crc32(content):08x}.vmfb"
