@@ -133,20 +133,20 @@ def _place_dtype(plane: Sequence[Size]) -> dtypes.DType:
     return dtypes.int32 if isinstance(count, int) and count < 1 << 30 else dtypes.int64
 
 
-def _max_pool(op: Op, x: Tensor, axes: Sequence[Axis]) -> Tensor | list[Tensor]:
-    values = compute(op.shape, x.dtype, lambda *at: _over_window("max", axes, at, lambda p: x.at(*p), True))
+def _max_pool(op: Op, x: Tensor, axes: Callable[[Sequence[Size]], Sequence[Axis]]) -> Tensor | list[Tensor]:
+    values = compute(op.shape, x.dtype, lambda *at: _over_window("max", axes(at), at, lambda p: x.at(*p), True))
     if len(op.shapes) == 1:
         return values
-    plane = x.shape[-len(axes) :]
+    plane = x.shape[-_dimensions(op) :]
     narrow = _place_dtype(plane)
 
     def place(*at: Size) -> Scalar:
         # PyTorch names the first maximum, or the last NaN.
         def rank(position: Sequence[Size]) -> Scalar:
-            value, offset = x.at(*position), scalar(flatten(position[-len(axes) :], plane), narrow)
+            value, offset = x.at(*position), scalar(flatten(position[-len(plane) :], plane), narrow)
             return where(value.ne(value), -1 - offset, where(value.eq(values.at(*at)), offset, narrow.highest))
 
-        best = _over_window("min", axes, at, rank, True)
+        best = _over_window("min", axes(at), at, rank, True)
         return maximum(best, -1 - best)
 
     return [values, cast(compute(op.shape, narrow, place), dtypes.int64)]
@@ -211,12 +211,29 @@ def _each(*names: str, dimensions: str = "123") -> list[str]:
 
 @pattern(*_each("max_pool{}d", "max_pool{}d_with_indices"))
 def max_pool(op: Op, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, *_: Any) -> Any:
-    return _max_pool(op, x, _sliding(op, x, op.shape, kernel, stride, padding, dilation))
+    return _max_pool(op, x, lambda _: _sliding(op, x, op.shape, kernel, stride, padding, dilation))
 
 
 @pattern(*_each("adaptive_max_pool{}d"))
 def adaptive_max_pool(op: Op, x: Tensor, *_: Any) -> Any:
-    return _max_pool(op, x, _adaptive(op, x, op.shape))
+    axes = _adaptive(op, x, op.shape)
+    return _max_pool(op, x, lambda _: axes)
+
+
+@pattern(*_each("fractional_max_pool{}d", dimensions="23"))
+def fractional_max_pool(op: Op, x: Tensor, kernel: list[int], _: Any, samples: Tensor) -> Any:
+    def axis(at: Sequence[Size], number: int) -> Axis:
+        size, count, length, window = x.shape[number], op.shape[number], kernel[number], at[number]
+        sample = samples.at(*(0, *at[: -len(kernel)])[-2:], -1 - number if len(kernel) == 2 else 3 + number)
+
+        def rounded(value: Scalar) -> Scalar:
+            return value.to(x.dtype).to(sample.dtype)
+
+        step = rounded(rounded(scalar(size - length, sample.dtype)) / rounded(scalar(count - 1, sample.dtype)))
+        start = rounded(rounded(sample + window) * step).to(dtypes.int64) - rounded(sample * step).to(dtypes.int64)
+        return Sliding(size, count, length, 0, -where(window < count - 1, start, size - length).as_index())
+
+    return _max_pool(op, x, lambda at: [axis(at, number) for number in range(-len(kernel), 0)])
 
 
 @pattern(*_each("avg_pool{}d"))

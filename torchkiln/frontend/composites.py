@@ -1,0 +1,35 @@
+"""Our own definitions of composite ops, in force from capture on.
+
+PyTorch's would run before any decomposition of ours, and fix a dynamic size or unroll a loop.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+import torch._decomp
+
+from torchkiln.frontend import ctc, recurrence
+
+_DEFINITIONS = recurrence.NETWORKS | dict.fromkeys(
+    (torch.ops.aten.ctc_loss.IntList, torch.ops.aten.ctc_loss.Tensor), ctc.ctc_loss
+)
+
+
+@contextlib.contextmanager
+def our_composites() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for op, definition in _DEFINITIONS.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, dict.fromkeys(_keys(op), definition)))
+            op._dispatch_cache.clear()
+        stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, _DEFINITIONS))
+        yield
+
+
+def _keys(op: torch._ops.OpOverload) -> list[torch._C.DispatchKey]:
+    keys = torch._C.DispatchKey
+    return [keys.CompositeImplicitAutograd, *(key for key in (keys.Autograd, keys.Meta) if key in op.py_kernels)]

@@ -1,0 +1,63 @@
+"""Helpers for ops that work along one axis, and treat each line of a tensor by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln.lowering.graph import dtypes
+from torchkiln.lowering.graph.index import Size
+from torchkiln.lowering.graph.program import require
+from torchkiln.lowering.graph.routine import Routine
+from torchkiln.lowering.graph.scalar import Scalar, reduce, scalar
+from torchkiln.lowering.graph.tensor import Tensor, permute, reshape, size_from
+
+
+def flat(x: Tensor) -> Tensor:
+    return reshape(x, [x.numel])
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    """PyTorch lets a 0-d tensor stand for a line of one element."""
+    return x if x.rank else reshape(x, [1])
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.rank) if axis != source % x.rank]
+    order.insert(destination % x.rank, source)
+    return permute(x, order)
+
+
+def as_lines(x: Tensor, axis: int) -> Tensor:
+    """`x` with `axis` last."""
+    return moved(with_an_axis(x), axis, -1)
+
+
+def from_lines(lines: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:
+    """Undoes `as_lines`, for a result of `shape`."""
+    result = moved(lines, -1, axis)
+    return result if result.rank == len(shape) else reshape(result, shape)
+
+
+def stored_once(x: Tensor) -> Tensor:
+    """`x` in memory and in row-major order, for a routine that reads it many times."""
+    with Routine(x.shape) as routine:
+        result = routine.output(x.shape, x.dtype)
+        routine.write(result, routine.position, x.stored(*routine.position))
+    return result
+
+
+def counted(count: Scalar, expected: Any = None) -> Size:
+    """`count` as a size. Where the export already has an `expected` size for it, the two must agree."""
+    size = size_from(count)
+    if expected is None:
+        return size
+    require((), lambda: scalar(size).eq(expected), "a size that depends on data is not what the model states")
+    return expected
+
+
+def bit_length(value: Scalar) -> Scalar:
+    """How many bits a size takes."""
+    if value.op == "const":
+        return scalar(value.detail.bit_length())
+    return reduce("add", [48], lambda bit: ((value >> bit) > 0).to(dtypes.int64))
