@@ -103,13 +103,15 @@ class Planner(abc.ABC):
         self.fusion = Fusion(function.block, self.recipe_for, self.nest_loops)
         self.absorbed = {epilogue.product for epilogue in self.fusion.epilogues.values()}
         self.state = set(function.state_read.values())
+        unchanged = (tensor for slot, tensor in function.state_read.items() if slot not in function.state_written)
+        self.borrowed = {*function.block.arguments, *unchanged}
         self.addressed = Rewriter({}, self._address)
         self.resolved = Rewriter({}, self._inline)
         for tensor in self.state:
             self.allocate(tensor)
         # State may change in place only once no check can fail.
         self.before_checks = self._needed_by_checks() if function.state_written else set()
-        return self._block(function.block, 0)
+        return self._block(function.block)
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> Layout:
         data = (lambda: tensor.array) if isinstance(tensor, Constant) else None
@@ -146,9 +148,15 @@ class Planner(abc.ABC):
         self._node(copied)
         return self.layouts[copied].buffer
 
-    def row_major(self, tensor: Tensor) -> Buffer:
+    def _is_ours(self, tensor: Tensor, user: Node) -> bool:
+        """Whether `user` may overwrite it. IREE copies what is still needed, but not what the caller owns."""
+        protected = tensor in self.state and user in self.before_checks
+        return not (tensor in self.borrowed or isinstance(tensor, Constant) or protected)
+
+    def row_major(self, tensor: Tensor, changed_by: Node | None = None) -> Buffer:
         layout = self.layout(tensor)
-        return layout.buffer if layout.is_row_major else self.copy(tensor)
+        usable = layout.is_row_major and (changed_by is None or self._is_ours(tensor, changed_by))
+        return layout.buffer if usable else self.copy(tensor)
 
     def _needed_by_checks(self) -> set[Node]:
         pending: list[Node] = [node for node in self.fusion.nodes if isinstance(node, (Check, Branch))]
@@ -165,17 +173,18 @@ class Planner(abc.ABC):
             return 0
         return 1 if current in self.before_checks else 2
 
-    def _block(self, block: Block, nesting: int) -> Steps:
+    def _block(self, block: Block, owner: Branch | None = None) -> Steps:
         planned = Steps([self.allocate(tensor).buffer for tensor in block.arguments])
         outer, self.steps = self.steps, planned.steps
         self.wanted_row_major.update(block.results)
+        nesting = owner.nesting + 1 if owner else 0
         inside = [n for n in self.fusion.nodes if block.start.serial < n.serial < block.end.serial and n.nesting == nesting]
         for current in sorted(inside, key=self._urgency):
             if current not in self.fusion.inlined and current not in self.absorbed:
                 token = current_origin.set(current.origin)
                 self._node(current)
                 current_origin.reset(token)
-        planned.results = [self.row_major(tensor) for tensor in block.results]
+        planned.results = [self.row_major(tensor, owner) for tensor in block.results]
         self.steps = outer
         return planned
 
@@ -190,8 +199,8 @@ class Planner(abc.ABC):
             code = current.code if isinstance(current.code, Scalar) else self.layout(current.code).at(())
             self.steps.append(Verify(code, current.failures))
         elif isinstance(current, Branch):
-            operands = [self.row_major(tensor) for tensor in current.operands]
-            blocks = [self._block(block, current.nesting + 1) for block in current.blocks]
+            operands = [self.row_major(tensor, current if isinstance(current, While) else None) for tensor in current.operands]
+            blocks = [self._block(block, current) for block in current.blocks]
             outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
             self.steps.append(Control(isinstance(current, While), operands, blocks, outputs))
 
@@ -200,10 +209,11 @@ class Planner(abc.ABC):
         placed.axes, placed.position = routine.axes, routine.position
         for output, initial in routine.outputs.items():
             start = self.layout(initial) if initial else None
+            if initial and not self._is_ours(initial, routine):
+                start = Layout(self.copy(initial), tuple(range(initial.rank)))
             buffer = self.allocate(output, start and start.order).buffer
             if 0 not in output.shape:
-                protected = initial in self.state and routine in self.before_checks
-                placed.outputs[buffer] = self.copy(initial) if initial and protected else start and start.buffer
+                placed.outputs[buffer] = start and start.buffer
         placed.body = map_values(routine.body, self.addressed)
         if 0 in routine.shape:
             self.steps.append(Alias(placed.outputs))

@@ -16,7 +16,7 @@ from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.emit.kernels import Interface, emit_executable
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, Symbol, product
-from torchkiln.lowering.graph.scalar import Scalar, where
+from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.graph.tensor import Tensor
 from torchkiln.lowering.plan import Alias, Buffer, Control, Dispatch, Planner, Steps, Verify
 
@@ -151,10 +151,11 @@ class Host(Expressions):
     def _verify(self, step: Verify) -> None:
         # Unlike cf.assert, this survives every optimization level.
         for number, (kind, message) in enumerate(step.failures, 1):
-            status = where(step.code.eq(number), step.code * 0 + _OUT_OF_RANGE, 0)
-            # IREE rejects a status that it finds to be zero only after lowering it.
-            opaque = one("util.optimization_barrier", self.math.type(status.dtype), self(status).ir)
-            make("util.status.check_ok", [opaque], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
+            failing, _ = make("scf.if", [self(step.code.eq(number)).ir], [], 2).regions
+            with self.scope(failing.blocks.append()):
+                status = self.math.constant(_OUT_OF_RANGE, dtypes.int32).ir
+                make("util.status.check_ok", [status], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
+                make("scf.yield")
 
     def _results_as(self, block: Steps, arguments: Sequence[ir.Value], wanted: Sequence[Buffer]) -> list[ir.Value]:
         results = zip(self.run(block, arguments), block.results, wanted, strict=True)
