@@ -34,3 +34,7 @@ $(VENV)/.installed-%: pyproject.toml | $(RUN)
 .PHONY: conformance
 conformance: $(call needs,test)
 	$(RUN) -m conformance --table docs/operators.md $(ARGS)
+
+.PHONY: models
+models: $(call needs,models)
+	$(RUN) -m conformance.models --table docs/models.md $(ARGS)
