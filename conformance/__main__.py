@@ -18,8 +18,8 @@ import torch
 
 from conformance import cases, report, running
 from conformance.cases import Case
-from conformance.isolation import isolated
-from conformance.running import COUNTED, Outcome
+from conformance.isolation import Outcome, isolated
+from conformance.running import COUNTED
 from torchkiln import lowering
 from torchkiln.files import replacing
 
@@ -62,7 +62,7 @@ def outcomes_of(chosen: Iterator[Case], options: argparse.Namespace) -> Iterator
     work = functools.partial(running.run, tuned=not options.portable)
     for _, suite in itertools.groupby(chosen, lambda case: case.suite):
         while batch := list(itertools.islice(suite, options.batch)):  # noqa: B031
-            yield from isolated(work, batch, lambda case, why: Outcome(str(case), "crash", why))
+            yield from isolated(work, batch)
 
 
 def main() -> int:
@@ -78,7 +78,7 @@ def main() -> int:
     for outcome in outcomes_of(chosen_cases(options, dict(known)), options):
         known[outcome.case] = outcome
         if outcome.verdict in COUNTED[1:]:
-            print(f"{outcome.verdict} {outcome.case} {outcome.arguments}: {outcome.detail}", flush=True)
+            print(outcome, flush=True)
         if options.log:
             options.log.parent.mkdir(parents=True, exist_ok=True)
             with options.log.open("a") as log:

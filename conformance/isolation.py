@@ -3,10 +3,35 @@
 from __future__ import annotations
 
 import multiprocessing
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torchkiln
+
 _PATIENCE = 900  # seconds without a result
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    verdict: str
+    detail: str = ""
+    arguments: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.verdict} {self.case} {self.arguments}: {self.detail}"
+
+
+def summary(error: Exception) -> str:
+    text = " ".join(str(error).split())[:400]
+    if isinstance(error, torchkiln.TorchkilnError):
+        return f"{type(error).__name__}: {text}"
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames if "torchkiln" in frame.filename]
+    return f"{type(error).__name__}: {text} ({' < '.join(places[:-5:-1])})"
 
 
 def _send_all(work: Callable[..., Iterable[Any]], items: Sequence[Any], pipe: Any) -> None:
@@ -14,10 +39,8 @@ def _send_all(work: Callable[..., Iterable[Any]], items: Sequence[Any], pipe: An
         pipe.send(result)
 
 
-def isolated(
-    work: Callable[[Sequence[Any]], Iterable[Any]], items: Sequence[Any], died: Callable[[Any, str], Any]
-) -> Iterator[Any]:
-    """Gives what `work(items)` gives: for each item, a result whose `case` is its text. `died` makes a missing one."""
+def isolated(work: Callable[[Sequence[Any]], Iterable[Outcome]], items: Sequence[Any]) -> Iterator[Outcome]:
+    """What `work(items)` gives, which is an outcome for each item, named by the item's text."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_all, args=(work, items, sender))
@@ -36,7 +59,7 @@ def isolated(
         process.join()
     rest = list(waiting.values())
     if rest and len(items) == 1:
-        yield died(rest[0], "it hung" if hung else f"the process ended with status {process.exitcode}")
+        yield Outcome(str(rest[0]), "crash", "it hung" if hung else f"the process ended with status {process.exitcode}")
     else:
         for part in filter(None, (rest[:1], rest[1:]) if len(rest) < len(items) else (rest[::2], rest[1::2])):
-            yield from isolated(work, part, died)
+            yield from isolated(work, part)

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from conformance.cases import DTYPES, Case
-from conformance.running import COUNTED, Outcome
+from conformance.isolation import Outcome
+from conformance.running import COUNTED
 
 _SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 _TITLES = {"values": "Results", "extremes": "Results on extreme values and mixed dtypes", "gradients": "Gradients"}

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import torchkiln
 from conformance.cases import Case, Sample, copies
+from conformance.isolation import Outcome, summary
 from conformance.judging import fault_in
 from torchkiln import aot
 
 COUNTED = ("right", "refused", "wrong", "crash")
 NO_SINGLE_ANSWER, NOT_EXPORTABLE, EAGER_REJECTS = "no single answer", "torch.export rejects", "eager rejects"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    case: str
-    verdict: str
-    detail: str = ""
-    arguments: str = ""
 
 
 class _Module(torch.nn.Module):
@@ -49,7 +39,15 @@ class _Trial:
     def failed(self, error: Exception) -> Outcome:
         if isinstance(error, torchkiln.UnsupportedError):
             return self.outcome("refused", "; ".join(dict.fromkeys(f"{r.op}: {r.reason}" for r in error.refusals)))
-        return self.outcome("refused" if isinstance(error, torchkiln.ExportError) else "crash", _summary(error))
+        return self.outcome("refused" if isinstance(error, torchkiln.ExportError) else "crash", summary(error))
+
+    def program_fails(self) -> bool:
+        """Whether PyTorch's own run of the exported program rejects the very sample that it was exported with."""
+        try:
+            self.program.module()(*copies(self.sample.tensors))
+        except RuntimeError:
+            return True
+        return False
 
     def judged(self, actual: list[Any]) -> Outcome:
         fault = fault_in(self.sample, actual, self.expected, self.has_one_answer)
@@ -58,15 +56,6 @@ class _Trial:
             if fault
             else self.outcome("right" if self.has_one_answer else NO_SINGLE_ANSWER)
         )
-
-
-def _summary(error: Exception) -> str:
-    text = " ".join(str(error).split())[:400]
-    if isinstance(error, torchkiln.TorchkilnError):
-        return f"{type(error).__name__}: {text}"
-    frames = traceback.extract_tb(error.__traceback__)
-    places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames if "torchkiln" in frame.filename]
-    return f"{type(error).__name__}: {text} ({' < '.join(places[:-5:-1])})"
 
 
 class _Methods:
@@ -136,7 +125,7 @@ def _captured(trial: _Trial) -> Outcome | None:
         try:
             torch.export.export(_Module(sample.results), tuple(copies(sample.tensors)))
         except Exception as theirs:
-            return trial.outcome(NOT_EXPORTABLE, _summary(theirs))
+            return trial.outcome(NOT_EXPORTABLE, summary(theirs))
         return trial.failed(ours)
     return None
 
@@ -168,7 +157,7 @@ def _together(trials: Sequence[_Trial], tuned: bool) -> Iterator[Outcome]:
         try:
             yield trial.judged(batch.results(module, place))
         except Exception as error:
-            yield trial.failed(error)
+            yield trial.outcome(NOT_EXPORTABLE, summary(error)) if trial.program_fails() else trial.failed(error)
 
 
 def run(cases: Sequence[Case], tuned: bool) -> Iterator[Outcome]:
@@ -178,7 +167,7 @@ def run(cases: Sequence[Case], tuned: bool) -> Iterator[Outcome]:
         try:
             trial = _Trial(case)
         except Exception as error:
-            yield Outcome(str(case), EAGER_REJECTS, _summary(error))
+            yield Outcome(str(case), EAGER_REJECTS, summary(error))
             continue
         if outcome := _captured(trial):
             yield outcome

@@ -23,3 +23,8 @@ def extremes(x: torch.Tensor, dim: Any = (), keepdim: bool = False) -> tuple[tor
 @decomposition(aten.linalg__powsum)
 def sum_of_powers(x: torch.Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     return x.to(dtype or x.dtype).abs().pow(order).sum(dim, keepdim)
+
+
+@decomposition(aten.addbmm)
+def summed_products(x: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)

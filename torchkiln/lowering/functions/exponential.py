@@ -152,7 +152,7 @@ def asinh(x: Scalar) -> Scalar:
     a = abs(x)
     huge = a > 1e9
     return copysign(
-        log1p(where(huge, a, a + a * a / (1 + sqrt(fma(a, a, 1))))) + where(huge, const(LN2, x.dtype), 0), x
+        log1p(where(huge, a - 1, a + a * a / (1 + sqrt(fma(a, a, 1))))) + where(huge, const(LN2, x.dtype), 0), x
     )
 
 

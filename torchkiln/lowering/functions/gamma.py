@@ -88,14 +88,15 @@ def zeta(s: Scalar, q: Scalar) -> Scalar:
     mirrored = _positive_zeta(s, 1 - fraction) - _positive_zeta(s, 1 - q)
     value = _positive_zeta(s, where(q > 0, q, fraction)) + where(q > 0, 0, where(is_whole(s / 2), mirrored, -mirrored))
     value = where(q <= 0, where(is_whole(q), INF, where(is_whole(s), value, NAN)), value)
-    return where(s.eq(1), INF, where(s < 1, NAN, value))
+    return where(s.eq(1), INF, where((s < 1) | q.eq(INF), NAN, value))
 
 
 def polygamma(order: int, x: Scalar) -> Scalar:
     if order == 0:
         return digamma(x)
     factor = (-1) ** (order + 1) * (float(math.factorial(order)) if order <= 170 else INF)
-    return (zeta(const(order + 1, float64), x.to(float64)) * factor).to(x.dtype)
+    value = (zeta(const(order + 1, float64), x.to(float64)) * factor).to(x.dtype)
+    return where(x.eq(INF), 0, value) if order == 1 else value
 
 
 def _lower_by_series(a: Scalar, x: Scalar) -> Scalar:
@@ -126,7 +127,8 @@ def _tail_by_quadrature(a: Scalar, x: Scalar) -> Scalar:
 
     def add_node(k: Size, total: Scalar) -> list[Scalar]:
         d = fma(rule.at(0, k) + 1, half, start)
-        return [fma(rule.at(1, k), exp(peak * (log1p(d) - d) - _stirling_correction(peak)), total)]
+        bend = where(abs(d) < 0.01, polynomial(-d, [-1 / n for n in range(2, 10)]) * d * d, log1p(d) - d)
+        return [fma(rule.at(1, k), exp(peak * bend - _stirling_correction(peak)), total)]
 
     return fold(rule.shape[1], [_ZERO], add_node)[0] * abs(half) * sqrt(peak / (2 * math.pi))
 

@@ -18,7 +18,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
 @dataclass(frozen=True)
-class _Axis:
+class GridAxis:
     size: Size
     padding: int
     corners: bool
@@ -52,14 +52,14 @@ class _Axis:
 
 @pattern("aten.grid_sampler_2d", "aten.grid_sampler_3d", "aten._grid_sampler_2d_cpu_fallback")
 def grid_sample(op: Op, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
-    axes = [_Axis(size, padding, corners) for size in x.shape[2:]]
+    axes = [GridAxis(size, padding, corners) for size in x.shape[2:]]
 
     def element(batch: Size, channel: Size, *point: Size) -> Scalar:
         def read(*pixel: Scalar) -> Scalar:
             inside: Any = True
             for axis, at in zip(axes, pixel, strict=True):
                 inside = inside & axis.holds(at)
-            return where(inside, x.at(batch, channel, *map(_Axis.index, axes, pixel)), 0)
+            return where(inside, x.at(batch, channel, *map(GridAxis.index, axes, pixel)), 0)
 
         return blend([a.taps(grid.at(batch, *point, len(axes) - 1 - k), mode) for k, a in enumerate(axes)], read)
 

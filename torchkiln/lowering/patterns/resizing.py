@@ -23,7 +23,7 @@ Taps = Sequence[tuple[Any, Scalar]]  # positions along one axis, each with its w
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     number: int
     old: Size
     new: Size
@@ -46,14 +46,14 @@ class _Axis:
         return clamp(index, 0, self.old - 1)
 
 
-def _axes(op: Op, x: Tensor, factors: Sequence[Any], corners: bool = False) -> list[_Axis]:
+def axes_of(op: Op, x: Tensor, factors: Sequence[Any], corners: bool = False) -> list[Axis]:
     if op.overload == "vec":
         factors = factors[0] or [None] * (x.rank - 2)
     usable = [None if isinstance(factor, float) and factor <= 0 else factor for factor in factors]
-    return [_Axis(a, x.shape[a], op.shape[a], factor, corners) for a, factor in enumerate(usable, start=2)]
+    return [Axis(a, x.shape[a], op.shape[a], factor, corners) for a, factor in enumerate(usable, start=2)]
 
 
-def _whole_factor(axis: _Axis) -> int | None:
+def whole_factor(axis: Axis) -> int | None:
     """k, if the nearest pixel is always at index // k, which needs no gather."""
     if isinstance(axis.old, int) and isinstance(axis.new, int) and axis.old and axis.new % axis.old == 0:
         whole, index = axis.new // axis.old, np.arange(axis.new)
@@ -64,12 +64,12 @@ def _whole_factor(axis: _Axis) -> int | None:
 
 @pattern(*(f"aten.{name}{rank}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)))
 def nearest(op: Op, x: Tensor, _: Any, *factors: Any) -> Tensor:
-    axes, exact = _axes(op, x, factors), "exact" in op.packet
+    axes, exact = axes_of(op, x, factors), "exact" in op.packet
     # Eager's kernel for small images ignores the factor where the size is kept or doubled.
     small = len(axes) == 2 and op.shape[2] + op.shape[3] <= 128
 
-    def source(axis: _Axis, index: Size) -> Size:
-        if whole := _whole_factor(axis):
+    def source(axis: Axis, index: Size) -> Size:
+        if whole := whole_factor(axis):
             return index // whole
         dtype = float64 if x.dtype is float64 else float32
         centre = scalar(index, dtype) + 0.5 if exact else scalar(index, dtype)
@@ -92,7 +92,7 @@ def _lanczos(distance: Scalar) -> Scalar:
     return where(distance.eq(0), 1, where(abs(distance) < 3, waves * (3 / math.pi**2) / (distance * distance), 0))
 
 
-def _taps(axis: _Axis, index: Size, dtype: DType, is_cubic: bool) -> Taps:
+def _taps(axis: Axis, index: Size, dtype: DType, is_cubic: bool) -> Taps:
     if not is_cubic and axis.old == axis.new:
         return [(index, scalar(1, dtype))]
     source = axis.source(index, dtype)
@@ -118,9 +118,9 @@ def blend(taps: Sequence[Taps], read: Callable[..., Scalar], position: tuple[Any
 
 @pattern("aten.upsample_linear1d", "aten.upsample_bilinear2d", "aten.upsample_trilinear3d", "aten.upsample_bicubic2d")
 def interpolate(op: Op, x: Tensor, _: Any, corners: bool, *factors: Any) -> Tensor:
-    axes, is_cubic = _axes(op, x, factors, corners), "cubic" in op.packet
+    axes, is_cubic = axes_of(op, x, factors, corners), "cubic" in op.packet
     if x.dtype is uint8:
-        return _separably(x, axes, lambda axis, dtype: _plain_filter(axis, dtype, is_cubic))
+        return _separably(x, axes, lambda axis, dtype: plain_filter(axis, dtype, is_cubic))
 
     def element(*at: Size) -> Scalar:
         taps = [_taps(axis, at[axis.number], x.dtype.arithmetic, is_cubic) for axis in axes]
@@ -129,7 +129,7 @@ def interpolate(op: Op, x: Tensor, _: Any, corners: bool, *factors: Any) -> Tens
     return compute(op.shape, x.dtype, element)
 
 
-def _plain_filter(axis: _Axis, dtype: DType, is_cubic: bool) -> tuple[Tensor, Tensor]:
+def plain_filter(axis: Axis, dtype: DType, is_cubic: bool) -> tuple[Tensor, Tensor]:
     """For each pixel of the result, its first source and the weights from there on."""
 
     def weight(index: Size, k: Size) -> Scalar:
@@ -141,7 +141,7 @@ def _plain_filter(axis: _Axis, dtype: DType, is_cubic: bool) -> tuple[Tensor, Te
     return starts, compute([axis.new, 4 if is_cubic else 2], dtype, weight)
 
 
-def _widened_filter(axis: _Axis, dtype: DType, radius: int, kernel: Callable[..., Scalar]) -> tuple[Tensor, Tensor]:
+def widened_filter(axis: Axis, dtype: DType, radius: int, kernel: Callable[..., Scalar]) -> tuple[Tensor, Tensor]:
     """The same for antialiasing, which stretches the kernel over all the pixels that one replaces."""
     step = axis.step(dtype)
     stretch = at_least(step, 1.0)
@@ -182,7 +182,7 @@ def _fixed_point(weights: Tensor) -> tuple[Tensor, Tensor]:
     return compute(weights.shape, int32, rounded), bits
 
 
-def _filtered(x: Tensor, axis: _Axis, starts: Tensor, weights: Tensor) -> Tensor:
+def _filtered(x: Tensor, axis: Axis, starts: Tensor, weights: Tensor) -> Tensor:
     weights, bits = _fixed_point(weights) if x.dtype is uint8 else (weights, None)
 
     def element(*at: Size) -> Scalar:
@@ -199,21 +199,21 @@ def _filtered(x: Tensor, axis: _Axis, starts: Tensor, weights: Tensor) -> Tensor
     return compute(replaced(x.shape, axis.number, axis.new), x.dtype, element)
 
 
-def _separably(x: Tensor, axes: Sequence[_Axis], filter_: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
+def _separably(x: Tensor, axes: Sequence[Axis], filter_: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
     for axis in reversed(axes):
         if axis.old != axis.new:
             x = _filtered(x, axis, *filter_(axis, float64 if x.dtype is uint8 else x.dtype.arithmetic))
     return x
 
 
-_ANTIALIASING: dict[str, tuple[int, Callable[..., Scalar]]] = {
+ANTIALIASING: dict[str, tuple[int, Callable[..., Scalar]]] = {
     "aten._upsample_bilinear2d_aa": (1, lambda distance: at_least(1 - abs(distance), 0.0)),
     "aten._upsample_bicubic2d_aa": (2, lambda distance: cubic(distance, -0.5)),
     "aten._upsample_lanczos2d_aa": (3, _lanczos),
 }
 
 
-@pattern(*_ANTIALIASING)
+@pattern(*ANTIALIASING)
 def antialiased(op: Op, x: Tensor, _: Any, corners: bool, *factors: Any) -> Tensor:
-    radius, kernel = _ANTIALIASING[op.packet]
-    return _separably(x, _axes(op, x, factors, corners), lambda a, dtype: _widened_filter(a, dtype, radius, kernel))
+    radius, kernel = ANTIALIASING[op.packet]
+    return _separably(x, axes_of(op, x, factors, corners), lambda a, dtype: widened_filter(a, dtype, radius, kernel))
