@@ -114,6 +114,25 @@ class Arithmetic:
             unsafe = self.apply("or", dtypes.bool_, unsafe, overflows)
         return self.apply(op, dtype, top, self.select(unsafe, self.constant(1, dtype), bottom, dtype))
 
+    def combine_lanes(self, kind: str, value: Value, dtype: DType) -> Value:
+        if dtype is dtypes.bool_:
+            name = {"max": "or", "add": "or"}.get(kind, "and")
+            combined = one("vector.reduction", self.type(dtype), value.ir, kind=ir.Attribute.parse(f"#vector.kind<{name}>"))
+            return Value(combined)
+        while value.lanes > 1:
+            half = value.lanes // 2
+            halves = [
+                one("vector.shuffle", self.type(dtype, half), value.ir, value.ir, mask=ir.DenseI64ArrayAttr.get(m))
+                for m in (list(range(half)), list(range(half, 2 * half)))
+            ]
+            value = self.apply(kind, dtype, *(Value(part, half) for part in halves))
+        return self.lane(value, dtype, 0)
+
+    def lane(self, value: Value, dtype: DType, lane: int) -> Value:
+        if not value.lanes:
+            return value
+        return Value(one("vector.extract", self.type(dtype), value.ir, static_position=ir.DenseI64ArrayAttr.get([lane])))
+
     def bitcast(self, value: Value, source: DType, target: DType) -> Value:
         same = self.type(source) == self.type(target)
         return value if same else self._op("arith.bitcast", target, source, [value])

@@ -182,7 +182,7 @@ class Expressions(abc.ABC):
             if choice.op == "const" or choice in self.known:
                 return self(choice)
             self.mask = self.math.apply("and", bool_, outer, chosen) if outer else chosen
-            wanted = self.combine_lanes("max", self.mask, bool_)
+            wanted = self.math.combine_lanes("max", self.mask, bool_)
             result = self.branch(wanted, dtype, lanes, lambda: self(choice), lambda: self.math.constant(0, dtype))
             self.mask = outer
             return result
@@ -218,25 +218,6 @@ class Expressions(abc.ABC):
 
         return accumulate(0, self.math.constant(identity(value.detail, dtype).detail, dtype, self.lanes_of(value)))
 
-    def combine_lanes(self, kind: str, value: Value, dtype: DType) -> Value:
-        if dtype is bool_:
-            name = {"max": "or", "add": "or"}.get(kind, "and")
-            combined = one("vector.reduction", self.math.type(dtype), value.ir, kind=_kind(name))
-            return Value(combined)
-        while value.lanes > 1:
-            half = value.lanes // 2
-            halves = [
-                one("vector.shuffle", self.math.type(dtype, half), value.ir, value.ir, mask=ir.DenseI64ArrayAttr.get(m))
-                for m in (list(range(half)), list(range(half, 2 * half)))
-            ]
-            value = self.math.apply(kind, dtype, *(Value(part, half) for part in halves))
-        return self.lane(value, dtype, 0)
-
-    def lane(self, value: Value, dtype: DType, lane: int) -> Value:
-        if not value.lanes:
-            return value
-        return Value(one("vector.extract", self.math.type(dtype), value.ir, static_position=ir.DenseI64ArrayAttr.get([lane])))
-
     def _across(self, value: Scalar) -> Value:
         """A reduction over a lane variable of its own, whose extent is a power of two."""
         outer, self.mask = self.mask, None
@@ -245,7 +226,7 @@ class Expressions(abc.ABC):
             self.bind_lanes(value.binds[0])
             vector = self.math.widened(self(value.args[0]), value.dtype, value.binds[0].extent)
         self.mask = outer
-        return self.combine_lanes(value.detail, vector, value.dtype)
+        return self.math.combine_lanes(value.detail, vector, value.dtype)
 
     def _fold(self, value: Scalar) -> Value:
         variable, *names = value.binds
@@ -259,7 +240,3 @@ class Expressions(abc.ABC):
 
         start = [self.math.widened(self(first), first.dtype, lanes) for first in initial]
         return Value(self.loop(variable, self.size(value.sizes[0]), start, step), lanes)
-
-
-def _kind(name: str) -> ir.Attribute:
-    return ir.Attribute.parse(f"#vector.kind<{name}>")

@@ -156,7 +156,7 @@ class _Kernel(Expressions):
         linear = self.linear_in_lanes(address)
         if linear is None:
             vector = self.size(address)
-            return [as_index(self.lane(vector, dtypes.int64, lane).ir) for lane in range(vector.lanes)]
+            return [as_index(self.math.lane(vector, dtypes.int64, lane).ir) for lane in range(vector.lanes)]
         first, step, lanes = linear
         offsets = (self.size(step * lane) for lane in range(lanes))
         return [as_index(self.math.apply("add", dtypes.int64, self.size(first), offset).ir) for offset in offsets]
@@ -171,7 +171,7 @@ class _Kernel(Expressions):
             make("vector.store", [self.math.widened(value, dtype, linear[2]).ir, memory, self._index(linear[0])])
         else:
             for lane, index in enumerate(self._places(address)):
-                make("memref.store", [self.lane(value, dtype, lane).ir, memory, index])
+                make("memref.store", [self.math.lane(value, dtype, lane).ir, memory, index])
 
     def _body(self, body: Sequence[Statement]) -> list[Value]:
         for statement in body:
@@ -202,6 +202,9 @@ class _Kernel(Expressions):
                 with self.scope():
                     self.bind_lanes(statement.variable)
                     self._body(bodies[0])
+            case "if" if values[0].op == "const":
+                with self.scope():
+                    self._body(bodies[not values[0].detail])
             case "if":
                 choice = make("scf.if", [self(values[0]).ir], [], 2)
                 for region, body in zip(choice.regions, bodies, strict=True):

@@ -126,6 +126,10 @@ class Routine(Node):
         self.add(Statement("bind", (held, value)))
         return held
 
+    def index(self, size: Size) -> Size:
+        """`size`, computed once here. Expressions built on it stay small."""
+        return size if isinstance(size, int) else self.bind(scalar(size)).as_index()
+
     def read(self, tensor: Tensor, *indices: Any) -> Any:
         """The element of an output as it is at this point, ready for arithmetic."""
         parts = [self.bind(part) for part in _parts(tensor.at(*indices))]

@@ -1,4 +1,153 @@
+"""Attention in one kernel, which never stores the score matrix.
+
+A workgroup takes a vector of queries through the keys a block at a time, and keeps a running maximum and sum.
+Its scores are transposed, with a query in each lane, so that the softmax needs no reduction across lanes.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from torchkiln.lowering.functions.exponential import exp
+from torchkiln.lowering.graph.dtypes import float32
+from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, smaller
+from torchkiln.lowering.graph.products import Attention
+from torchkiln.lowering.graph.rewrite import substitute
+from torchkiln.lowering.graph.routine import Private, Routine
+from torchkiln.lowering.graph.scalar import Scalar, apply, const, where
+from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.tiles import Accumulators, choose_tile, each_tile
+
+if TYPE_CHECKING:
+    from torchkiln.lowering.tuned.planner import TunedPlanner
+
+_KEYS_AT_ONCE = 256
+_MOST_FEATURES = 512
+
+
 class FusedAttention:
+    def __init__(self, source: Attention) -> None:
+        self.source = source
+        self.reads_often, self.reads_once = [source.key, source.value], [source.query, source.bias, source.scale]
+
     @classmethod
-    def match(cls, node, machine):
-        return None
+    def match(cls, node: Node, machine: Machine) -> FusedAttention | None:
+        if not isinstance(node, Attention) or estimate(node.shape[-2]) < 4:
+            return None
+        fits = all(isinstance(n, int) and n <= _MOST_FEATURES for n in (node.features.extent, node.shape[-1]))
+        return cls(node) if fits else None
+
+    def build(self, planner: TunedPlanner, output: Output) -> None:
+        source, machine = self.source, planner.machine
+        *batch, self.queries, self.outputs = source.shape
+        self.width = width = machine.lanes * (4 if machine.lanes == 4 else 2)
+        self.height = next(rows for rows, vectors in machine.tiles if vectors * machine.lanes == width)
+        self.mixing = choose_tile(machine, self.outputs)
+        self.routine = routine = Routine([*batch, ceildiv(self.queries, width)])
+        *outer, block = routine.position
+        self.fixed = dict(zip(source.axes, outer, strict=False))
+        self.query, self.key, self.value, self.bias, scale = (
+            planner.addressed(substitute(value, self.fixed))
+            for value in (source.query, source.key, source.value, source.bias, source.scale)
+        )
+        self.whole = isinstance(self.queries, int) and self.queries >= width
+        self.first = smaller(block * width, self.queries - width) if self.whole else block * width
+        self.turned = Private([source.features.extent * width], float32)
+        self.scores = Private([_KEYS_AT_ONCE * width], float32)
+        self.mixed = Private([width * ceildiv(self.outputs, self.mixing.width) * self.mixing.width], float32)
+        self.top, self.total, self.fade = (Private([width], float32) for _ in range(3))
+
+        with routine.lanes(width) as lane:
+            with routine.loop(source.features.extent) as feature:
+                at = {source.axes[-2]: self._query(lane), source.features: feature}
+                routine.write(self.turned, [feature * width + lane], substitute(self.query, at) * scale)
+            with routine.loop(self.mixed.numel // width) as row:
+                routine.write(self.mixed, [row * width + lane], 0)
+            routine.write(self.top, [lane], -math.inf)
+            routine.write(self.total, [lane], 0)
+        keys = smaller(source.keys.extent, self.first + width) if source.causal else source.keys.extent
+        with routine.loop(ceildiv(keys, _KEYS_AT_ONCE)) as turn:
+            start, count = turn * _KEYS_AT_ONCE, smaller(_KEYS_AT_ONCE, keys - turn * _KEYS_AT_ONCE)
+            self._weigh(start, count)
+            self._mix(start, count)
+        self._finish(output)
+        flops = 2 * product(source.shape[:-1]) * source.keys.extent * (source.features.extent + self.outputs)
+        planner.dispatch(routine, [output.buffer], "attention", flops)
+
+    def _query(self, number: Size) -> Size:
+        return self.first + number if self.whole else smaller(self.first + number, self.queries - 1)
+
+    def _weigh(self, start: Size, count: Size) -> None:
+        """Leaves a block's softmax numerators in `scores`, and in `fade` the factor for what came before."""
+        routine, source, width = self.routine, self.source, self.width
+        with routine.lanes(width) as lane:
+
+            def score(turn: Size, rows: list[Size]) -> None:
+                keys = [substitute(self.key, {source.keys: start + row}) for row in rows]
+                totals = Accumulators(routine, lane, [const(0, float32)] * len(rows), width)
+                totals.add_products(
+                    source.features.extent,
+                    lambda row, feature: substitute(keys[row], {source.features: feature}),
+                    lambda feature: routine.read(self.turned, feature * width + lane),
+                )
+                for row, total in zip(rows, totals.get(), strict=True):
+                    routine.write(self.scores, [row * width + lane], total)
+
+            each_tile(routine, count, self.height, score)
+            before = routine.read(self.top, lane)
+            with routine.loop(count) as row:
+                value = routine.read(self.scores, row * width + lane)
+                if self.bias.op != "const" or self.bias.detail:
+                    value += substitute(self.bias, {source.axes[-2]: self._query(lane), source.keys: start + row})
+                if source.causal:
+                    value = where(start + row <= self.first + lane, value, -math.inf)
+                if value.op != "local":
+                    routine.write(self.scores, [row * width + lane], value)
+                routine.write(self.top, [lane], apply("fast_max", value, routine.read(self.top, lane)))
+            top = routine.read(self.top, lane)
+            top = routine.bind(where(top.eq(-math.inf), 0.0, top))
+            fade = routine.bind(exp(before - top))
+            routine.write(self.fade, [lane], fade)
+            routine.write(self.total, [lane], routine.read(self.total, lane) * fade)
+            with routine.loop(count) as row:
+                weight = exp(routine.read(self.scores, row * width + lane) - top)
+                routine.write(self.scores, [row * width + lane], weight)
+                routine.write(self.total, [lane], routine.read(self.total, lane) + weight)
+
+    def _place(self, query: Size, panel: Size, lane: Size) -> Size:
+        return (panel * self.width + query) * self.mixing.width + lane
+
+    def _column(self, panel: Size) -> Size:
+        return smaller(panel * self.mixing.width, self.outputs - self.mixing.width)
+
+    def _mix(self, start: Size, count: Size) -> None:
+        routine, source, tile = self.routine, self.source, self.mixing
+        with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
+            value = substitute(self.value, {source.axes[-1]: self._column(panel) + lane})
+
+            def mix(turn: Size, rows: list[Size]) -> None:
+                places = [self._place(row, panel, lane) for row in rows]
+                faded = [routine.read(self.mixed, p) * routine.read(self.fade, r) for p, r in zip(places, rows, strict=True)]
+                totals = Accumulators(routine, lane, faded, tile.width)
+                totals.add_products(
+                    count,
+                    lambda row, key: routine.read(self.scores, key * self.width + rows[row]),
+                    lambda key: substitute(value, {source.keys: start + key}),
+                )
+                for place, total in zip(places, totals.get(), strict=True):
+                    routine.write(self.mixed, [place], total)
+
+            each_tile(routine, self.width, tile.height, mix)
+
+    def _finish(self, output: Output) -> None:
+        routine, source, tile = self.routine, self.source, self.mixing
+        with routine.loop(self.width if self.whole else smaller(self.width, self.queries - self.first)) as row:
+            total = routine.read(self.total, row)
+            factor = routine.bind(where(total.eq(0), 0.0, 1 / total))
+            with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
+                position: dict[Any, Size] = {source.axes[-2]: self.first + row, source.axes[-1]: self._column(panel) + lane}
+                mixed: Scalar = routine.read(self.mixed, self._place(row, panel, lane))
+                output.write(routine, {**self.fixed, **position}, mixed * factor)

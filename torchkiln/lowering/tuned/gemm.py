@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels
 from torchkiln.lowering.tuned.reductions import distance
-from torchkiln.lowering.tuned.tiles import LINE, Accumulators, Tile, choose_tile, prefetch
+from torchkiln.lowering.tuned.tiles import LINE, Accumulators, Tile, choose_tile, each_tile, prefetch
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
 _GRAIN = 1 << 17  # multiply-adds that make a workgroup worth starting
 _WORKGROUPS = 48
-_LIGHT_EPILOGUE = 14
 
 
 def extents(axes: Sequence[Var]) -> list[Size]:
@@ -84,43 +84,23 @@ class Multiplier:
         routine = Routine([*extents(problem.batch), ceildiv(self.tiles, self.block_tiles), ceildiv(self.panels, block_panels)])
         *batch, row_block, column_block = routine.position
         first_tile, first_panel = row_block * self.block_tiles, column_block * block_panels
-        with (
-            routine.loop(smaller(block_panels, self.panels - first_panel)) as panel,
-            routine.loop(smaller(self.block_tiles, self.tiles - first_tile)) as turn,
-        ):
-            self._rows(routine, first_tile + turn, lambda *rows: self._tile(routine, batch, first_panel + panel, turn, *rows))
+        with routine.loop(smaller(block_panels, self.panels - first_panel)) as panel:
+            run = functools.partial(self._tile, routine, batch, first_panel + panel)
+            count = smaller(self.block_tiles, self.tiles - first_tile)
+            each_tile(routine, self.rows, problem.tile.height, run, first_tile, count)
         return routine
 
-    def _rows(self, routine: Routine, tile: Size, run: Callable[[Size, int], None]) -> None:
-        """Runs a tile with its first row and its height. Heights differ by one, so that no tile is mostly empty."""
-        height = self.problem.tile.height
-        if not isinstance(self.rows, int):
-            run(tile * height, height)
-            return
-        low, taller = divmod(self.rows, self.tiles)
-        if not taller:
-            run(tile * low, low)
-        elif self.tiles * (low + 1) < 1.012 * self.rows:
-            run(smaller(tile * (low + 1), self.rows - low - 1), low + 1)
-        else:
-            with routine.when(tile < taller):
-                run(tile * (low + 1), low + 1)
-            with routine.otherwise():
-                run(tile * low + taller, low)
+    def _tile(self, routine: Routine, batch: Sequence[Size], panel: Size, turn: Size, rows: list[Size]) -> None:
+        problem, width, columns = self.problem, self.problem.tile.width, self.problem.column.extent
 
-    def _row(self, row: Size) -> dict[Any, Size]:
-        if not isinstance(self.rows, int):
-            row = smaller(row, self.rows - 1)  # the last tile repeats the last row
-        return dict(zip(self.problem.rows, unflatten(row, extents(self.problem.rows)), strict=True))
+        def position(row: Size) -> dict[Any, Size]:
+            return dict(zip([*problem.batch, *problem.rows], [*batch, *unflatten(row, extents(problem.rows))], strict=True))
 
-    def _tile(self, routine: Routine, batch: Sequence[Size], panel: Size, turn: Size, first: Size, height: int) -> None:
-        problem, width = self.problem, self.problem.tile.width
-        outer = dict(zip(problem.batch, batch, strict=True))
-        lefts = [substitute(problem.left, {**outer, **self._row(first + row)}) for row in range(height)]
+        lefts = [substitute(problem.left, position(row)) for row in rows]
         start = flatten([*batch, panel], [*extents(problem.batch), self.panels]) * self.depth
         *slow, fast = problem.depth or [Var(1)]
         with routine.lanes(width) as lane:
-            totals = Accumulators(routine, lane, [const(0, dtypes.float32)] * height, width)
+            totals = Accumulators(routine, lane, [const(0, dtypes.float32)] * len(rows), width)
             with contextlib.ExitStack() as loops:
                 at = {axis: loops.enter_context(routine.loop(axis.extent)) for axis in slow}
                 done = flatten(list(at.values()), extents(slow)) * fast.extent
@@ -130,28 +110,24 @@ class Multiplier:
                     lambda k: problem.panels.stored((start + done + k) * width + lane).to(dtypes.float32),
                     lambda k, steps: self._prefetch(routine, start, turn, done + k, steps),
                 )
-            results, columns = totals.get(), problem.column.extent
-            if isinstance(columns, int):
-                outer[problem.column] = smaller(panel * width, columns - width) + lane
-                if problem.output.cost <= _LIGHT_EPILOGUE:
-                    for row, result in enumerate(results):
-                        problem.output.write(routine, {**outer, **self._row(first + row)}, result)
+
+            def write(number: Size, total: Scalar) -> None:
+                row = rows[0] + number if isinstance(self.rows, int) else smaller(rows[0] + number, self.rows - 1)
+                row = rows[number] if isinstance(number, int) else row
+                if isinstance(columns, int):
+                    column = smaller(panel * width, columns - width) + lane
+                    problem.output.write(routine, {**position(row), problem.column: column}, total)
                     return
-            spilled = Private([height * width], dtypes.float32)
-            for row, result in enumerate(results):
-                routine.write(spilled, [row * width + lane], result)
-        with routine.loop(height) as row:
+                with routine.when((panel + 1) * width <= columns):
+                    problem.output.write(routine, {**position(row), problem.column: panel * width + lane}, total)
+                with routine.otherwise():
+                    partial = Private([width], total.dtype)
+                    routine.write(partial, [lane], total)
+                    with routine.loop(columns - panel * width) as one:
+                        at = {**position(row), problem.column: panel * width + one}
+                        problem.output.write(routine, at, routine.read(partial, one))
 
-            def write(column: Size) -> None:
-                offset = smaller(panel * width, columns - width) if isinstance(columns, int) else panel * width
-                position = {**outer, **self._row(first + row), problem.column: offset + column}
-                problem.output.write(routine, position, routine.read(spilled, row * width + column))
-
-            with routine.when(isinstance(columns, int) or (panel + 1) * width <= columns), routine.lanes(width) as lane:
-                write(lane)
-            if not isinstance(columns, int):
-                with routine.otherwise(), routine.loop(columns - panel * width) as column:
-                    write(column)
+            totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))
 
     def _prefetch(self, routine: Routine, start: Size, turn: Size, k: Size, steps: int) -> None:
         """Each tile of a block fetches its share of the next panel, so that memory is read at an even pace."""

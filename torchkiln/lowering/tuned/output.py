@@ -39,8 +39,9 @@ class Output:
         return self.place.detail
 
     @property
-    def cost(self) -> int:
-        return sum(value.op != "const" for value in walk([self.value]))
+    def is_light(self) -> bool:
+        """Whether it is short enough to repeat for each row of a tile."""
+        return sum(value.op != "const" for value in walk([self.value])) <= 14
 
     def write(self, routine: Routine, position: Mapping[Any, Size], element: Scalar) -> None:
         rewrite = Rewriter(position, lambda value: element if value is self.element else value)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate
+from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller
 from torchkiln.lowering.graph.routine import Private, Routine, Statement
-from torchkiln.lowering.graph.scalar import Scalar, const, fma
+from torchkiln.lowering.graph.scalar import Scalar, const, fma, node
 from torchkiln.lowering.graph.tensor import Tensor
 from torchkiln.lowering.tuned.machine import Machine
 
@@ -55,6 +56,35 @@ def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], Non
         body(count - rest, rest)
 
 
+def each_tile(
+    routine: Routine, rows: Size, height: int, run: Callable[[Size, list[Size]], None], first: Size = 0, count: Size = None
+) -> None:
+    """Calls `run(turn, rows_of_the_tile)` for the tiles that cover range(rows), or for `count` of them from `first`.
+
+    Where `rows` is fixed, heights differ by one so that no tile is mostly empty. Otherwise the last row is repeated.
+    """
+    tiles = ceildiv(rows, height)
+    with routine.loop(tiles if count is None else count) as turn:
+        tile = first + turn
+        if not isinstance(rows, int):
+            run(turn, [smaller(tile * height + row, rows - 1) for row in range(height)])
+            return
+        low, taller = divmod(rows, tiles)
+        with routine.when(taller > 0 and tile < taller):
+            if taller:
+                run(turn, [tile * (low + 1) + row for row in range(low + 1)])
+        with routine.otherwise():
+            run(turn, [tile * low + taller + row for row in range(low)])
+
+
+def _any_lane(math: Any, value: Any) -> Any:
+    return math.combine_lanes("max", value, dtypes.bool_)
+
+
+def any_lane(condition: Scalar) -> Scalar:
+    return node("intrinsic", dtypes.bool_, (condition,), detail=_any_lane)
+
+
 class Accumulators:
     """One vector for each row. They are private memory here, which LLVM keeps in registers."""
 
@@ -69,6 +99,19 @@ class Accumulators:
     def set(self, values: Sequence[Scalar]) -> None:
         for cell, value in zip(self.cells, values, strict=True):
             self.routine.write(cell, [self.lane], value)
+
+    def each(self, use: Callable[[Size, Scalar], None], unrolled: bool) -> None:
+        """Calls `use(row, value)`: written out for each row, or in a loop over a copy in memory."""
+        routine, values, width = self.routine, self.get(), self.cells[0].numel
+        if unrolled:
+            for row, value in enumerate(values):
+                use(row, value)
+            return
+        copy = Private([len(values) * width], values[0].dtype)
+        for row, value in enumerate(values):
+            routine.write(copy, [row * width + self.lane], value)
+        with routine.loop(len(values)) as row:
+            use(row, routine.read(copy, row * width + self.lane))
 
     def add_products(
         self,

@@ -1,4 +1,226 @@
-class Winograd:
+"""3x3 convolutions with up to four times fewer multiplications.
+
+Tiles of the image are transformed, multiplied with the transformed filters by one small matrix product for each
+position in a tile, and transformed back. The transforms would spread a NaN or an infinity over its whole tile,
+so outputs that come out as not finite are computed again directly.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchkiln.lowering.graph.dtypes import float32
+from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller, unflatten
+from torchkiln.lowering.graph.products import Contraction
+from torchkiln.lowering.graph.routine import Private, Routine
+from torchkiln.lowering.graph.scalar import Scalar, const, guard, loop_variables, reduce
+from torchkiln.lowering.graph.tensor import Node, Tensor
+from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.packing import constant_view, pack_panels
+from torchkiln.lowering.tuned.tiles import LINE, Accumulators, any_lane, choose_tile, each_tile, prefetch
+from torchkiln.lowering.tuned.transforms import BY_FOUR, BY_TWO, NONE, Transform
+from torchkiln.lowering.tuned.windows import Planar, window_of
+
+if TYPE_CHECKING:
+    from torchkiln.lowering.tuned.planner import TunedPlanner
+
+# The cost model, in the time of one multiply-add.
+_BYTE_OF_WEIGHTS = 3.5  # from main memory
+_TRANSFORMED_VALUE = 10
+_SCRATCH = 224 << 10  # bytes of a worker's own memory
+_FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own input
+
+
+class Winograd(Planar):
+    transforms: tuple[Transform, Transform]
+
     @classmethod
-    def match(cls, node, machine):
-        return None
+    def match(cls, node: Node, machine: Machine) -> Winograd | None:
+        window = window_of(node)
+        if not window or window.groups != 1 or {*window.stride, *window.dilation} != {1}:
+            return None
+        assert isinstance(node, Contraction)
+        made = cls(node, window)
+        if not set(made.taps) <= {1, 3} or min(window.filters.shape[:2]) < 16 or not isinstance(made.channels, int):
+            return None
+        choices = itertools.product(*((BY_FOUR, BY_TWO) if taps == 3 else (NONE,) for taps in made.taps))
+        made.transforms = min(choices, key=made._time)  # type: ignore[assignment,arg-type]
+        weights = made.channels * made.outputs * made.taps[0] * made.taps[1]
+        direct = weights * max(estimate(made.batch * made.pixels[0] * made.pixels[1]), 4 * _BYTE_OF_WEIGHTS)
+        return made if made._time(made.transforms) < 0.9 * direct else None
+
+    def _grid(self, transforms: tuple[Transform, Transform]) -> list[Size]:
+        return [self.batch, *(ceildiv(size, t.outputs) for size, t in zip(self.pixels, transforms, strict=True))]
+
+    def _time(self, transforms: tuple[Transform, Transform]) -> float:
+        batch, rows, columns = map(estimate, self._grid(transforms))
+        tiles, positions = batch * rows * columns, transforms[0].size * transforms[1].size
+        multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
+        each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
+        transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
+        return positions * (self.channels * self.outputs * each_weight + transforming)
+
+    def build(self, planner: TunedPlanner, output: Output) -> None:
+        self.prepare(planner)
+        self.planner, self.lanes = planner, min(planner.machine.lanes, 16)
+        self.tile, self.grid = choose_tile(planner.machine, self.outputs), self._grid(self.transforms)
+        self.positions = self.transforms[0].size * self.transforms[1].size
+        self.pitch = ceildiv(self.channels, 16) * 16 + (self.channels % 128 == 0) * 16  # spreads rows over cache sets
+        tiles, panels = self.grid[0] * self.grid[1] * self.grid[2], ceildiv(self.outputs, self.tile.width)
+        self.weights = self._weights(panels)
+        tile_bytes, height = 4 * self.positions * (self.pitch + self.tile.width), self.tile.height
+        block = min(_SCRATCH // tile_bytes // height, 3) * height
+        fused = block >= 2 * height and estimate(tiles) >= _FUSED_BLOCKS * 2 * height
+        if not fused:
+            block = min(_SCRATCH // (4 * self.positions * self.tile.width) // height, 9) * height
+        elif estimate(tiles) < 32 * block:
+            block = 2 * height
+        blocks = ceildiv(tiles, block)
+        block = ceildiv(tiles, blocks) if isinstance(tiles, int) and not fused else block
+        per_tile = self.positions * self.pitch
+        inputs = Private([block * per_tile], float32) if fused else self._transformed_image(tiles)
+        routine = Routine([blocks] if fused else [blocks, panels])
+        first = routine.position[0] * block
+        count = smaller(block, tiles - first)
+        if fused:
+            with routine.loop(count) as tile:
+                self._transform_input(routine, first + tile, inputs, tile * per_tile)
+        products = Private([block * self.positions * self.tile.width], float32)
+        with routine.loop(panels if fused else 1) as turn:
+            panel = turn if fused else routine.position[1]
+            self._multiply(routine, inputs, 0 if fused else first, count, block, panel, products)
+            with routine.loop(count) as tile:
+                self._transform_output(routine, first + tile, panel, products, tile, output)
+        flops = 2 * tiles * self.positions * self.channels * self.outputs
+        planner.dispatch(routine, [output.buffer], f"conv {self.taps[0]}x{self.taps[1]} winograd", flops)
+
+    def _weights(self, panels: int) -> Buffer:
+        (down, across), width = self.transforms, self.tile.width
+        shape = [panels, down.size, across.size, self.channels, width]
+        axes, position = loop_variables([self.outputs, self.channels, *self.taps])
+        if found := constant_view(self.planner.resolved(self.weight(*position)), axes):
+            key, filters = found
+            matrix = np.kron(down.filter_matrix, across.filter_matrix)
+
+            def transformed() -> np.ndarray:
+                flat = matrix @ filters.astype(np.float64).transpose(2, 3, 1, 0).reshape(matrix.shape[1], -1)
+                return pack_panels(flat.astype(np.float32).reshape(-1, self.outputs).T, 0, width)
+
+            return self.planner.once((key, self.transforms), lambda: Buffer(shape, float32, transformed))
+        buffer, routine = Buffer(shape, float32), Routine([panels])
+        (panel,) = routine.position
+        with routine.loop(self.channels) as channel, routine.lanes(width) as lane:
+            column = smaller(panel * width, self.outputs - width) + lane
+            rows = [
+                across.of_filter([self.planner.addressed(self.weight(column, channel, i, j)) for j in range(self.taps[1])])
+                for i in range(self.taps[0])
+            ]
+            for j, taps in enumerate(zip(*rows, strict=True)):
+                for i, value in enumerate(down.of_filter(taps)):
+                    place = (panel * down.size + i) * across.size + j
+                    routine.write(buffer, [(place * self.channels + channel) * width + lane], value)
+        self.planner.dispatch(routine, [buffer], "winograd filters")
+        return buffer
+
+    def _corner(self, routine: Routine, tile: Size) -> list[Size]:
+        """A tile's batch, first output row and first output column."""
+        batch, row, column = map(routine.index, unflatten(tile, self.grid))
+        return [batch, row * self.transforms[0].outputs, column * self.transforms[1].outputs]
+
+    def _transformed_image(self, tiles: Size) -> Buffer:
+        per_tile = self.positions * self.pitch
+        share = larger(ceildiv(tiles, clamp(tiles * per_tile // 8192, 1, 48)), 1)
+        buffer, routine = Buffer([tiles, per_tile], float32), Routine([ceildiv(tiles, share)])
+        first = routine.position[0] * share
+        with routine.loop(smaller(share, tiles - first)) as tile:
+            self._transform_input(routine, first + tile, buffer, (first + tile) * per_tile)
+        self.planner.dispatch(routine, [buffer], "winograd input")
+        return buffer
+
+    def _transform_input(self, routine: Routine, tile: Size, target: Tensor, start: Size) -> None:
+        (down, across), lanes = self.transforms, self.lanes
+        batch, top, left = self._corner(routine, tile)
+        half = Private([self.positions * lanes], float32)
+        with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
+            channel = smaller(block * lanes, self.channels - lanes) + lane
+            with routine.loop(down.size) as i:
+                row, places = top + i - self.padding[0], [(i * across.size + j) * lanes + lane for j in range(across.size)]
+                with routine.when(self.inside(0, row)):
+                    columns = [left + j - self.padding[1] for j in range(across.size)]
+                    pixels = [guard(self.inside(1, x), self.pixel(batch, channel, row, x), 0.0) for x in columns]
+                    for place, value in zip(places, across.of_input(pixels), strict=True):
+                        routine.write(half, [place], value)
+                with routine.otherwise():
+                    for place in places:
+                        routine.write(half, [place], 0)
+            with routine.loop(across.size) as j:
+                values = [routine.read(half, (i * across.size + j) * lanes + lane) for i in range(down.size)]
+                for i, value in enumerate(down.of_input(values)):
+                    routine.write(target, [start + (i * across.size + j) * self.pitch + channel], value)
+
+    def _multiply(
+        self, routine: Routine, inputs: Tensor, first: Size, count: Size, block: int, panel: Size, products: Tensor
+    ) -> None:
+        width, line = self.tile.width, LINE // 4
+        turns = ceildiv(block, self.tile.height)
+        pace, is_large = ceildiv(width, turns), 4 * self.weights.numel > self.planner.machine.cache // 2
+        with routine.loop(self.positions) as position:
+            start = (panel * self.positions + position) * self.channels
+
+            def run(turn: Size, rows: list[Size]) -> None:
+                def ahead(k: Size, steps: int) -> None:
+                    for offset in range(0, steps * pace * is_large, line):
+                        place = (start + max(self.channels, 64)) * width + (turn * self.channels + k) * pace
+                        prefetch(routine, self.weights, place + offset)
+
+                starts = [routine.index(((first + row) * self.positions + position) * self.pitch) for row in rows]
+                with routine.lanes(width) as lane:
+                    totals = Accumulators(routine, lane, [const(0, float32)] * len(rows), width)
+                    totals.add_products(
+                        self.channels,
+                        lambda row, k: routine.read(inputs, starts[row] + k),
+                        lambda k: self.weights.stored((start + k) * width + lane),
+                        ahead,
+                    )
+                    for row, total in zip(rows, totals.get(), strict=True):
+                        routine.write(products, [(row * self.positions + position) * width + lane], total)
+
+            each_tile(routine, count, self.tile.height, run)
+
+    def _transform_output(
+        self, routine: Routine, tile: Size, panel: Size, products: Tensor, slot: Size, output: Output
+    ) -> None:
+        (down, across), width, lanes = self.transforms, self.tile.width, self.lanes
+        batch, top, left = self._corner(routine, tile)
+        half, line = Private([down.outputs * across.size * lanes], float32), Private([across.outputs * lanes], float32)
+        with routine.loop(ceildiv(width, lanes)) as block, routine.lanes(lanes) as lane:
+            offset = smaller(block * lanes, width - lanes) + lane
+            channel = smaller(panel * width, self.outputs - width) + offset
+            with routine.loop(across.size) as j:
+                places = [(slot * self.positions + i * across.size + j) * width + offset for i in range(down.size)]
+                for i, value in enumerate(down.of_output([routine.read(products, place) for place in places])):
+                    routine.write(half, [(i * across.size + j) * lanes + lane], value)
+            with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as i:
+                values = across.of_output([routine.read(half, (i * across.size + j) * lanes + lane) for j in range(across.size)])
+                for j, value in enumerate(values):
+                    routine.write(line, [j * lanes + lane], value)
+                columns, total = smaller(across.outputs, self.pixels[1] - left), sum(values[1:], values[0])
+                with routine.when(any_lane((total - total).ne(0))), routine.loop(columns) as j, routine.loop(lanes) as one:
+                    alone = channel - lane + one
+                    routine.write(line, [j * lanes + one], self._direct(batch, alone, top + i, left + j))
+                with routine.loop(columns) as j:
+                    position = self.position(batch, channel, top + i, left + j)
+                    output.write(routine, position, routine.read(line, j * lanes + lane))
+
+    def _direct(self, batch: Size, output: Size, row: Size, column: Size) -> Scalar:
+        def term(i: Size, j: Size, channel: Size) -> Any:
+            y, x = row + i - self.padding[0], column + j - self.padding[1]
+            pixel = guard(self.inside(0, y) & self.inside(1, x), self.pixel(batch, channel, y, x), 0.0)
+            return pixel * self.planner.addressed(self.weight(output, channel, i, j))
+
+        return reduce("add", [*self.taps, self.channels], term)
