@@ -28,3 +28,36 @@ def sum_of_powers(x: torch.Tensor, order: float = 2, dim: Any = None, keepdim: b
 @decomposition(aten.addbmm)
 def summed_products(x: torch.Tensor, left: torch.Tensor, right: torch.Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@decomposition(aten._trilinear)
+def trilinear(*arguments: Any) -> torch.Tensor:
+    """The product of three tensors, each with some axes inserted, summed over some axes."""
+    operands, inserted, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = operands[0].dim() + len(inserted[0])
+
+    def others(axes: list[int]) -> list[int]:
+        return sorted(set(range(rank)) - {axis % rank for axis in axes})
+
+    labelled = [part for operand, axes in zip(operands, inserted, strict=True) for part in (operand, others(axes))]
+    return torch.einsum(*labelled, others(summed))
+
+
+@decomposition(aten._scaled_dot_product_flash_attention_for_cpu)
+def attention_and_log_sums(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: torch.Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    key, value = (x.to(wide).repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = query.to(wide) @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = scores.where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), -torch.inf)
+    scores = scores if attn_mask is None else scores + attn_mask
+    log_sums = scores.logsumexp(-1)
+    return aten._safe_softmax(scores, -1) @ value, log_sums.where(log_sums != -torch.inf, 0)
