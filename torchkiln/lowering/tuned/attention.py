@@ -15,7 +15,7 @@ from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, sma
 from torchkiln.lowering.graph.products import Attention
 from torchkiln.lowering.graph.rewrite import substitute
 from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, apply, const, where
+from torchkiln.lowering.graph.scalar import Scalar, apply, where
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
@@ -44,7 +44,7 @@ class FusedAttention:
         source, machine = self.source, planner.machine
         *batch, self.queries, self.outputs = source.shape
         self.width = width = machine.lanes * (4 if machine.lanes == 4 else 2)
-        self.height = next(rows for rows, vectors in machine.tiles if vectors * machine.lanes == width)
+        self.scoring = choose_tile(machine, width)
         self.mixing = choose_tile(machine, self.outputs)
         self.routine = routine = Routine([*batch, ceildiv(self.queries, width)])
         *outer, block = routine.position
@@ -83,20 +83,20 @@ class FusedAttention:
     def _weigh(self, start: Size, count: Size) -> None:
         """Leaves a block's softmax numerators in `scores`, and in `fade` the factor for what came before."""
         routine, source, width = self.routine, self.source, self.width
-        with routine.lanes(width) as lane:
 
-            def score(turn: Size, rows: list[Size]) -> None:
-                keys = [substitute(self.key, {source.keys: start + row}) for row in rows]
-                totals = Accumulators(routine, lane, [const(0, float32)] * len(rows), width)
+        def score(turn: Size, rows: list[Size]) -> None:
+            keys = [substitute(self.key, {source.keys: start + row}) for row in rows]
+            with routine.lanes(self.scoring.lanes) as lane:
+                totals = Accumulators(routine, lane, self.scoring, len(rows))
                 totals.add_products(
                     source.features.extent,
                     lambda row, feature: substitute(keys[row], {source.features: feature}),
-                    lambda feature: routine.read(self.turned, feature * width + lane),
+                    lambda feature, query: routine.read(self.turned, feature * width + query),
                 )
-                for row, total in zip(rows, totals.get(), strict=True):
-                    routine.write(self.scores, [row * width + lane], total)
+                totals.each(lambda row, query, total: routine.write(self.scores, [rows[row] * width + query], total))
 
-            each_tile(routine, count, self.height, score)
+        each_tile(routine, count, self.scoring.height, score)
+        with routine.lanes(width) as lane:
             before = routine.read(self.top, lane)
             with routine.loop(count) as row:
                 value = routine.read(self.scores, row * width + lane)
@@ -125,20 +125,18 @@ class FusedAttention:
 
     def _mix(self, start: Size, count: Size) -> None:
         routine, source, tile = self.routine, self.source, self.mixing
-        with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
-            value = substitute(self.value, {source.axes[-1]: self._column(panel) + lane})
+        with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.lanes) as lane:
+
+            def value(key: Size, column: Size) -> Scalar:
+                return substitute(self.value, {source.keys: start + key, source.axes[-1]: self._column(panel) + column})
 
             def mix(turn: Size, rows: list[Size]) -> None:
-                places = [self._place(row, panel, lane) for row in rows]
-                faded = [routine.read(self.mixed, p) * routine.read(self.fade, r) for p, r in zip(places, rows, strict=True)]
-                totals = Accumulators(routine, lane, faded, tile.width)
-                totals.add_products(
-                    count,
-                    lambda row, key: routine.read(self.scores, key * self.width + rows[row]),
-                    lambda key: substitute(value, {source.keys: start + key}),
-                )
-                for place, total in zip(places, totals.get(), strict=True):
-                    routine.write(self.mixed, [place], total)
+                def faded(row: int, column: Size) -> Scalar:
+                    return routine.read(self.mixed, self._place(rows[row], panel, column)) * routine.read(self.fade, rows[row])
+
+                totals = Accumulators(routine, lane, tile, len(rows), faded)
+                totals.add_products(count, lambda row, key: routine.read(self.scores, key * self.width + rows[row]), value)
+                totals.each(lambda row, at, total: routine.write(self.mixed, [self._place(rows[row], panel, at)], total))
 
             each_tile(routine, self.width, tile.height, mix)
 

@@ -10,13 +10,13 @@ from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import const, fma, guard, loop_variables
+from torchkiln.lowering.graph.scalar import Scalar, fma, guard, loop_variables
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view
-from torchkiln.lowering.tuned.tiles import Accumulators
+from torchkiln.lowering.tuned.tiles import Accumulators, Tile
 from torchkiln.lowering.tuned.windows import Planar, window_of
 
 if TYPE_CHECKING:
@@ -62,10 +62,10 @@ class Depthwise(Planar):
             first = routine.index(smaller(first, width - run) if isinstance(width, int) else first)
             with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
                 channel = smaller(block * lanes, self.channels - lanes) + lane
-                totals = Accumulators(routine, lane, [const(0, dtypes.float32)] * run, lanes)
+                totals = Accumulators(routine, lane, Tile(run, lanes, lanes), run)
                 self._sum_taps(routine, totals, weights, (batch, channel, row, first))
 
-                def write(step: Size, total: object) -> None:
+                def write(step: Size, _: Size, total: Scalar) -> None:
                     with routine.when(isinstance(width, int) or first + step < width):
                         output.write(routine, self.position(batch, channel, row, first + step), total)
 

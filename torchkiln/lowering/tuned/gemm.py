@@ -13,7 +13,7 @@ from torchkiln.lowering.graph.index import Size, Var, ceildiv, clamp, estimate, 
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.rewrite import substitute
 from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, const
+from torchkiln.lowering.graph.scalar import Scalar, const, fma
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.axes import Nest
@@ -50,7 +50,7 @@ class Problem:
 
 
 class Multiplier:
-    """Builds the routine for a Problem."""
+    """Builds the routine for a Problem. Other arithmetic overrides `right` and `multiply_add`."""
 
     def __init__(self, problem: Problem, machine: Machine) -> None:
         self.problem, self.machine = problem, machine
@@ -61,6 +61,12 @@ class Multiplier:
     @property
     def multiply_adds(self) -> Size:
         return product(extents(self.problem.batch)) * self.rows * self.problem.column.extent * self.depth
+
+    def right(self, address: Size) -> Scalar:
+        return self.problem.panels.stored(address).to(dtypes.float32)
+
+    def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+        return fma(left, right, total)
 
     def _blocks(self) -> tuple[Size, Size]:
         """How many tiles and panels a workgroup takes."""
@@ -99,32 +105,33 @@ class Multiplier:
         lefts = [substitute(problem.left, position(row)) for row in rows]
         start = flatten([*batch, panel], [*extents(problem.batch), self.panels]) * self.depth
         *slow, fast = problem.depth or [Var(1)]
-        with routine.lanes(width) as lane:
-            totals = Accumulators(routine, lane, [const(0, dtypes.float32)] * len(rows), width)
+        with routine.lanes(problem.tile.lanes) as lane:
+            totals = Accumulators(routine, lane, problem.tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
             with contextlib.ExitStack() as loops:
                 at = {axis: loops.enter_context(routine.loop(axis.extent)) for axis in slow}
                 done = flatten(list(at.values()), extents(slow)) * fast.extent
                 totals.add_products(
                     fast.extent,
                     lambda row, k: substitute(lefts[row], {**at, fast: k}),
-                    lambda k: problem.panels.stored((start + done + k) * width + lane).to(dtypes.float32),
+                    lambda k, column: self.right((start + done + k) * width + column),
                     lambda k, steps: self._prefetch(routine, start, turn, done + k, steps),
+                    self.multiply_add,
                 )
 
-            def write(number: Size, total: Scalar) -> None:
+            def write(number: Size, offset: Size, total: Scalar) -> None:
                 row = rows[0] + number if isinstance(self.rows, int) else smaller(rows[0] + number, self.rows - 1)
                 row = rows[number] if isinstance(number, int) else row
                 if isinstance(columns, int):
-                    column = smaller(panel * width, columns - width) + lane
+                    column = smaller(panel * width, columns - width) + offset
                     problem.output.write(routine, {**position(row), problem.column: column}, total)
                     return
                 with routine.when((panel + 1) * width <= columns):
-                    problem.output.write(routine, {**position(row), problem.column: panel * width + lane}, total)
+                    problem.output.write(routine, {**position(row), problem.column: panel * width + offset}, total)
                 with routine.otherwise():
-                    partial = Private([width], total.dtype)
+                    partial, first = Private([problem.tile.lanes], total.dtype), panel * width + offset - lane
                     routine.write(partial, [lane], total)
-                    with routine.loop(columns - panel * width) as one:
-                        at = {**position(row), problem.column: panel * width + one}
+                    with routine.loop(smaller(problem.tile.lanes, columns - first)) as one:
+                        at = {**position(row), problem.column: first + one}
                         problem.output.write(routine, at, routine.read(partial, one))
 
             totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))

@@ -12,6 +12,7 @@ from torchkiln.lowering.graph.routine import Private, Routine, Statement
 from torchkiln.lowering.graph.scalar import Scalar, const, fma, node
 from torchkiln.lowering.graph.tensor import Tensor
 from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.packing import panel_starts
 
 UNROLL = 4
 LINE = 64  # bytes
@@ -21,6 +22,12 @@ LINE = 64  # bytes
 class Tile:
     height: int
     width: int
+    lanes: int
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each vector of a row starts. The last may overlap the one before."""
+        return panel_starts(self.width, self.lanes)
 
 
 def choose_tile(machine: Machine, columns: Size) -> Tile:
@@ -33,8 +40,8 @@ def choose_tile(machine: Machine, columns: Size) -> Tile:
         return covered * max(1.0, 1.25 * loads_per_fma) * (1 + 0.02 * machine.tiles.index(shape))
 
     rows, vectors = min(machine.tiles, key=time)
-    width = vectors * machine.lanes
-    return Tile(rows, min(width, columns) if isinstance(columns, int) else width)
+    width = min(vectors * machine.lanes, columns) if isinstance(columns, int) else vectors * machine.lanes
+    return Tile(rows, width, min(machine.lanes, 1 << (width.bit_length() - 1)))
 
 
 def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2) -> None:
@@ -43,7 +50,7 @@ def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2)
 
 def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], None], unroll: int = UNROLL) -> None:
     """Calls `body(first, steps)` for runs of steps that together cover range(count)."""
-    if isinstance(count, int) and count <= 2 * unroll:
+    if isinstance(count, int) and count < 2 * unroll:
         body(0, count)
         return
     with routine.loop(count // unroll) as block:
@@ -86,11 +93,15 @@ def any_lane(condition: Scalar) -> Scalar:
 
 
 class Accumulators:
-    """One vector for each row. They are private memory here, which LLVM keeps in registers."""
+    """A tile's running sums, inside `routine.lanes(tile.lanes) as lane`. LLVM keeps these cells in registers."""
 
-    def __init__(self, routine: Routine, lane: Size, starts: Sequence[Scalar], width: int) -> None:
-        self.routine, self.lane = routine, lane
-        self.cells = [Private([width], start.dtype) for start in starts]
+    def __init__(
+        self, routine: Routine, lane: Size, tile: Tile, rows: int, start: Callable[[int, Size], Scalar] | None = None
+    ) -> None:
+        self.routine, self.lane, self.tile, self.rows = routine, lane, tile, rows
+        self.places = [(row, offset + lane) for row in range(rows) for offset in tile.offsets]
+        starts = [start(*place) if start else const(0, dtypes.float32) for place in self.places]
+        self.cells = [Private([tile.lanes], value.dtype) for value in starts]
         self.set(starts)
 
     def get(self) -> list[Scalar]:
@@ -100,36 +111,41 @@ class Accumulators:
         for cell, value in zip(self.cells, values, strict=True):
             self.routine.write(cell, [self.lane], value)
 
-    def each(self, use: Callable[[Size, Scalar], None], unrolled: bool) -> None:
-        """Calls `use(row, value)`: written out for each row, or in a loop over a copy in memory."""
-        routine, values, width = self.routine, self.get(), self.cells[0].numel
+    def each(self, use: Callable[[Size, Size, Scalar], None], unrolled: bool = True) -> None:
+        """Calls `use(row, column, value)`: written out for each row, or in a loop over a copy in memory."""
+        routine, values, width = self.routine, self.get(), self.tile.width
         if unrolled:
-            for row, value in enumerate(values):
-                use(row, value)
+            for place, value in zip(self.places, values, strict=True):
+                use(*place, value)
             return
-        copy = Private([len(values) * width], values[0].dtype)
-        for row, value in enumerate(values):
-            routine.write(copy, [row * width + self.lane], value)
-        with routine.loop(len(values)) as row:
-            use(row, routine.read(copy, row * width + self.lane))
+        copy = Private([self.rows * width], values[0].dtype)
+        for (row, column), value in zip(self.places, values, strict=True):
+            routine.write(copy, [row * width + column], value)
+        with routine.loop(self.rows) as number:
+            for column in (offset + self.lane for offset in self.tile.offsets):
+                use(number, column, routine.read(copy, number * width + column))
 
     def add_products(
         self,
         count: Size,
         left: Callable[[int, Size], Scalar],
-        right: Callable[[Size], Scalar],
+        right: Callable[[Size, Size], Scalar],
         ahead: Callable[[Size, int], None] | None = None,
+        multiply_add: Callable[[Scalar, Scalar, Scalar], Scalar] = fma,
     ) -> None:
-        """Adds `left(row, k) * right(k)` for k in range(count). `ahead(first, steps)` may prefetch."""
-        routine = self.routine
+        """Adds `left(row, k) * right(k, column)` for k in range(count). `ahead(first, steps)` may prefetch."""
+        routine, columns = self.routine, [offset + self.lane for offset in self.tile.offsets]
 
         def run(first: Size, steps: int) -> None:
             if ahead:
                 ahead(first, steps)
             totals = self.get()
-            for step in range(steps):
-                vector = routine.bind(right(first + step))
-                totals = [routine.bind(fma(left(row, first + step), vector, t)) for row, t in enumerate(totals)]
+            for k in (first + step for step in range(steps)):
+                vectors = [routine.bind(right(k, column)) for column in columns]
+                for row in range(self.rows):
+                    factor = left(row, k)
+                    for cell, vector in enumerate(vectors, row * len(vectors)):
+                        totals[cell] = routine.bind(multiply_add(factor, vector, totals[cell]))
             self.set(totals)
 
-        unrolled_loop(routine, count, run)
+        unrolled_loop(routine, count, run, UNROLL if len(self.cells) <= 16 else UNROLL // 2)

@@ -16,7 +16,7 @@ from torchkiln.lowering.graph.dtypes import float32
 from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller, unflatten
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, guard, loop_variables, reduce
+from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce
 from torchkiln.lowering.graph.tensor import Node, Tensor
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
@@ -179,16 +179,16 @@ class Winograd(Planar):
                         prefetch(routine, self.weights, place + offset)
 
                 starts = [routine.index(((first + row) * self.positions + position) * self.pitch) for row in rows]
-                with routine.lanes(width) as lane:
-                    totals = Accumulators(routine, lane, [const(0, float32)] * len(rows), width)
+                with routine.lanes(self.tile.lanes) as lane:
+                    totals = Accumulators(routine, lane, self.tile, len(rows))
                     totals.add_products(
                         self.channels,
                         lambda row, k: routine.read(inputs, starts[row] + k),
-                        lambda k: self.weights.stored((start + k) * width + lane),
+                        lambda k, column: self.weights.stored((start + k) * width + column),
                         ahead,
                     )
-                    for row, total in zip(rows, totals.get(), strict=True):
-                        routine.write(products, [(row * self.positions + position) * width + lane], total)
+                    places = [(row * self.positions + position) * width for row in rows]
+                    totals.each(lambda row, column, total: routine.write(products, [places[row] + column], total))
 
             each_tile(routine, count, self.tile.height, run)
 
