@@ -204,6 +204,8 @@ class Fusion:
             too_large = kernel.operations + cost > _MOST_OPERATIONS and cost > 0
             if too_large or len(kernel.operands | sources) > _MOST_OPERANDS or len(accesses) > 64:
                 return False
+            if isinstance(access.kernel, Routine) and not sources.isdisjoint(access.kernel.outputs.values()):
+                return False  # it would read what the routine is overwriting
             if _loops_around(tensor, access.kernel) or (kernel.has_loop and has_loop(tensor.body) and not self.nest_loops):
                 return False
         limit = _CHEAP if summary.full_reads else _CHEAP_WITHOUT_READING

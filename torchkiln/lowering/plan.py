@@ -13,8 +13,8 @@ from torchkiln.lowering.fusion import Fusion, Recipe
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size, flatten, named, product
 from torchkiln.lowering.graph.program import Block, Branch, Check, Function, While
-from torchkiln.lowering.graph.rewrite import Rewriter
-from torchkiln.lowering.graph.routine import Private, Routine, map_values
+from torchkiln.lowering.graph.rewrite import Rewriter, loads_in
+from torchkiln.lowering.graph.routine import Private, Routine, map_values, values_in
 from torchkiln.lowering.graph.scalar import Scalar, loop_variables, node
 from torchkiln.lowering.graph.tensor import Computed, Constant, Node, Tensor, current_origin
 
@@ -207,9 +207,10 @@ class Planner(abc.ABC):
     def _routine(self, routine: Routine) -> None:
         placed = Routine(routine.shape)
         placed.axes, placed.position = routine.axes, routine.position
+        read = {load.detail for load in loads_in(map(self.resolved, values_in(routine.body)))}
         for output, initial in routine.outputs.items():
             start = self.layout(initial) if initial else None
-            if initial and not self._is_ours(initial, routine):
+            if initial and (initial in read or not self._is_ours(initial, routine)):
                 start = Layout(self.copy(initial), tuple(range(initial.rank)))
             buffer = self.allocate(output, start and start.order).buffer
             if 0 not in output.shape:

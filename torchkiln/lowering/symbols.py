@@ -10,8 +10,10 @@ from typing import Any
 
 from torchkiln import size_expressions
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Index, larger, product, smaller
-from torchkiln.lowering.graph.scalar import Scalar, apply, maximum, minimum, scalar, where
+from torchkiln.lowering.graph.index import Atom, Index, Size, larger, map_atoms, product, smaller
+from torchkiln.lowering.graph.rewrite import has_floats
+from torchkiln.lowering.graph.tensor import size_from
+from torchkiln.lowering.graph.scalar import Data, Scalar, apply, maximum, minimum, scalar, where
 from torchkiln.lowering.registry import Refused
 
 
@@ -90,12 +92,22 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def evaluate(text: str, symbols: dict[str, Any]) -> Any:
+def evaluate(text: str, symbols: dict[Any, Any]) -> Any:
     """An int or Index for an integer; otherwise a Python value or a Scalar."""
     unknown = size_expressions.symbols_in(text) - symbols.keys()
     if unknown:
         raise Refused(f"the size {text} depends on {', '.join(sorted(unknown))}, which no earlier value defines")
-    return _simplest(size_expressions.evaluate(text, symbols, _FUNCTIONS, _OPERATORS))
+
+    def in_a_kernel(atom: Atom) -> Size | None:
+        """IREE's host code cannot convert an f64 to an integer."""
+        if not (isinstance(atom, Data) and has_floats(atom.value)):
+            return None
+        if atom not in symbols:
+            symbols[atom] = size_from(atom.value, signed=True)
+        return symbols[atom]
+
+    value = _simplest(size_expressions.evaluate(text, symbols, _FUNCTIONS, _OPERATORS))
+    return map_atoms(value, in_a_kernel) if isinstance(value, Index) else value
 
 
 def linear_form(text: str, name: str) -> tuple[int, int] | None:

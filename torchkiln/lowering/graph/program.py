@@ -9,7 +9,7 @@ from typing import Any
 
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, Symbol, clamp
-from torchkiln.lowering.graph.rewrite import loads_in
+from torchkiln.lowering.graph.rewrite import has_floats, loads_in
 from torchkiln.lowering.graph.scalar import Scalar, reduce, scalar, where
 from torchkiln.lowering.graph.tensor import Computed, Node, Tensor, compute, current_origin
 
@@ -80,7 +80,7 @@ def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind
     condition = reduce("min", shape, lambda *position: scalar(holds(*position), dtypes.bool_))
     if condition.op == "const" and condition.detail:
         return
-    on_host = not shape and not loads_in([condition])
+    on_host = not shape and not loads_in([condition]) and not has_floats(condition)
     code, origin = (~condition).to(dtypes.int32), current_origin.get()
     failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.source})"
     current_block.get().checks.append(Check(code if on_host else Computed((), (), code), [failure]))

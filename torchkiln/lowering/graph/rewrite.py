@@ -93,6 +93,10 @@ def has_loop(value: Scalar) -> bool:
     return any(inner.binds for inner in walk([value]))
 
 
+def has_floats(value: Scalar) -> bool:
+    return any(inner.dtype.is_float for inner in walk([value]))
+
+
 def sizes_in(roots: Iterable[Scalar]) -> list[Size]:
     return list(dict.fromkeys(size for value in walk(roots) for size in value.sizes if not isinstance(size, int)))
 
