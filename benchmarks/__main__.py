@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import json
 import os
 import subprocess
@@ -41,6 +42,8 @@ class Settings:
     prepared: set[tuple[str, str]] = field(default_factory=set)
 
     def prepare(self, model: str, engine: str) -> Job:
+        if model not in WORKLOADS:
+            raise click.BadParameter(f"{model!r} is not one of {', '.join(WORKLOADS)}")
         job = Job(model, self.folder / (f"{model}-avx2" if self.avx2 else model), self.threads, self.avx2)
         race.prepare(job, engine, reuse=self.reuse or (model, engine) in self.prepared)
         self.prepared.add((model, engine))
@@ -119,6 +122,16 @@ def _overheads(settings: Settings) -> str:
         return overheads.measure()
 
 
+def _own_suite(module: str) -> Callable[[Settings], str]:
+    """A suite with models of its own, whose module has `measure(threads, rounds, names)`."""
+
+    def run(settings: Settings) -> str:
+        measure = importlib.import_module(f"benchmarks.{module}").measure
+        return measure(settings.threads, settings.rounds, settings.models)
+
+    return run
+
+
 SUITES: dict[str, Callable[[Settings], str]] = {
     "main": lambda settings: _against_peers(settings, list(MAIN), list(PEERS), chart=True),
     "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), ["eager", "onnxruntime", "openvino"], False),
@@ -126,13 +139,15 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "threads": _threads,
     "costs": _costs,
     "overheads": _overheads,
+    "training": _own_suite("training"),
+    "generation": _own_suite("generation"),
 }
 
 
-def _names(known: Sequence[str]) -> Callable[..., list[str]]:
+def _names(known: Sequence[str] = ()) -> Callable[..., list[str]]:
     def parse(_context: click.Context, _parameter: click.Parameter, text: str | None) -> list[str]:
         names = text.split(",") if text else []
-        if unknown := [name for name in names if name not in known]:
+        if unknown := [name for name in names if known and name not in known]:
             raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(known)}")
         return names
 
@@ -141,7 +156,7 @@ def _names(known: Sequence[str]) -> Callable[..., list[str]]:
 
 @click.command()
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)))
-@click.option("--models", callback=_names(list(WORKLOADS)), help=f"Some of: {', '.join(WORKLOADS)}.")
+@click.option("--models", callback=_names(), help=f"Some of the suite's own, or of: {', '.join(WORKLOADS)}.")
 @click.option("--engines", callback=_names(list(ENGINES)), help=f"Some of: {', '.join(ENGINES)}.")
 @click.option("--threads", type=click.IntRange(1), default=default_threads)
 @click.option("--rounds", type=click.IntRange(1), default=8, show_default=True, help="Turns of 0.3 s for each engine.")

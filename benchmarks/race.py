@@ -1,4 +1,7 @@
-"""Engines take turns on one model. Each has a process, stopped between its turns so that no spinning thread disturbs another."""
+"""Engines take turns on one model.
+
+Each has a process, which is stopped between its turns so that its spinning threads disturb no other.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ import multiprocessing
 import os
 import signal
 import statistics
-import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -45,7 +47,6 @@ def _child(connection: Connection, job: Job, function: Callable[..., None], *arg
     log = os.open(job.folder / "log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that OpenVINO reports no usage
     try:
         function(connection, job, *args)
     except Exception as error:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from torchkiln import frontend, lowering, parameters
+from torchkiln.elements import register_pattern
 from torchkiln.errors import ExportError
 from torchkiln.exported import ExportOutput
-from torchkiln.frontend import FxProgramsBuilder, register_decomposition
-from torchkiln.lowering.registry import pattern as register_pattern
+from torchkiln.frontend import FxPrograms, FxProgramsBuilder, register_decomposition
 from torchkiln.parameters import externalize_module_parameters, save_module_parameters
 
 __all__ = [
     "ExportOutput",
+    "FxPrograms",
     "FxProgramsBuilder",
     "export",
     "export_training",
@@ -60,7 +61,7 @@ def export(
         function_name=function_name or "main",
         module_name=module_name or "module",
         strict=strict_export,
-        **({"external": marks} if marks else {}),
+        external=marks.keys(),
     )
     return ExportOutput(imported, marks, model)
 
@@ -73,7 +74,9 @@ def export_training(
     args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    **options: Any,
+    max_grad_norm: float | None = None,
+    max_grad_value: float | None = None,
+    module_name: str | None = None,
 ) -> ExportOutput:
     """Captures forward, backward and update of a model whose first result is its loss, as `step` and `gradients`."""
     imported = frontend.import_training(
@@ -83,6 +86,8 @@ def export_training(
         dynamic_shapes,
         supported=lowering.supported_ops(),
         optimizer=optimizer,
-        **options,
+        max_grad_norm=max_grad_norm,
+        max_grad_value=max_grad_value,
+        module_name=module_name or "module",
     )
     return ExportOutput(imported, parameters.external_marks(model, everything=False), model)

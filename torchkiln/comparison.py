@@ -16,8 +16,9 @@ from torch.utils import _pytree as pytree
 
 from torchkiln import aot
 from torchkiln.errors import ExportError, UnsupportedError
+from torchkiln.frontend.containers import pack
 from torchkiln.frontend.graph import Location
-from torchkiln.frontend.replay import _location as node_location
+from torchkiln.frontend.replay import node_location
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.module import load
 from torchkiln.runtime_bridge.tensors import dtype_name, to_torch
@@ -102,7 +103,7 @@ def _eager(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def _values(nest: Any) -> list[tuple[str, Any]]:
-    leaves = pytree.tree_flatten_with_path(nest)[0]
+    leaves = pytree.tree_flatten_with_path(pack(nest))[0]
     return [(pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor | int | float)]
 
 
@@ -120,9 +121,10 @@ def compare(
     _, our_args, our_kwargs = _own_copy(None, args, kwargs)
     run = load(artifact, weights=weights)[method]
     actual = _values(run(*our_args, **our_kwargs))
-    # PyTorch's own quantized graphs and captured programs are modules too, but only a real model can show a bad capture.
-    reference = model if isinstance(model, torch.nn.Module) else program.module()
-    expected, their_arguments = _eager(reference, args, kwargs)
+    if isinstance(model, torch.nn.Module):  # Only the model itself can show a fault of the capture.
+        expected, their_arguments = _eager(model, args, kwargs)
+    else:
+        expected, their_arguments = _eager(program.module(), *pack((args, kwargs)))
     results = [
         _difference(f"result{name}", ours, theirs, tolerance)
         for (_, ours), (name, theirs) in zip(actual, _values(expected), strict=True)
@@ -134,7 +136,7 @@ def compare(
         return Comparison(tuple(results))
     try:
         divergence = _first_divergence(
-            program, artifact, pytree.tree_leaves((args, _ordered(program, kwargs))), tolerance
+            program, artifact, pytree.tree_leaves(pack((args, _ordered(program, kwargs)))), tolerance
         )
     except (ExportError, UnsupportedError) as error:
         return Comparison(tuple(results), note=f"the layers could not be compared one by one: {error}")

@@ -52,9 +52,8 @@ def _dimension_order(example: Any) -> list[int] | None:
 class _CompiledGraph:
     """Compiles all but the views that the graph ends in. They compute nothing, and autograd needs them to alias."""
 
-    _boxed_call = True
-
     def __init__(self, module: GraphModule, options: dict[str, Any]) -> None:
+        self._boxed_call = True  # tells AOTAutograd to pass one list; its wrappers copy only instance attributes
         self._options = dict(options)
         self._threads = self._options.pop("threads", None)
         self._placeholders = module.graph.find_nodes(op="placeholder")

@@ -155,16 +155,18 @@ class _Reader:
 
     def _literal(self, op: ir.Operation) -> torch.Tensor:
         shape, dtype = _tensor_type(op.result.type)
-        attribute = op.attributes["value"]
         if 0 in shape:
             return torch.empty(shape, dtype=dtype)
-        if isinstance(attribute, ir.DenseResourceElementsAttr):
-            key = re.findall(r'dense_resource<"?([^">]*)', op.get_asm(use_local_scope=True, large_resource_limit=0))[0]
+        text = op.get_asm(use_local_scope=True, large_resource_limit=0)
+        if found := re.search(r'dense_resource<"?([^">]*)', text):
+            key = found[1]
             if key not in self._resources:
                 raise NotImplementedError("its values were elided when the file was written")
             return torch.frombuffer(bytearray.fromhex(self._resources[key]), dtype=dtype).reshape(shape)
+        attribute: Any = ir.DenseElementsAttr(op.attributes["value"])
         if attribute.is_splat:
             return torch.full(shape, attribute.get_splat_value().value, dtype=dtype)
         if dtype in (torch.bool, torch.bfloat16):  # which have no buffer protocol
+            attribute = (ir.DenseIntElementsAttr if dtype == torch.bool else ir.DenseFPElementsAttr)(attribute)
             return torch.tensor([attribute[index] for index in range(len(attribute))], dtype=dtype).reshape(shape)
         return torch.from_numpy(np.array(attribute)).to(dtype)

@@ -86,10 +86,7 @@ def _write_inputs(
         flags.append(f"--input={tool_type(array.shape, array.dtype.name)}" + (f"=@{index}.bin" if array.size else ""))
     for index, (scope, arrays) in enumerate(weights.by_scope(external).items()):
         tensor_files.write_tensors(folder / f"{index}.irpa", arrays)
-        flags += [
-            "--parameter_mode=mmap",
-            f"--parameters={scope}={index}.irpa" if scope else f"--parameters={index}.irpa",
-        ]
+        flags.append(f"--parameters={scope}={index}.irpa" if scope else f"--parameters={index}.irpa")
     return flags
 
 

@@ -77,9 +77,7 @@ class State:
         if missing := [self.entries[slot].spec.name for slot in required if slot not in given]:
             problems.append(f"missing: {_listed(missing)}")
         if not ignore_unknown and (unknown := [name for name in named if name not in self._slots]):
-            problems.append(
-                f"not state of this module (weights that never change are compiled in, or given to load): {_listed(unknown)}"
-            )
+            problems.append(f"not state of this module, whose fixed weights cannot be replaced: {_listed(unknown)}")
         if problems:
             raise ArgumentError("\n  ".join(["the tensors do not fit, and nothing was changed:", *problems]))
         return values

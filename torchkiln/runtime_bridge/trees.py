@@ -7,7 +7,7 @@ import functools
 import importlib
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,37 +119,29 @@ def unflatten(tree: Tree, flat: Sequence[Any]) -> Any:
     if kind == "scalar":
         return flat[tree["index"]].item()
     if kind == "constant":
-        return tree["value"]
+        found = _find(tree["reference"], imported_torch() is not None) if "reference" in tree else None
+        return tree["value"] if found is None else found
     items = [unflatten(item, flat) for item in tree["items"]]
     if kind in ("tuple", "list"):
         return tuple(items) if kind == "tuple" else items
     fields = dict(zip(map(_key, tree["keys"]), items, strict=True))
-    return fields if kind == "dict" else _constructor(tree["type"], imported_torch() is not None)(fields)
+    if kind == "dict":
+        return fields
+    cls = _find(tree["type"], imported_torch() is not None)
+    if cls is None:
+        return Record(fields)
+    if tree.get("attributes"):  # They have been through the constructor already, so it must not run again.
+        instance = object.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(instance, name, value)
+        return instance
+    if issubclass(cls, tuple):
+        return getattr(cls, "_make", cls)(items)
+    return cls(fields) if issubclass(cls, Mapping) and not dataclasses.is_dataclass(cls) else cls(**fields)
 
 
 @functools.lru_cache(maxsize=256)
-def _constructor(type_name: str, may_import: bool) -> Callable[[dict[str, Any]], Any]:
-    cls = _find_class(type_name, may_import)
-    if cls is None:
-        return Record
-    if issubclass(cls, tuple):
-        return lambda fields: getattr(cls, "_make", cls)(list(fields.values()))
-    if dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping):
-        return functools.partial(_restore_dataclass, cls)
-    if issubclass(cls, Mapping) and not dataclasses.is_dataclass(cls):
-        return cls
-    return lambda fields: cls(**fields)
-
-
-def _restore_dataclass(cls: Any, fields: dict[str, Any]) -> Any:
-    """The fields have been through `__post_init__` already, so it must not run again."""
-    instance = object.__new__(cls)
-    for field in dataclasses.fields(cls):
-        object.__setattr__(instance, field.name, fields.get(field.name))
-    return instance
-
-
-def _find_class(type_name: str, may_import: bool) -> Any:
+def _find(type_name: str, may_import: bool) -> Any:
     """A model's own module usually imports torch, so it is imported only if torch already is."""
     module_name, _, qualified = type_name.partition(":")
     try:

@@ -31,7 +31,7 @@ def _flags(triple: str, cpu: str, features: str) -> list[str]:
     flags = [*DEVICE_FLAGS, f"--iree-llvmcpu-target-triple={triple}", f"--iree-llvmcpu-target-cpu={cpu}"]
     if features:
         flags.append(f"--iree-llvmcpu-target-cpu-features={features}")
-    if triple.startswith("riscv64"):
+    if triple.startswith("riscv64") and "+d" in features.split(","):
         flags.append("--iree-llvmcpu-target-abi=lp64d")
     return flags
 
