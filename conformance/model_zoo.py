@@ -23,7 +23,6 @@ class Subject:
 
 @dataclass
 class Entry:
-    library: str
     weights: str
     build: Callable[[], Subject] = field(repr=False)
 
@@ -64,11 +63,11 @@ def _pretrained(name: str, cls: str, *calls: Callable[[], dict[str, Any]], dynam
     def build() -> Subject:
         return Subject(getattr(transformers, cls).from_pretrained(name), [call() for call in calls], dynamic_shapes)
 
-    ZOO[name] = Entry("transformers", "pretrained", build)
+    ZOO[name] = Entry("pretrained", build)
 
 
 def _random(library: str, name: str, create: Callable[[], Any], inputs: Callable[[], dict[str, Any]]) -> None:
-    ZOO[f"{library}/{name}"] = Entry(library, "random", lambda: Subject(_randomized(create(), inputs()), [inputs()]))
+    ZOO[f"{library}/{name}"] = Entry("random", lambda: Subject(_randomized(create(), inputs()), [inputs()]))
 
 
 def _small_transformer(kind: str, cls: str, settings: dict[str, Any]) -> torch.nn.Module:
@@ -80,7 +79,6 @@ _pixels = functools.partial(_images, "pixel_values", 224)
 _text_sizes = {0: Dim("batch", max=64), 1: Dim("length", max=512)}
 
 ZOO["timm/resnet50.a1_in1k"] = Entry(
-    "timm",
     "pretrained",
     lambda: Subject(timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), [_images("x", 224)]),
 )

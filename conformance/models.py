@@ -8,7 +8,6 @@ import fnmatch
 import json
 import sys
 import time
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 
 import torchkiln
-from conformance.isolation import isolated
+from conformance.isolation import Outcome, isolated, summary
 from conformance.model_zoo import ZOO
 from torchkiln import aot
 from torchkiln.errors import TorchkilnError
@@ -34,15 +33,6 @@ transformers among them are scaled down to two layers. all-MiniLM-L6-v2 is compi
 length, and is called with four shapes.
 
 """
-
-
-@dataclasses.dataclass
-class Result:
-    case: str
-    outcome: str  # "matches", "wrong", "refused" or "crashed"
-    error: float | None = None
-    seconds: float | None = None
-    detail: str = ""
 
 
 def _tensors(result: Any, path: str = "result") -> Iterator[tuple[str, torch.Tensor]]:
@@ -66,7 +56,7 @@ def _error(actual: torch.Tensor | None, expected: torch.Tensor) -> float:
     return difference.nan_to_num(float("inf")).item()
 
 
-def _check(name: str) -> Result:
+def _check(name: str) -> Outcome:
     torch.manual_seed(0)
     subject = ZOO[name].build()
     start = time.perf_counter()
@@ -79,29 +69,26 @@ def _check(name: str) -> Result:
         with torch.no_grad():
             errors += [(_error(actual.get(path), tensor), path) for path, tensor in _tensors(subject.model(**call))]
     error, path = max(errors)
-    return (
-        Result(name, "matches", error, seconds) if error <= TOLERANCE else Result(name, "wrong", error, seconds, path)
-    )
+    print(f"{name}: exported and compiled in {seconds:.0f} s", flush=True)
+    if error > TOLERANCE:
+        return Outcome(name, "wrong", f"error {error:.0e} in {path}")
+    return Outcome(name, "matches", f"error {error:.0e}")
 
 
-def _check_all(names: Sequence[str]) -> Iterator[Result]:
+def _check_all(names: Sequence[str]) -> Iterator[Outcome]:
     for name in names:
         try:
             yield _check(name)
-        except TorchkilnError as error:
-            yield Result(name, "refused", detail=str(error))
-        except Exception:
-            yield Result(name, "crashed", detail=traceback.format_exc())
+        except Exception as error:
+            yield Outcome(name, "refused" if isinstance(error, TorchkilnError) else "crash", summary(error))
 
 
-def _page(results: Sequence[Result]) -> str:
-    matching = sum(result.outcome == "matches" for result in results)
-    lines = [f"{matching} of {len(results)} match.", "", "| Model | Weights | Outcome | Error |", "|---|---|---|---|"]
+def _page(results: Sequence[Outcome]) -> str:
+    matching = sum(result.verdict == "matches" for result in results)
+    lines = [f"{matching} of {len(results)} match.", "", "| Model | Weights | Outcome | Detail |", "|---|---|---|---|"]
     for result in results:
-        reason = result.detail.strip().rsplit("\n", 1)[-1].split(" (in ")[0].strip().replace("|", "\\|")
-        outcome = f"{result.outcome}: {reason[:200]}" if reason else result.outcome
-        error = "" if result.error is None else f"{result.error:.0e}"
-        lines.append(f"| {result.case} | {ZOO[result.case].weights} | {outcome} | {error} |")
+        detail = result.detail.split(" (in ")[0].replace("|", "\\|")
+        lines.append(f"| {result.case} | {ZOO[result.case].weights} | {result.verdict} | {detail} |")
     return _PAGE + "\n".join(lines) + "\n"
 
 
@@ -114,22 +101,21 @@ def main() -> int:
     )
     options = parser.parse_args()
     logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
-    results = {result.case: result for result in (Result(**json.loads(line)) for line in logged)}
+    results = {result.case: result for result in (Outcome(**json.loads(line)) for line in logged)}
     chosen = [name for name in ZOO if any(fnmatch.fnmatch(name, pattern) for pattern in options.patterns)]
     if not chosen:
         parser.error(f"no model matches; there are {', '.join(ZOO)}")
-    pending = [name for name in chosen if name not in results or results[name].outcome != "matches"]
+    pending = [name for name in chosen if name not in results or results[name].verdict != "matches"]
     for name in pending:
-        (result,) = isolated(_check_all, [name], lambda name, reason: Result(name, "crashed", detail=reason))
+        (result,) = isolated(_check_all, [name])
         results[name] = result
-        figures = "" if result.error is None else f"error {result.error:.1e}, compiled in {result.seconds:.0f} s"
-        print(f"{name}: {result.outcome} {figures} {result.detail}", flush=True)
+        print(result, flush=True)
         if options.log:
             with options.log.open("a") as log:
                 print(json.dumps(dataclasses.asdict(result)), file=log)
     if options.table:
         options.table.write_text(_page([results[name] for name in chosen]))
-    return int(any(results[name].outcome != "matches" for name in chosen))
+    return int(any(results[name].verdict != "matches" for name in chosen))
 
 
 if __name__ == "__main__":

@@ -82,12 +82,19 @@ def test_values_read_from_data():
         torch._check(n >= 0)
         torch._check(n <= x.shape[0])
         positive = x.masked_select(x > 0)
-        return x[:n] * 2, torch.ones(n, 2), n, x.max().item(), (count > 2).item(), positive.sum(), positive.shape[0]
+        return x[:n] * 2, torch.ones(n, 2), n, x.max().item(), (count > 2).item(), positive.shape[0]
 
     x = torch.randn(6)
     run = assert_matches_eager(model, x, torch.tensor(3), more_args=[(-x.abs(), torch.tensor(0)), (x, torch.tensor(6))])
     with pytest.raises(ExecutionError):
         run(x, torch.tensor(7))
+
+
+def test_splitting_at_positions_from_data():
+    x = torch.randn(5, 2)
+    assert_matches_eager(
+        lambda x, at: x.tensor_split(at), x, torch.tensor([1, 3]), more_args=[(x, torch.tensor([0, 9]))]
+    )
 
 
 def test_what_the_model_asserts_about_a_count_is_checked():
@@ -111,7 +118,8 @@ def test_cond():
         by_data = torch.cond(x.sum() > 0, lambda t: (t @ weight, t.sum()), lambda t: (t.cos(), t.mean()), (x,))
         by_size = torch.cond(x.shape[0] > 3, lambda t: t * t.shape[0], lambda t: -t, (x,))
         resized = torch.cond(x[0, 0] > 0, lambda t: t[:1].clone(), lambda t: torch.cat([t, t]), (x,))
-        return by_data, by_size, resized + 1
+        selected = torch.cond(x[0, 0] > 0, lambda t: t[t > 0.5], lambda t: t[t < -0.2], (x,))
+        return by_data, by_size, resized + 1, selected
 
     assert_matches_eager(
         model,

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
 import torchkiln
+from examples import train_digits
 from tests.support import assert_same
 from torchkiln import aot
 from torchkiln.errors import ExportError, IndexOutOfRangeError
@@ -207,3 +208,7 @@ def test_what_cannot_be_trained_is_explained():
     model.net[0].weight.register_hook(lambda gradient: gradient * 2)
     with pytest.raises(ExportError, match=r"net\.0\.weight has a backward hook"):
         aot.export_training(model, *batch, optimizer=optimizer)
+
+
+def test_the_digits_example_learns():
+    assert train_digits.main() > 0.95

@@ -46,7 +46,8 @@ class StateEntry:
     """A tensor that lives in the loaded module. Its position in `Signature.state` is its slot."""
 
     spec: TensorSpec  # named as in the model's state_dict
-    role: str  # "parameter", "buffer", "transient" (a non-persistent buffer), "optimizer", "hyperparameter" or "generator"
+    # "parameter", "buffer", "transient" (a non-persistent buffer), "optimizer", "hyperparameter" or "generator"
+    role: str
     aliases: tuple[str, ...] = ()  # further names of a tied tensor
 
 

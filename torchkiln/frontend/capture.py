@@ -11,6 +11,7 @@ import re
 import site
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -25,6 +26,7 @@ from torch.utils import _pytree as pytree
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import containers
+from torchkiln.frontend.composites import our_composites
 from torchkiln.frontend.replay import is_users_file
 from torchkiln.frontend.symbols import assume
 
@@ -37,6 +39,7 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
+@our_composites()
 def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: bool) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes:
@@ -53,6 +56,8 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
     args, kwargs = _examples(model, args, kwargs)
     try:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
             if torch.is_inference_mode_enabled():
                 stack.enter_context(torch.inference_mode(False))
             args, kwargs = packed = _distinct((args, kwargs))

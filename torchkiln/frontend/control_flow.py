@@ -6,6 +6,7 @@ The functions given to them may close over sizes, but get every tensor as an arg
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchkiln.frontend.graph import COND, WHILE_LOOP, Graph, Value, leaves
 from torchkiln.frontend.tracing import current_recorder
 
+aten = torch.ops.aten
 Function = Callable[..., Any]
 
 
@@ -23,7 +25,7 @@ def as_tensor(scalar: Any) -> torch.Tensor:
         return scalar
     is_bool, is_int = isinstance(scalar, bool | torch.SymBool), isinstance(scalar, int | torch.SymInt)
     dtype = torch.bool if is_bool else torch.int64 if is_int else torch.float64
-    return torch.ops.aten.scalar_tensor.default(scalar, dtype=dtype)
+    return aten.scalar_tensor.default(scalar, dtype=dtype)
 
 
 def _as_flag(predicate: Any) -> torch.Tensor:
@@ -32,6 +34,10 @@ def _as_flag(predicate: Any) -> torch.Tensor:
 
 def _tensors(operands: Sequence[Any]) -> list[torch.Tensor]:
     return [operand for operand in operands if isinstance(operand, torch.Tensor)]
+
+
+def _results(nest: Any) -> list[torch.Tensor]:
+    return [as_tensor(result) for result in leaves(nest) if result is not None]
 
 
 def _subgraph(function: Function, operands: Sequence[Any]) -> Graph:
@@ -43,7 +49,7 @@ def _subgraph(function: Function, operands: Sequence[Any]) -> Graph:
     def call(*tensors: torch.Tensor) -> list[torch.Tensor]:
         remaining = iter(tensors)
         results = function(*(next(remaining) if isinstance(each, torch.Tensor) else each for each in operands))
-        return [as_tensor(result) for result in leaves(results) if result is not None]
+        return _results(results)
 
     graph, mutated = recorder.tracer.trace(call, _tensors(operands), recorder.location)
     if mutated:
@@ -53,22 +59,35 @@ def _subgraph(function: Function, operands: Sequence[Any]) -> Graph:
 
 def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> list[torch.Tensor]:
     recorder = current_recorder()
-    branches = _subgraph(if_true, operands), _subgraph(if_false, operands)
-    shape_env = recorder.tracer.symbols.shape_env
-    local = recorder.tracer.symbols.mentioned_in
-
-    def merged(yes: Any, no: Any) -> Any:
-        if local(yes) == local(no) and statically_known_true(yes == no):
-            return yes
-        size = shape_env.create_unbacked_symint()
-        torch._check(size >= 0)
-        return size
-
-    results = [
-        Value(yes.dtype, tuple(map(merged, yes.shape, no.shape)))
-        for yes, no in zip(branches[0].outputs, branches[1].outputs, strict=True)
+    yes, no = _subgraph(if_true, operands), _subgraph(if_false, operands)
+    varying = [
+        (index, axis)
+        for index, (a, b) in enumerate(zip(yes.outputs, no.outputs, strict=True))
+        for axis, sizes in enumerate(zip(a.shape, b.shape, strict=True))
+        if not statically_known_true(sizes[0] == sizes[1])
     ]
-    return recorder.emit(COND, [_as_flag(predicate), *_tensors(operands)], results, subgraphs=branches)
+    if not varying:
+        return recorder.emit(COND, [_as_flag(predicate), *_tensors(operands)], yes.outputs, subgraphs=(yes, no))
+    if any(node.is_random for node in (*yes.nodes, *no.nodes)):
+        raise NotImplementedError("its branches draw random numbers and give results of different sizes")
+
+    # One cond finds the sizes, so that in a second one both branches give the same.
+    def measure(branch: Function, *values: Any) -> list[Any]:
+        results = _results(branch(*values))
+        return [results[index].shape[axis] for index, axis in varying]
+
+    def restate(branch: Function, *values: Any) -> list[torch.Tensor]:
+        results = _results(branch(*values))
+        for (index, axis), size in zip(varying, sizes, strict=True):
+            like = Value(results[index].dtype, (*results[index].shape[:axis], size, *results[index].shape[axis + 1 :]))
+            (results[index],) = current_recorder().emit(aten.slice.Tensor, (results[index], axis, 0, size), [like])
+        return results
+
+    sizes = [size.item() for size in cond(predicate, partial(measure, if_true), partial(measure, if_false), operands)]
+    for size in sizes:
+        torch._check(size >= 0)
+    branches = _subgraph(partial(restate, if_true), operands), _subgraph(partial(restate, if_false), operands)
+    return recorder.emit(COND, [_as_flag(predicate), *_tensors(operands)], branches[0].outputs, subgraphs=branches)
 
 
 def while_loop(condition: Function, body: Function, carried: Sequence[Any], extra: Sequence[Any] = ()) -> list[Any]:

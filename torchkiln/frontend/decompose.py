@@ -42,13 +42,17 @@ class Decomposer:
         """Ops that cannot be expanded stay as the user wrote them, so that the refusal names them."""
         used = graph.used_values()
 
+        def is_needed(result: Any) -> bool:
+            sizes = self._tracer.symbols.mentioned_in(result)
+            return not isinstance(result, Value) or result in used or any(map(depends_on_data, sizes))
+
         def expand(node: Node, nodes: list[Node]) -> list[Any] | None:
             for subgraph in node.subgraphs:
                 self.run(subgraph)
             if isinstance(node.op, str) or node.refusal:
                 return None
             try:
-                expansion = self._expansion(node, tuple(not isinstance(r, Value) or r in used for r in node.results))
+                expansion = self._expansion(node, tuple(map(is_needed, node.results)))
             except _Failure as failure:
                 if self._active:
                     raise

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import structure
+from torchkiln.frontend.composites import our_composites
 from torchkiln.frontend.control_flow import as_tensor
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Value
 from torchkiln.frontend.replay import replay
@@ -102,6 +103,7 @@ class TracedMethod:
 Wrapper = Callable[[Callable[[], list[Any]], dict[Held, torch.Tensor]], Any]
 
 
+@our_composites()
 def trace_method(
     name: str,
     program: ExportedProgram,

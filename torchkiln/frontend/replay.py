@@ -91,6 +91,9 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
         return stand_ins if isinstance(expected, tuple | list) else stand_ins[0]
     shape_env = recorder.tracer.symbols.shape_env
     bindings = node.meta.get("unbacked_bindings") or {}
+    for symbol, path in bindings.items():
+        if any(getattr(step, "name", None) in ("stride", "storage_offset") for step in path):
+            recorder.tracer.symbols.of_layouts.add(symbol)
     if any(shape_env.replace(symbol) != symbol for symbol in bindings):
         return pytree.tree_map(_restate, *(list(x) if isinstance(x, tuple | list) else x for x in (result, expected)))
     if bindings:
@@ -119,7 +122,8 @@ def _restate(result: Any, expected: Any) -> Any:
 
 def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
     if target is aten._assert_scalar.default:
-        return current_recorder().emit(target, args, ())
+        symbols = current_recorder().tracer.symbols
+        return None if symbols.mentioned_in(args) & symbols.of_layouts else current_recorder().emit(target, args, ())
     if target is aten.embedding.default:
         args = args[:4]  # Its gradient is dense here.
     if getattr(target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_) and args[0].dim():

@@ -121,6 +121,7 @@ class Symbols:
         self._assumptions = _assumptions(self.shape_env)
         if self._assumptions.exported_guards < 0:
             self._assumptions.exported_guards = len(self.shape_env.guards)
+        self.of_layouts: set[Any] = set()  # strides and offsets that depend on data, which nothing computes
         self._names = self._users_names()
 
     def _users_names(self) -> dict[Any, Any]:

@@ -15,6 +15,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.export._trace import _ignore_backend_decomps
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from torchkiln.frontend import decompositions, strides
@@ -98,6 +99,8 @@ class Recorder(TorchDispatchMode):
         self.has_autograd = autograd
         with contextlib.ExitStack() as stack:
             stack.callback(_current.reset, _current.set(self))
+            # Choosing among eager's backends would put conditions on sizes.
+            stack.enter_context(_ignore_backend_decomps())
             for context in (_disable_current_modes(), enable_python_dispatcher(), self.tracer.fake_mode):
                 stack.enter_context(context)
             stack.enter_context(torch.set_grad_enabled(autograd))
@@ -166,6 +169,8 @@ class Recorder(TorchDispatchMode):
         if func in strides.STRIDED_OPS:
             return self._record_strided(func, args, kwargs)
         result = func(*map_leaves(self._as_fake, args), **map_leaves(self._as_fake, kwargs))
+        if func in (aten.view.default, aten._unsafe_view.default) and not args[1] and result.dim():
+            result = self.tracer.fake(Value(result.dtype, ()))  # PyTorch keeps a size that depends on data here.
         results = list(leaves(result)) if func._schema.returns else []
         reads_data = torch.Tag.data_dependent_output in func.tags and isinstance(result, SYMBOLIC)
         if reads_data or not func._schema.returns or any(isinstance(item, torch.Tensor) for item in results):

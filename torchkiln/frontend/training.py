@@ -55,8 +55,8 @@ def import_training(
 
     with custom_gradients.preserving(model), torch.inference_mode(False), torch.enable_grad():
         program = capture(model, args, kwargs, dynamic_shapes, strict=False)
-        # The fused CPU kernels that PyTorch would pick have backward ops of their own.
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        # The fused attention kernel that PyTorch would pick has a backward op of its own.
+        with sdpa_kernel(SDPBackend.MATH):
             step = trace_method("step", program, holdings, supported, trainer.step)
             gradients = trace_method("gradients", program, holdings, supported, trainer.gradients)
     gradients.discard_state_changes()

@@ -236,3 +236,13 @@ def poisson(rates: Tensor, *_: Any, **__: Any) -> Tensor:
     start = torch.zeros_like(rates), torch.where(is_small, rates, 0.0)
     counted = while_loop(lambda _, time_left: (time_left > 0).any(), arrive, start)[0]
     return torch.where(is_small, counted, _by_rejection(propose, rates, is_small | rates.isinf()))
+
+
+@decomposition(aten.rrelu_with_noise_functional)
+def rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any, **__: Any
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2), noise
+    slopes = torch.where(x <= 0, uniform(x, lower, upper), 1.0)
+    return x * slopes, slopes
