@@ -75,7 +75,9 @@ class _Converter:
         block.arguments = [real_parts(tensor) for tensor in inputs]
         written = [a["torchkiln.state"] for a in attribute_of(function, "res_attrs", []) if "torchkiln.state" in a]
         returned = results[: len(results) - len(written)]
-        return Function(name, block, [t.dtype for t in inputs], [t.dtype for t in returned], solved, state_read, written)
+        return Function(
+            name, block, [t.dtype for t in inputs], [t.dtype for t in returned], solved, state_read, written
+        )
 
     def _input_symbols(self, described: Sequence[Mapping[str, Any]]) -> dict[Symbol, tuple[int, int, int, int]]:
         solved = {}

@@ -206,7 +206,9 @@ class Fusion:
                 return False
             if isinstance(access.kernel, Routine) and not sources.isdisjoint(access.kernel.outputs.values()):
                 return False  # it would read what the routine is overwriting
-            if _loops_around(tensor, access.kernel) or (kernel.has_loop and has_loop(tensor.body) and not self.nest_loops):
+            if _loops_around(tensor, access.kernel) or (
+                kernel.has_loop and has_loop(tensor.body) and not self.nest_loops
+            ):
                 return False
         limit = _CHEAP if summary.full_reads else _CHEAP_WITHOUT_READING
         cheap = summary.cost <= limit and summary.full_reads <= 1
@@ -233,7 +235,9 @@ class Fusion:
         reduced = max((_count(value.binds) for value in walk([tensor.body])), default=1)
         if _count(load.variables) > estimate(tensor.numel) or row > _LONGEST_ROW or reduced > 4 * row:
             return False
-        if kernel.row_axes not in (None, load.variables) or (row > 2048 and getattr(reader, "axes")[-1] in load.variables):
+        if kernel.row_axes not in (None, load.variables) or (
+            row > 2048 and getattr(reader, "axes")[-1] in load.variables
+        ):
             return False
         kernel.row_axes = load.variables
         return True

@@ -178,7 +178,9 @@ class Planner(abc.ABC):
         outer, self.steps = self.steps, planned.steps
         self.wanted_row_major.update(block.results)
         nesting = owner.nesting + 1 if owner else 0
-        inside = [n for n in self.fusion.nodes if block.start.serial < n.serial < block.end.serial and n.nesting == nesting]
+        inside = [
+            n for n in self.fusion.nodes if block.start.serial < n.serial < block.end.serial and n.nesting == nesting
+        ]
         for current in sorted(inside, key=self._urgency):
             if current not in self.fusion.inlined and current not in self.absorbed:
                 token = current_origin.set(current.origin)
@@ -199,7 +201,9 @@ class Planner(abc.ABC):
             code = current.code if isinstance(current.code, Scalar) else self.layout(current.code).at(())
             self.steps.append(Verify(code, current.failures))
         elif isinstance(current, Branch):
-            operands = [self.row_major(tensor, current if isinstance(current, While) else None) for tensor in current.operands]
+            operands = [
+                self.row_major(tensor, current if isinstance(current, While) else None) for tensor in current.operands
+            ]
             blocks = [self._block(block, current) for block in current.blocks]
             outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
             self.steps.append(Control(isinstance(current, While), operands, blocks, outputs))

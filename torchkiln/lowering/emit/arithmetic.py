@@ -42,7 +42,9 @@ _OPS = {
     "fma": ("math.fma",),
 }
 _PREDICATES = {"lt": (4, 2, 6), "le": (5, 3, 7), "eq": (1, 0, 0), "ne": (13, 1, 1)}
-_IN_KERNELS = {name: f"llvm.intr.{name.removeprefix('math.')}" for name in ("math.ceil", "math.trunc", "math.roundeven")}
+_IN_KERNELS = {
+    name: f"llvm.intr.{name.removeprefix('math.')}" for name in ("math.ceil", "math.trunc", "math.roundeven")
+}
 
 
 def _family(dtype: DType) -> int:
@@ -110,14 +112,18 @@ class Arithmetic:
         unsafe = self.apply("eq", dtype, bottom, self.constant(0, dtype))
         if dtype.kind == "signed":
             lowest = self.apply("eq", dtype, top, self.constant(dtype.lowest, dtype))
-            overflows = self.apply("and", dtypes.bool_, lowest, self.apply("eq", dtype, bottom, self.constant(-1, dtype)))
+            overflows = self.apply(
+                "and", dtypes.bool_, lowest, self.apply("eq", dtype, bottom, self.constant(-1, dtype))
+            )
             unsafe = self.apply("or", dtypes.bool_, unsafe, overflows)
         return self.apply(op, dtype, top, self.select(unsafe, self.constant(1, dtype), bottom, dtype))
 
     def combine_lanes(self, kind: str, value: Value, dtype: DType) -> Value:
         if dtype is dtypes.bool_:
             name = {"max": "or", "add": "or"}.get(kind, "and")
-            combined = one("vector.reduction", self.type(dtype), value.ir, kind=ir.Attribute.parse(f"#vector.kind<{name}>"))
+            combined = one(
+                "vector.reduction", self.type(dtype), value.ir, kind=ir.Attribute.parse(f"#vector.kind<{name}>")
+            )
             return Value(combined)
         while value.lanes > 1:
             half = value.lanes // 2
@@ -131,7 +137,9 @@ class Arithmetic:
     def lane(self, value: Value, dtype: DType, lane: int) -> Value:
         if not value.lanes:
             return value
-        return Value(one("vector.extract", self.type(dtype), value.ir, static_position=ir.DenseI64ArrayAttr.get([lane])))
+        return Value(
+            one("vector.extract", self.type(dtype), value.ir, static_position=ir.DenseI64ArrayAttr.get([lane]))
+        )
 
     def bitcast(self, value: Value, source: DType, target: DType) -> Value:
         same = self.type(source) == self.type(target)

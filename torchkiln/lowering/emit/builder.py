@@ -14,7 +14,12 @@ from torchkiln.lowering.graph.tensor import Origin
 
 
 def make(
-    name: str, operands: Sequence[ir.Value] = (), results: Sequence[ir.Type] = (), regions: int = 0, /, **attributes: Any
+    name: str,
+    operands: Sequence[ir.Value] = (),
+    results: Sequence[ir.Type] = (),
+    regions: int = 0,
+    /,
+    **attributes: Any,
 ) -> ir.Operation:
     return ir.Operation.create(name, list(results), list(operands), attributes, regions=regions).operation
 

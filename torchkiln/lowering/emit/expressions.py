@@ -61,7 +61,9 @@ class Expressions(abc.ABC):
         return max((self.known[v].lanes for v in value.variables if v in self.known), default=0)
 
     def bind_lanes(self, variable: Var) -> None:
-        steps = ir.DenseElementsAttr.get(np.arange(variable.extent, dtype=np.int64), type=self.math.type(int64, variable.extent))
+        steps = ir.DenseElementsAttr.get(
+            np.arange(variable.extent, dtype=np.int64), type=self.math.type(int64, variable.extent)
+        )
         self.known[variable] = Value(one("arith.constant", steps.type, value=steps), variable.extent)
 
     def linear_in_lanes(self, size: Size) -> tuple[Size, Size, int] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import Value
-from torchkiln.lowering.emit.builder import as_index, location, make, one, segments, tensor_type, text
+from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.emit.kernels import Interface, emit_executable
 from torchkiln.lowering.graph import dtypes
@@ -19,6 +19,7 @@ from torchkiln.lowering.graph.index import Size, Symbol, product
 from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.graph.tensor import Tensor
 from torchkiln.lowering.plan import Alias, Buffer, Control, Dispatch, Planner, Steps, Verify
+from torchkiln.lowering.workgroups import WORKERS
 
 _OUT_OF_RANGE = 11  # IREE's status code
 
@@ -36,9 +37,17 @@ class Globals:
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
         if array.size:
             data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
+            attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+                data, name, tensor, array.itemsize
+            )
         with ir.InsertionPoint.at_block_begin(self.module.body):
-            make("util.global", sym_name=text(name), sym_visibility=text("private"), type=ir.TypeAttr.get(tensor), **attributes)
+            make(
+                "util.global",
+                sym_name=text(name),
+                sym_visibility=text("private"),
+                type=ir.TypeAttr.get(tensor),
+                **attributes,
+            )
 
     def constant(self, buffer: Buffer) -> ir.Value:
         assert buffer.data is not None
@@ -78,12 +87,22 @@ class Host(Expressions):
     def empty(self, buffer: Buffer) -> ir.Value:
         return one("tensor.empty", tensor_type(buffer.dims, buffer.dtype), *self.dynamic_dims([buffer]))
 
+    def _blank(self, buffer: Any) -> Buffer:
+        blank = Buffer(buffer.dims, buffer.dtype)
+        self.known[blank] = self.empty(blank)
+        return blank
+
     def tensor(self, buffer: Any) -> ir.Value:
         if buffer not in self.known:
             self.known[buffer] = self.empty(buffer) if 0 in buffer.dims else self.shared.constant(buffer)
         return self.known[buffer]
 
     def symbol(self, symbol: Symbol) -> Value:
+        if symbol is WORKERS:
+            device = one("hal.devices.get", ir.Type.parse("!hal.device"), self.index(0))
+            types = [self.math.type(dtypes.bool_), self.math.type(dtypes.int64)]
+            query = {"category": text("hal.dispatch"), "key": text("concurrency"), "default_value": integer(1)}
+            return Value(make("hal.device.query", [device], types, **query).results[1])
         if isinstance(symbol.source, Tensor):
             return self(self.planner.layout(symbol.source).at(()))
         # A size is never negative, though its formula may be when the tensor is empty.
@@ -131,10 +150,18 @@ class Host(Expressions):
         routine, interface = step.routine, Interface(step.routine)
         with location(routine.origin):
             name = self.shared.executable(step, interface)
-            operands = [*interface.inputs, *(routine.outputs[buffer] for buffer in interface.updated)]
+            operands = [
+                *interface.inputs,
+                *(routine.outputs[buffer] or self._blank(buffer) for buffer in interface.updated),
+            ]
             results: list[Any] = [*interface.updated, *interface.fresh]
             arguments = [*map(self.tensor, operands), *(self.index(symbol.index) for symbol in interface.symbols)]
-            groups = [self.index(product(routine.shape))], arguments, self.dynamic_dims(operands), self.dynamic_dims(results)
+            groups = (
+                [self.index(product(routine.shape))],
+                arguments,
+                self.dynamic_dims(operands),
+                self.dynamic_dims(results),
+            )
             tied = [*range(len(interface.inputs), len(operands)), *[-1] * len(interface.fresh)]
             dispatch = make(
                 "flow.dispatch",

@@ -30,9 +30,15 @@ class Interface:
         values = [*values_in(routine.body), *map(scalar, routine.shape)]
         touched = list(dict.fromkeys(load.detail for load in loads_in(values)))
         self.privates = [tensor for tensor in touched if isinstance(tensor, Private)]
-        self.inputs = [tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in routine.outputs]
+        self.inputs = [
+            tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in routine.outputs
+        ]
         self.updated = [tensor for tensor, initial in routine.outputs.items() if initial]
         self.fresh = [tensor for tensor, initial in routine.outputs.items() if not initial]
+        if not self.inputs and not self.updated:
+            # IREE recomputes a dispatch that takes no buffer instead of copying its result, and then merges the two
+            # again, so that an update in place changes both. This one therefore takes a blank output.
+            self.updated, self.fresh = self.fresh[:1], self.fresh[1:]
         self.symbols = symbols_in(values)
         self._numbers: dict[Any, int] = {}
         self._described: list[Any] = [len(self.inputs), len(self.updated), len(self.fresh)]
@@ -58,7 +64,12 @@ class Interface:
     def _describe(self, part: Any) -> Any:
         number = self._number
         if isinstance(part, Scalar):
-            return part.op, part.dtype, number(part.detail), *([*map(number, p)] for p in (part.binds, part.args, part.sizes))
+            return (
+                part.op,
+                part.dtype,
+                number(part.detail),
+                *([*map(number, p)] for p in (part.binds, part.args, part.sizes)),
+            )
         if isinstance(part, Tensor):
             return part.dtype, part.shape if isinstance(part, Private) else None
         if isinstance(part, Var):
@@ -97,7 +108,9 @@ class _Kernel(Expressions):
         types = [binding] * len(leading) + [index] * len(interface.symbols) + [binding] * len(interface.fresh)
         entry = function(name, types, [], translation_info=ir.Attribute.parse(_NO_PIPELINE))
         with self.scope(entry):
-            for parameter, argument in zip([*leading, *interface.symbols, *interface.fresh], entry.arguments, strict=True):
+            for parameter, argument in zip(
+                [*leading, *interface.symbols, *interface.fresh], entry.arguments, strict=True
+            ):
                 if isinstance(parameter, Symbol):
                     self.known[parameter] = Value(as_int64(argument))
                     continue
@@ -121,7 +134,9 @@ class _Kernel(Expressions):
         space = None if small else ir.Attribute.parse("#iree_codegen.workgroup_local")
         memref = ir.MemRefType.get([tensor.numel], self.math.type(self._in_memory(tensor.dtype)), memory_space=space)
         sizes = ir.DenseI32ArrayAttr.get([0, 0])
-        return one("memref.alloca" if small else "memref.alloc", memref, alignment=integer(64), operandSegmentSizes=sizes)
+        return one(
+            "memref.alloca" if small else "memref.alloc", memref, alignment=integer(64), operandSegmentSizes=sizes
+        )
 
     def _index(self, size: Any) -> ir.Value:
         return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
@@ -190,6 +205,8 @@ class _Kernel(Expressions):
                 self._store(values[0], self(values[1]))
             case "bind":
                 self.known[values[0].detail] = self(values[1])
+            case "let":
+                self.known[statement.variable] = self(values[0])
             case "hoist":
                 self.hoist(values)
             case "prefetch":
@@ -221,7 +238,9 @@ def emit_executable(name: str, routine: Routine, interface: Interface) -> None:
     """An executable and its entry point, both called `name`. Its workload is the number of workgroups."""
     executable = make("stream.executable", (), (), 1, sym_name=text(name), sym_visibility=text("private"))
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
-        export = make("stream.executable.export", (), (), 1, sym_name=text(name), function_ref=ir.FlatSymbolRefAttr.get(name))
+        export = make(
+            "stream.executable.export", (), (), 1, sym_name=text(name), function_ref=ir.FlatSymbolRefAttr.get(name)
+        )
         count = export.regions[0].blocks.append(ir.IndexType.get())
         with ir.InsertionPoint(count):
             make("stream.return", [count.arguments[0], index_constant(1), index_constant(1)])

@@ -338,7 +338,9 @@ def map_atoms(size: Size, replace: Callable[[Any], Size | None]) -> Size:
             return None if operands == atom.operands else APPLY[atom.op](*operands)
         return new
 
-    changed = {atom: new for atom in dict.fromkeys(a for m in size.terms for a in m) if (new := visit(atom)) is not None}
+    changed = {
+        atom: new for atom in dict.fromkeys(a for m in size.terms for a in m) if (new := visit(atom)) is not None
+    }
     if not changed:
         return size
     return total(

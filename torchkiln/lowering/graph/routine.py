@@ -30,6 +30,7 @@ class Statement:
     store     values: the place (a load) and the value       bind    values: a local and the value that it takes now
     loop      `variable` from 0 to values[0]                 lanes   all of `variable`'s values at once, as vectors
     if        values: the condition; two bodies              while   values: the condition, tested after bodies[0]
+    let       `variable` takes values[0]
     hoist     computes its values here, ahead of their use   prefetch  values: a place that will be read soon
     """
 

@@ -31,7 +31,9 @@ def attention(
         raise Refused("attention with dropout must be decomposed first")
     dtype, rows, keys, features = op.dtype.arithmetic, op.shape[:-1], key.shape[-2], query.shape[-1]
     if scale is None:
-        scale = 1 / math.sqrt(features or 1) if isinstance(features, int) else 1 / apply("sqrt", scalar(features, dtype))
+        scale = (
+            1 / math.sqrt(features or 1) if isinstance(features, int) else 1 / apply("sqrt", scalar(features, dtype))
+        )
     scale = scalar(scale, dtype)
 
     def shared(tensor: Tensor, row: Sequence[Size], index: Size, feature: Size) -> Scalar:
@@ -67,7 +69,9 @@ def attention(
     tops = compute(rows, dtype, highest)
     weights = compute(shape, dtype, lambda *at: exp(scores.at(*at) - tops.at(*at[:-1])))
     totals = compute(rows, dtype, lambda *row: reduce("add", [keys], lambda j: weights.at(*row, j)))
-    mixed = contract(op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], *j, at[-1])))
+    mixed = contract(
+        op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], *j, at[-1]))
+    )
     plain = compute(op.shape, dtype, element)
     if dtype is not dtypes.float32 or 0 in (*op.shape, keys, features):
         return plain

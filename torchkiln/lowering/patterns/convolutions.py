@@ -8,6 +8,7 @@ from typing import Any
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size, ceildiv
 from torchkiln.lowering.graph.products import Window, contract, convolve, windows_of
+from torchkiln.lowering.graph.quantized import in_integers
 from torchkiln.lowering.graph.scalar import guard, reduce, scalar
 from torchkiln.lowering.graph.tensor import Tensor, compute
 from torchkiln.lowering.registry import Op, pattern
@@ -35,7 +36,9 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
         padding = tuple(d * (k - 1) - p for k, d, p in zip(taps, window.dilation, window.padding, strict=True))
         turned = compute([shape[1], inputs, *taps], filters.dtype, flipped)
         overhangs = any(dilation > 1 for dilation in window.dilation)
-        return convolve(Window(image, turned, window.stride, padding, window.dilation, window.groups, overhangs), shape, dtype)
+        return convolve(
+            Window(image, turned, window.stride, padding, window.dilation, window.groups, overhangs), shape, dtype
+        )
 
     # Each pixel's contribution through each tap, which the output then gathers: no product with an inserted zero.
     rank = len(taps)
@@ -45,7 +48,7 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
         channel = source_channel(output, inner[0])
         return image.at(position[0], channel, *pixel), filters.at(channel, output % outputs, *tap)
 
-    spread = contract([shape[0], *image.shape[2:], *taps, shape[1]], dtype, [inputs], factors)
+    spread = in_integers(contract([shape[0], *image.shape[2:], *taps, shape[1]], dtype, [inputs], factors))
     geometry = list(zip(window.stride, window.dilation, window.padding, taps, image.shape[2:], strict=True))
 
     def element(batch: Size, output: Size, *at: Size) -> Any:
@@ -93,7 +96,7 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     window = _window(image, filters, groups, stride, padding, dilation)
-    result = (_transposed if transposed else convolve)(window, op.shape, op.dtype)
+    result = in_integers((_transposed if transposed else convolve)(window, op.shape, op.dtype))
     if bias is None:
         return result
     return compute(op.shape, op.dtype, lambda *at: result.at(*at) + bias.at(at[1]).to(result.dtype))

@@ -8,6 +8,7 @@ from typing import Any
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size
 from torchkiln.lowering.graph.products import contract
+from torchkiln.lowering.graph.quantized import in_integers
 from torchkiln.lowering.graph.scalar import convert
 from torchkiln.lowering.graph.tensor import Tensor, compute, permute
 from torchkiln.lowering.registry import Op, pattern
@@ -22,7 +23,7 @@ def matrix_product(a: Tensor, b: Tensor, shape: Sequence[Size], dtype: DType) ->
         row = [batch.pop()] if a.rank > 1 else []
         return a.broadcast_at(*batch, *row, *inner), b.broadcast_at(*batch, *inner, *column)
 
-    return contract(shape, dtype, [a.shape[-1]], factors)
+    return in_integers(contract(shape, dtype, [a.shape[-1]], factors))
 
 
 @pattern("aten.mm.default", "aten.bmm.default", "aten.matmul", "aten.mv", "aten.dot", "aten._int_mm")

@@ -132,11 +132,17 @@ class FusedAttention:
 
             def mix(turn: Size, rows: list[Size]) -> None:
                 def faded(row: int, column: Size) -> Scalar:
-                    return routine.read(self.mixed, self._place(rows[row], panel, column)) * routine.read(self.fade, rows[row])
+                    return routine.read(self.mixed, self._place(rows[row], panel, column)) * routine.read(
+                        self.fade, rows[row]
+                    )
 
                 totals = Accumulators(routine, lane, tile, len(rows), faded)
-                totals.add_products(count, lambda row, key: routine.read(self.scores, key * self.width + rows[row]), value)
-                totals.each(lambda row, at, total: routine.write(self.mixed, [self._place(rows[row], panel, at)], total))
+                totals.add_products(
+                    count, lambda row, key: routine.read(self.scores, key * self.width + rows[row]), value
+                )
+                totals.each(
+                    lambda row, at, total: routine.write(self.mixed, [self._place(rows[row], panel, at)], total)
+                )
 
             each_tile(routine, self.width, tile.height, mix)
 
@@ -146,6 +152,9 @@ class FusedAttention:
             total = routine.read(self.total, row)
             factor = routine.bind(where(total.eq(0), 0.0, 1 / total))
             with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
-                position: dict[Any, Size] = {source.axes[-2]: self.first + row, source.axes[-1]: self._column(panel) + lane}
+                position: dict[Any, Size] = {
+                    source.axes[-2]: self.first + row,
+                    source.axes[-1]: self._column(panel) + lane,
+                }
                 mixed: Scalar = routine.read(self.mixed, self._place(row, panel, lane))
                 output.write(routine, {**self.fixed, **position}, mixed * factor)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller
+from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Scalar, fma, guard, loop_variables
+from torchkiln.lowering.graph.scalar import Scalar, const, fma, guard, loop_variables
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
@@ -23,11 +23,11 @@ if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
 
 _WIDEST_WINDOW = 33
-_GRAIN = 1 << 16
-_WORKGROUPS = 48
 
 
 class Depthwise(Planar):
+    arithmetic = "float32"
+
     @classmethod
     def match(cls, node: Node, machine: Machine) -> Depthwise | None:
         window = window_of(node)
@@ -51,18 +51,14 @@ class Depthwise(Planar):
         longest = 8 if planner.machine.registers == 16 else 14
         run = ceildiv(estimate(width), ceildiv(estimate(width), longest)) if estimate(width) else 1
         runs, work = ceildiv(width, run), self.product.numel * self.taps[0] * self.taps[1]
-        count = self.batch * height * runs
-        share = larger(ceildiv(count, clamp(work // _GRAIN, 1, _WORKGROUPS)), 1)
-        routine = Routine([ceildiv(count, share)])
-        (group,) = routine.position
-        with routine.loop(smaller(share, count - group * share)) as turn:
-            task = group * share + turn
-            line, first = task // runs, task % runs * run
-            batch, row = (routine.index(index) for index in (line // height, line % height))
-            first = routine.index(smaller(first, width - run) if isinstance(width, int) else first)
+        with Routine([self.batch, height, runs]) as routine:
+            batch, row, number = routine.position
+            first = routine.index(smaller(number * run, width - run) if isinstance(width, int) else number * run)
             with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
                 channel = smaller(block * lanes, self.channels - lanes) + lane
-                totals = Accumulators(routine, lane, Tile(run, lanes, lanes), run)
+                totals = Accumulators(
+                    routine, lane, Tile(run, lanes, lanes), run, lambda *_: const(0, self.product.dtype)
+                )
                 self._sum_taps(routine, totals, weights, (batch, channel, row, first))
 
                 def write(step: Size, _: Size, total: Scalar) -> None:
@@ -70,7 +66,14 @@ class Depthwise(Planar):
                         output.write(routine, self.position(batch, channel, row, first + step), total)
 
                 totals.each(write, unrolled=output.is_light)
-        planner.dispatch(routine, [output.buffer], f"depthwise {self.taps[0]}x{self.taps[1]}", 2 * work)
+        planner.dispatch(
+            routine,
+            [output.buffer],
+            f"depthwise {self.taps[0]}x{self.taps[1]}",
+            2 * work,
+            self.arithmetic,
+            cycles=work // lanes,
+        )
 
     def _sum_taps(self, routine: Routine, totals: Accumulators, weights: Buffer, at: tuple[Size, ...]) -> None:
         batch, channel, row, first = at
@@ -90,7 +93,7 @@ class Depthwise(Planar):
                         continue
                     value = self.pixel(batch, channel, source, left + offset)
                     if offset < self.padding[1] or not isinstance(beyond, int) or offset >= span - beyond:
-                        value = guard(self.inside(1, left + offset), value, 0.0)
+                        value = guard(self.inside(1, left + offset), value, 0)
                     for step, tap in uses:
                         sums[step] = routine.bind(fma(value, factors[tap], sums[step]))
                 totals.set(sums)

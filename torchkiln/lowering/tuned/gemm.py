@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, clamp, estimate, flatten, larger, product, smaller, unflatten
+from torchkiln.lowering.graph.index import (
+    Size,
+    Var,
+    ceildiv,
+    clamp,
+    estimate,
+    flatten,
+    larger,
+    named,
+    product,
+    smaller,
+    unflatten,
+)
 from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import substitute
+from torchkiln.lowering.graph.rewrite import loads_in, substitute
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, const, fma
 from torchkiln.lowering.graph.tensor import Node
@@ -27,8 +38,8 @@ if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
 
 _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
-_GRAIN = 1 << 17  # multiply-adds that make a workgroup worth starting
-_WORKGROUPS = 48
+_TASK = 384  # steps of a tile in one position of the routine
+_FIRST_CACHE = 24 << 10  # bytes
 
 
 def extents(axes: Sequence[Var]) -> list[Size]:
@@ -47,6 +58,14 @@ class Problem:
     panels: Buffer
     tile: Tile
     output: Output
+
+
+class _Place(NamedTuple):
+    batch: Sequence[Size]
+    panel: Size
+    chunk: Size
+    slot: Size  # the tile's number in its task
+    turn: Size  # and in its block
 
 
 class Multiplier:
@@ -68,82 +87,135 @@ class Multiplier:
     def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
         return fma(left, right, total)
 
-    def _blocks(self) -> tuple[Size, Size]:
-        """How many tiles and panels a workgroup takes."""
-        problem, tile = self.problem, self.problem.tile
-        batch = larger(product(extents(problem.batch)), 1)
-        wanted = ceildiv(clamp(self.multiply_adds // _GRAIN, 1, _WORKGROUPS), batch)
-        read = sum(estimate(load.detail.numel) for load in [problem.left, *problem.left.args] if load.op == "load")
-        row_bytes = 4 * max(min(estimate(self.depth), read // max(estimate(self.rows * batch), 1)), 1)
-        # The rows of a block stay in the cache while the panels pass by.
-        most_tiles = max(self.machine.cache * 3 // 8 // (row_bytes * tile.height), 6)
-        row_blocks = ceildiv(self.tiles, most_tiles)
-        if estimate(self.depth * problem.column.extent) * 4 <= self.machine.cache // 2:
-            row_blocks = larger(row_blocks, smaller(wanted, self.tiles))
-        column_blocks = clamp(ceildiv(wanted, larger(row_blocks, 1)), 1, self.panels)
-        row_blocks = larger(row_blocks, smaller(wanted // column_blocks // 2, self.tiles // 4))
-        return larger(ceildiv(self.tiles, larger(row_blocks, 1)), 1), larger(self.panels // column_blocks, 1)
+    def _block_tiles(self) -> int:
+        """How many tiles of rows stay in a cache while the panels pass by."""
+        problem, cache = self.problem, self.machine.cache
+        depth, tiles = estimate(self.depth), max(estimate(self.tiles), 1)
+        read = sum(estimate(load.detail.numel) for load in loads_in([problem.left]))
+        rows = max(estimate(self.rows * product(extents(problem.batch))), 1)
+        tile_bytes = 4 * problem.tile.height * max(min(depth, read // rows), 1)
+        weights = depth * estimate(problem.column.extent) * problem.panels.dtype.bytes
+        if weights <= cache // 8:
+            most = clamp(
+                _FIRST_CACHE // (tile_bytes + 4 * problem.tile.height * estimate(problem.column.extent)), 2, 16
+            )
+        else:
+            most = clamp(cache // 2 // tile_bytes, 24 if weights > cache else 4, 48)
+        if self.chunks != 1:  # a task is then a whole block
+            most = clamp(tiles * estimate(self.panels) // 24, 6, min(most, 24))
+        return ceildiv(tiles, ceildiv(tiles, most)) if isinstance(self.tiles, int) else most
 
     def routine(self) -> Routine:
-        problem = self.problem
-        self.block_tiles, block_panels = self._blocks()
-        routine = Routine([*extents(problem.batch), ceildiv(self.tiles, self.block_tiles), ceildiv(self.panels, block_panels)])
-        *batch, row_block, column_block = routine.position
-        first_tile, first_panel = row_block * self.block_tiles, column_block * block_panels
-        with routine.loop(smaller(block_panels, self.panels - first_panel)) as panel:
-            run = functools.partial(self._tile, routine, batch, first_panel + panel)
-            count = smaller(self.block_tiles, self.tiles - first_tile)
-            each_tile(routine, self.rows, problem.tile.height, run, first_tile, count)
+        """A position is a few tiles of one panel. Where the depth is long, it passes over them a chunk at a time."""
+        problem, tile = self.problem, self.problem.tile
+        slowest, *faster = problem.depth or [Var(1)]
+        step_bytes = estimate(product(extents(faster))) * tile.width * problem.panels.dtype.bytes
+        is_long = estimate(slowest.extent) * step_bytes > self.machine.cache // 4 and estimate(self.tiles) > 1
+        self.chunk = slowest.extent
+        if is_long:
+            self.chunk = max(self.machine.cache // 8 // step_bytes, 1)
+            if isinstance(slowest.extent, int):
+                self.chunk = next(
+                    n for n in range(self.chunk, 0, -1) if slowest.extent % n == 0 or n <= self.chunk // 2 + 1
+                )
+        self.chunks = ceildiv(slowest.extent, self.chunk) if is_long else 1
+        most = self._block_tiles()
+        blocks = ceildiv(self.tiles, most)
+        self.block_tiles = most if isinstance(self.tiles, int) else named(ceildiv(self.tiles, larger(blocks, 1)))
+        group = most if self.chunks != 1 else clamp(_TASK // max(estimate(self.depth), 1), 1, most)
+        group = ceildiv(most, ceildiv(most, group))
+        routine = Routine([*extents(problem.batch), blocks, self.panels, ceildiv(self.block_tiles, group)])
+        *batch, block, panel, part = routine.position
+        first = block * self.block_tiles + part * group
+        count = smaller(smaller(group, self.block_tiles - part * group), self.tiles - first)
+        self.partial = Private([group * tile.height * tile.width], problem.output.element.dtype)
+        with routine.loop(self.chunks) as chunk:
+
+            def run(turn: Size, rows: list[Size]) -> None:
+                self._tile(routine, _Place(batch, panel, chunk, turn, part * group + turn), rows)
+
+            each_tile(routine, self.rows, tile.height, run, first, count)
         return routine
 
-    def _tile(self, routine: Routine, batch: Sequence[Size], panel: Size, turn: Size, rows: list[Size]) -> None:
-        problem, width, columns = self.problem, self.problem.tile.width, self.problem.column.extent
+    def _position(self, at: _Place, row: Size) -> dict[Any, Size]:
+        indices = [*at.batch, *unflatten(row, extents(self.problem.rows))]
+        return dict(zip([*self.problem.batch, *self.problem.rows], indices, strict=True))
 
-        def position(row: Size) -> dict[Any, Size]:
-            return dict(zip([*problem.batch, *problem.rows], [*batch, *unflatten(row, extents(problem.rows))], strict=True))
+    def _tile(self, routine: Routine, at: _Place, rows: list[Size]) -> None:
+        problem, tile = self.problem, self.problem.tile
 
-        lefts = [substitute(problem.left, position(row)) for row in rows]
-        start = flatten([*batch, panel], [*extents(problem.batch), self.panels]) * self.depth
-        *slow, fast = problem.depth or [Var(1)]
-        with routine.lanes(problem.tile.lanes) as lane:
-            totals = Accumulators(routine, lane, problem.tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
-            with contextlib.ExitStack() as loops:
-                at = {axis: loops.enter_context(routine.loop(axis.extent)) for axis in slow}
-                done = flatten(list(at.values()), extents(slow)) * fast.extent
-                totals.add_products(
-                    fast.extent,
-                    lambda row, k: substitute(lefts[row], {**at, fast: k}),
-                    lambda k, column: self.right((start + done + k) * width + column),
-                    lambda k, steps: self._prefetch(routine, start, turn, done + k, steps),
-                    self.multiply_add,
+        def partial(row: Size, column: Size) -> Size:
+            return (at.slot * tile.height + row) * tile.width + column
+
+        with routine.lanes(tile.lanes) as lane:
+            totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, self.partial.dtype))
+            if self.chunks == 1:
+                self._multiply(routine, totals, at, rows)
+                self._write(routine, totals, at, rows)
+                return
+            with routine.when(at.chunk > 0):
+                totals.set([routine.read(self.partial, partial(*place)) for place in totals.places])
+            self._multiply(routine, totals, at, rows)
+            with routine.when(at.chunk < self.chunks - 1):
+                totals.each(lambda row, column, total: routine.write(self.partial, [partial(row, column)], total))
+            with routine.otherwise():
+                self._write(routine, totals, at, rows)
+
+    def _multiply(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
+        problem, width = self.problem, self.problem.tile.width
+        axes = problem.depth or [Var(1)]
+        counts = [smaller(self.chunk, axes[0].extent - at.chunk * self.chunk), *extents(axes[1:])]
+        span = self.chunk * product(counts[1:])
+        start = flatten([*at.batch, at.panel], [*extents(problem.batch), self.panels]) * self.depth + at.chunk * span
+        lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
+        with contextlib.ExitStack() as loops:
+            slow = [loops.enter_context(routine.loop(count)) for count in counts[:-1]]
+
+            def left(row: int, k: Size) -> Scalar:
+                first, *rest = *slow, k
+                return substitute(lefts[row], dict(zip(axes, [at.chunk * self.chunk + first, *rest], strict=True)))
+
+            done = flatten([*slow, 0], extents(axes))
+            totals.add_products(
+                counts[-1],
+                left,
+                lambda k, column: self.right((start + done + k) * width + column),
+                lambda k, steps: self._prefetch(routine, start, span, at.turn, done + k, steps),
+                self.multiply_add,
+            )
+
+    def _write(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
+        problem, tile, columns = self.problem, self.problem.tile, self.problem.column.extent
+
+        def write(number: Size, offset: Size, total: Scalar) -> None:
+            row = rows[0] + number if isinstance(self.rows, int) else smaller(rows[0] + number, self.rows - 1)
+            position, first = (
+                self._position(at, rows[number] if isinstance(number, int) else row),
+                at.panel * tile.width,
+            )
+            if isinstance(columns, int):
+                problem.output.write(
+                    routine, {**position, problem.column: smaller(first, columns - tile.width) + offset}, total
                 )
+                return
+            with routine.when(first + tile.width <= columns):
+                problem.output.write(routine, {**position, problem.column: first + offset}, total)
+            with routine.otherwise():
+                spilled, first = Private([tile.lanes], total.dtype), first + offset - totals.lane
+                routine.write(spilled, [totals.lane], total)
+                with routine.loop(smaller(tile.lanes, columns - first)) as one:
+                    problem.output.write(routine, {**position, problem.column: first + one}, routine.read(spilled, one))
 
-            def write(number: Size, offset: Size, total: Scalar) -> None:
-                row = rows[0] + number if isinstance(self.rows, int) else smaller(rows[0] + number, self.rows - 1)
-                row = rows[number] if isinstance(number, int) else row
-                if isinstance(columns, int):
-                    column = smaller(panel * width, columns - width) + offset
-                    problem.output.write(routine, {**position(row), problem.column: column}, total)
-                    return
-                with routine.when((panel + 1) * width <= columns):
-                    problem.output.write(routine, {**position(row), problem.column: panel * width + offset}, total)
-                with routine.otherwise():
-                    partial, first = Private([problem.tile.lanes], total.dtype), panel * width + offset - lane
-                    routine.write(partial, [lane], total)
-                    with routine.loop(smaller(problem.tile.lanes, columns - first)) as one:
-                        at = {**position(row), problem.column: first + one}
-                        problem.output.write(routine, at, routine.read(partial, one))
+        totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))
 
-            totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))
-
-    def _prefetch(self, routine: Routine, start: Size, turn: Size, k: Size, steps: int) -> None:
-        """Each tile of a block fetches its share of the next panel, so that memory is read at an even pace."""
+    def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
+        """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
         panels, width = self.problem.panels, self.problem.tile.width
-        if estimate(panels.numel) * panels.dtype.bytes <= self.machine.cache // 4:
+        if estimate(panels.numel) * panels.dtype.bytes <= _FIRST_CACHE:
             return
-        tiles, line = estimate(self.block_tiles), LINE // panels.dtype.bytes
+        tiles, line = max(min(estimate(self.block_tiles), estimate(self.tiles)), 1), LINE // panels.dtype.bytes
         pace = ceildiv(width, tiles)
-        ahead = (start + k) * width + 32 * line if tiles == 1 else (start + self.depth) * width + (turn * self.depth + k) * pace
+        ahead = (start + k) * width + 32 * line if tiles == 1 else (start + span) * width + (turn * span + k) * pace
         for offset in range(0, steps * pace, line):
             prefetch(routine, panels, ahead + offset)
 
@@ -181,10 +253,14 @@ class Gemm:
         tile = choose_tile(planner.machine, column.extent)
         panels = self._panels(planner, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
-        problem = Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, Output(place, value, output.element))
+        problem = Problem(
+            batch, rows, column, merged.axes, merged.values[0], panels, tile, Output(place, value, output.element)
+        )
         multiplier = Multiplier(problem, planner.machine)
         taps = source.window and "x".join(map(str, source.window.filters.shape[2:]))
-        planner.dispatch(multiplier.routine(), [output.buffer], f"conv {taps}" if taps else "matmul", 2 * multiplier.multiply_adds)
+        planner.dispatch(
+            multiplier.routine(), [output.buffer], f"conv {taps}" if taps else "matmul", 2 * multiplier.multiply_adds
+        )
 
     def _panels(
         self, planner: TunedPlanner, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int
@@ -194,7 +270,9 @@ class Gemm:
         if found := constant_view(right, [*batch, column, *depth]):
             key, view = found
             dtype = dtypes.BY_NAME[view.dtype.name]
-            return planner.once((key, width), lambda: Buffer(shape, dtype, lambda: pack_panels(view, len(batch), width)))
+            return planner.once(
+                (key, width), lambda: Buffer(shape, dtype, lambda: pack_panels(view, len(batch), width))
+            )
 
         def element(*at: Size) -> Scalar:
             panel, lane = at[len(batch)], at[-1]
@@ -202,6 +280,9 @@ class Gemm:
                 index = smaller(panel * width, columns - width) + lane
             else:
                 index = smaller(panel * width + lane, columns - 1)
-            return substitute(right, dict(zip([*batch, column, *depth], [*at[: len(batch)], index, *at[len(batch) + 1 : -1]], strict=True)))
+            return substitute(
+                right,
+                dict(zip([*batch, column, *depth], [*at[: len(batch)], index, *at[len(batch) + 1 : -1]], strict=True)),
+            )
 
         return planner.temporary(shape, dtypes.float32, element, "pack").buffer

@@ -8,7 +8,6 @@ from torchkiln.lowering.graph.index import (
     Size,
     Var,
     ceildiv,
-    clamp,
     estimate,
     larger,
     product,
@@ -17,28 +16,13 @@ from torchkiln.lowering.graph.index import (
     unflatten,
 )
 from torchkiln.lowering.graph.rewrite import Rewriter, walk
-from torchkiln.lowering.graph.routine import Routine, Statement, map_values, statements_in, values_in
-from torchkiln.lowering.graph.scalar import Scalar, scalar
+from torchkiln.lowering.graph.routine import Routine, Statement, map_values, values_in
+from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.tuned import reductions
 from torchkiln.lowering.tuned.axes import Nest, segments
+from torchkiln.lowering.workgroups import work_of
 
-_GRAIN = 1 << 15  # operations on elements that make a workgroup worth starting
-_MOST_WORKGROUPS = 64
-
-
-def work_of(values: Sequence[Scalar]) -> int:
-    """Roughly the operations that one evaluation takes."""
-    nodes = list(walk(values))
-    loops = (
-        estimate(product(node.sizes)) * sum(not inner.variables.isdisjoint(node.binds) for inner in walk(node.args))
-        for node in nodes
-        if node.binds
-    )
-    return len(nodes) + sum(map(abs, loops))
-
-
-def workgroups_for(work: Size) -> Size:
-    return clamp(work // _GRAIN, 1, _MOST_WORKGROUPS)
+_TASK = 1 << 12  # operations on elements in one position of the routine
 
 
 def _write(routine: Routine, values: Sequence[Scalar]) -> None:
@@ -124,33 +108,31 @@ class _Schedule:
             vector_loop(routine, first, length, self.width if axis is self.vector_axis else 1, body, self.repeatable)
 
     def routine(self) -> Routine:
+        """A position is a piece of a long row, or several short rows."""
         *rows, last = self.outer or [Var(1)]
-        extents = [axis.extent for axis in rows]
-        count, unit = product(extents), self.width if last is self.vector_axis else 1
-        wanted = workgroups_for(count * last.extent * self.work)
-        if wanted == 1 or (isinstance(wanted, int) and estimate(count) >= min(wanted, 16)):
-            chunks, length = 1, last.extent
+        extents, unit = [axis.extent for axis in rows], self.width if last is self.vector_axis else 1
+        count, length = product(extents), ceildiv(ceildiv(_TASK, self.work), unit) * unit
+        if estimate(last.extent) >= 2 * length and (estimate(count) < 256 or not isinstance(count, int)):
+            chunks, height = ceildiv(last.extent, length), 1
         else:
-            length = larger(ceildiv(ceildiv(last.extent, ceildiv(wanted, larger(count, 1))), unit), 1) * unit
-            chunks = ceildiv(last.extent, length)
-        if rows and not isinstance(wanted, int) and isinstance(last.extent, int) and estimate(count) >= 16:
-            chunks, length = 1, last.extent
-        height = larger(ceildiv(count, wanted), 1)
+            chunks, length, height = 1, last.extent, max(length // max(estimate(last.extent), 1), 1)
         routine = Routine([ceildiv(count, height), chunks])
         group, chunk = routine.position
-        with routine.loop(smaller(height, count - group * height)) as row:
+        with routine.loop(smaller(height, count - group * height) if height > 1 else 1) as row:
             rewrite = Rewriter(dict(zip(rows, unflatten(group * height + row, extents), strict=True)))
             start, size = chunk * length, smaller(length, last.extent - chunk * length)
-            if self.repeatable and isinstance(length, int) and isinstance(last.extent, int):
-                size = min(length, last.extent)
-                start = smaller(start, last.extent - size)
+            if self.repeatable and isinstance(last.extent, int):
+                start, size = smaller(start, last.extent - length), length
             self._axis(routine, last, start, size, self.inner, [*map(rewrite, self.values)])
         return routine
 
 
-def schedule(axes: Sequence[Var], stores: Sequence[Scalar], lanes: int, repeatable: bool = True) -> Routine:
-    """A routine, without its outputs, that does `stores` (places and values, alternating) at each position."""
-    return _Schedule(axes, stores, lanes, repeatable).routine()
+def schedule(
+    axes: Sequence[Var], stores: Sequence[Scalar], lanes: int, repeatable: bool = True
+) -> tuple[Routine, Size]:
+    """A routine, without its outputs, that does `stores` (places and values, alternating), and its time in cycles."""
+    planned = _Schedule(axes, stores, lanes, repeatable)
+    return planned.routine(), product(axis.extent for axis in planned.outer) * planned.work // lanes
 
 
 def _can_be_lanes(body: Sequence[Statement], axis: Var) -> bool:
@@ -181,21 +163,15 @@ def _with_vector_loops(routine: Routine, body: Sequence[Statement], lanes: int) 
                 _with_vector_loops(routine, inner, lanes)
 
 
-def in_workgroups(source: Routine, lanes: int) -> Routine:
-    """Any routine, with its positions shared among a bounded number of workgroups."""
-    count = product(source.shape)
-    loops = [statement for statement in statements_in(source.body) if statement.kind in ("loop", "while")]
-    turns = max((estimate(s.values[0].as_index()) if s.kind == "loop" else 64 for s in loops), default=1)
-    height = larger(ceildiv(count, workgroups_for(count * max(turns, 1) * len(loops or [0]) * 64)), 1)
-    routine = Routine([ceildiv(count, height)])
-    (group,) = routine.position
-    with routine.loop(scalar(smaller(height, count - group * height))) as row:
-        position = unflatten(group * height + row, source.shape)
-        body = map_values(source.body, Rewriter(dict(zip(source.axes, position, strict=True))))
-        if lanes > 1:
-            _with_vector_loops(routine, body, lanes)
-        else:
-            for statement in body:
-                routine.add(statement)
-    routine.outputs = source.outputs
+def with_vector_loops(source: Routine, lanes: int) -> Routine:
+    """Any routine, with its independent loops and its reductions as vectors where they can be."""
+    routine = Routine(source.shape)
+    routine.axes, routine.outputs = source.axes, source.outputs
+    _with_vector_loops(routine, source.body, lanes)
     return routine
+
+
+def in_workgroups(source: Routine, lanes: int) -> Routine:
+    from torchkiln.lowering import workgroups
+
+    return workgroups.in_workgroups(source, workgroups.routine_cycles(source))

@@ -7,11 +7,11 @@ from typing import Any
 
 from torchkiln.lowering.fusion import is_plain, natural_order
 from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size, Var, estimate, product, stride_of, variables_of
+from torchkiln.lowering.graph.index import Size, Var, estimate, product, stride_of, total, variables_of
 from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, walk
 from torchkiln.lowering.graph.routine import Routine, values_in
 from torchkiln.lowering.graph.scalar import Scalar, loop_variables, reduction
-from torchkiln.lowering.graph.tensor import Computed, Constant, Node
+from torchkiln.lowering.graph.tensor import Computed, Constant, Node, current_origin
 from torchkiln.lowering.plan import Buffer, Dispatch, Layout, Planner
 from torchkiln.lowering.tuned import loops, reductions
 from torchkiln.lowering.tuned.attention import FusedAttention
@@ -20,6 +20,7 @@ from torchkiln.lowering.tuned.gemm import Gemm
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.winograd import Winograd
+from torchkiln.lowering.workgroups import in_workgroups, routine_cycles
 
 # The first that takes a product gets it.
 _RECIPES: tuple[Any, ...] = (FusedAttention, Depthwise, Winograd, Gemm)
@@ -43,14 +44,25 @@ class TunedPlanner(Planner):
             self._derived[key] = make()
         return self._derived[key]
 
-    def dispatch(self, routine: Routine, outputs: Sequence[Buffer], kind: str, flops: Size = 0, dtype: str = "float32") -> None:
+    def dispatch(
+        self,
+        routine: Routine,
+        outputs: Sequence[Buffer],
+        kind: str,
+        flops: Size = 0,
+        dtype: str = "float32",
+        cycles: Size = 0,
+    ) -> None:
+        """Runs `routine`, whose positions may be fine. `cycles` is its time beyond the `flops` and the writing."""
         routine.outputs = {**dict.fromkeys(outputs), **routine.outputs}
-        self.steps.append(Dispatch(routine, kind, flops, dtype))
+        written = total(buffer.numel for buffer in outputs)
+        cycles += flops // (4 * self.machine.lanes) + written // 4
+        self.steps.append(Dispatch(in_workgroups(routine, cycles), kind, flops, dtype))
 
     def fill(self, axes: Sequence[Var], place: Scalar, value: Scalar, kind: str) -> None:
         """Stores `value`, which is on buffers, at each position."""
-        routine = loops.schedule(axes, [place, value], self.machine.lanes)
-        self.dispatch(routine, [place.detail], kind, dtype=value.dtype.name)
+        routine, cycles = loops.schedule(axes, [place, value], self.machine.lanes)
+        self.dispatch(routine, [place.detail], kind, dtype=value.dtype.name, cycles=cycles)
 
     def temporary(self, shape: Sequence[Size], dtype: DType, element: Callable[..., Scalar], kind: str) -> Layout:
         """A new row-major buffer of `element(*position)`."""
@@ -72,16 +84,17 @@ class TunedPlanner(Planner):
         moving = [axis for axis in order if tensor.shape[axis] != 1]
         if tensor in self.wanted_row_major and moving and moving[-1] == max(moving):
             order = sorted(order)
+        current_origin.set(source.origin)
         recipe.build(self, Output.of(self, tensor, self.allocate(tensor, order), epilogue))
 
     def run(self, routine: Routine) -> None:
         kind = routine.origin.op.removeprefix("aten.")
         if is_plain(routine) and routine.body:
-            placed = loops.schedule(routine.axes, values_in(routine.body), self.machine.lanes)
+            placed, cycles = loops.schedule(routine.axes, values_in(routine.body), self.machine.lanes)
             placed.outputs = routine.outputs
         else:
-            placed = loops.in_workgroups(routine, self.machine.lanes)
-        self.dispatch(placed, [], kind)
+            placed, cycles = loops.with_vector_loops(routine, self.machine.lanes), routine_cycles(routine)
+        self.dispatch(placed, [], kind, cycles=cycles)
 
     def _order(self, tensor: Computed) -> list[int]:
         """The layout of the largest operand, so that one layout is carried through the graph."""
@@ -107,7 +120,9 @@ class TunedPlanner(Planner):
             return sorted(order, key=rank)
 
         if loads:
-            order = order_of(max(loads, key=lambda x: (estimate(x.detail.numel), not self.layout(x.detail).is_row_major)))
+            order = order_of(
+                max(loads, key=lambda x: (estimate(x.detail.numel), not self.layout(x.detail).is_row_major))
+            )
         if tensor.innermost is not None and estimate(tensor.shape[tensor.innermost]) >= 8:
             order = sorted(range(tensor.rank), key=lambda axis: axis == tensor.innermost)
         return order

@@ -30,7 +30,9 @@ def lanes_can_differ(values: Sequence[Scalar], axis: Var) -> bool:
     """Whether `axis` can be a vector: every loop inside must be as long for one lane as for the next."""
     loops = [value for value in walk(values) if value.binds and axis in value.variables]
     # A length that depends on a carried value may depend on `axis` through it.
-    return not any(axis in v or any(not isinstance(x, Var) for x in v) for loop in loops for v in map(variables_of, loop.sizes))
+    return not any(
+        axis in v or any(not isinstance(x, Var) for x in v) for loop in loops for v in map(variables_of, loop.sizes)
+    )
 
 
 def _in_memory_order(value: Scalar) -> Scalar:
@@ -87,7 +89,13 @@ def _vectorized(value: Scalar, widest: int) -> Scalar:
 
 def accelerated(values: Sequence[Scalar], lanes: int, vector_axis: Var | None) -> list[Scalar]:
     """Writes out short reductions, and vectorizes those that do not depend on `vector_axis`."""
-    nested = {inner for value in walk(values) if value.binds for inner in walk(value.args) if inner.variables & set(value.binds)}
+    nested = {
+        inner
+        for value in walk(values)
+        if value.binds
+        for inner in walk(value.args)
+        if inner.variables & set(value.binds)
+    }
     inner_axes = {axis for value in nested if value.op == "reduce" for axis in value.binds}
 
     def visit(value: Scalar) -> Scalar:

@@ -64,7 +64,12 @@ def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], Non
 
 
 def each_tile(
-    routine: Routine, rows: Size, height: int, run: Callable[[Size, list[Size]], None], first: Size = 0, count: Size = None
+    routine: Routine,
+    rows: Size,
+    height: int,
+    run: Callable[[Size, list[Size]], None],
+    first: Size = 0,
+    count: Size = None,
 ) -> None:
     """Calls `run(turn, rows_of_the_tile)` for the tiles that cover range(rows), or for `count` of them from `first`.
 

@@ -46,7 +46,9 @@ class Planar:
         self._image = lambda *at: planner.addressed(image.at(*at))
         if distance(self._image(*position), axes[1]) != 1:
             shape = [image.shape[0], *image.shape[2:], self.channels]
-            copy = planner.temporary(shape, dtypes.float32, lambda n, *at: image.at(n, at[-1], *at[:-1]), "channels last")
+            copy = planner.temporary(
+                shape, image.dtype.arithmetic, lambda n, *at: image.at(n, at[-1], *at[:-1]), "channels last"
+            )
             self._image = lambda n, channel, *at: copy.at([n, *at, channel])
 
     def pixel(self, batch: Size, channel: Size, row: Size, column: Size) -> Scalar:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller, unflatten
+from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller, unflatten
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce
@@ -117,7 +117,9 @@ class Winograd(Planar):
         with routine.loop(self.channels) as channel, routine.lanes(width) as lane:
             column = smaller(panel * width, self.outputs - width) + lane
             rows = [
-                across.of_filter([self.planner.addressed(self.weight(column, channel, i, j)) for j in range(self.taps[1])])
+                across.of_filter(
+                    [self.planner.addressed(self.weight(column, channel, i, j)) for j in range(self.taps[1])]
+                )
                 for i in range(self.taps[0])
             ]
             for j, taps in enumerate(zip(*rows, strict=True)):
@@ -134,11 +136,8 @@ class Winograd(Planar):
 
     def _transformed_image(self, tiles: Size) -> Buffer:
         per_tile = self.positions * self.pitch
-        share = larger(ceildiv(tiles, clamp(tiles * per_tile // 8192, 1, 48)), 1)
-        buffer, routine = Buffer([tiles, per_tile], float32), Routine([ceildiv(tiles, share)])
-        first = routine.position[0] * share
-        with routine.loop(smaller(share, tiles - first)) as tile:
-            self._transform_input(routine, first + tile, buffer, (first + tile) * per_tile)
+        buffer, routine = Buffer([tiles, per_tile], float32), Routine([tiles])
+        self._transform_input(routine, routine.position[0], buffer, routine.position[0] * per_tile)
         self.planner.dispatch(routine, [buffer], "winograd input")
         return buffer
 
@@ -149,7 +148,10 @@ class Winograd(Planar):
         with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
             channel = smaller(block * lanes, self.channels - lanes) + lane
             with routine.loop(down.size) as i:
-                row, places = top + i - self.padding[0], [(i * across.size + j) * lanes + lane for j in range(across.size)]
+                row, places = (
+                    top + i - self.padding[0],
+                    [(i * across.size + j) * lanes + lane for j in range(across.size)],
+                )
                 with routine.when(self.inside(0, row)):
                     columns = [left + j - self.padding[1] for j in range(across.size)]
                     pixels = [guard(self.inside(1, x), self.pixel(batch, channel, row, x), 0.0) for x in columns]
@@ -206,11 +208,17 @@ class Winograd(Planar):
                 for i, value in enumerate(down.of_output([routine.read(products, place) for place in places])):
                     routine.write(half, [(i * across.size + j) * lanes + lane], value)
             with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as i:
-                values = across.of_output([routine.read(half, (i * across.size + j) * lanes + lane) for j in range(across.size)])
+                values = across.of_output(
+                    [routine.read(half, (i * across.size + j) * lanes + lane) for j in range(across.size)]
+                )
                 for j, value in enumerate(values):
                     routine.write(line, [j * lanes + lane], value)
                 columns, total = smaller(across.outputs, self.pixels[1] - left), sum(values[1:], values[0])
-                with routine.when(any_lane((total - total).ne(0))), routine.loop(columns) as j, routine.loop(lanes) as one:
+                with (
+                    routine.when(any_lane((total - total).ne(0))),
+                    routine.loop(columns) as j,
+                    routine.loop(lanes) as one,
+                ):
                     alone = channel - lane + one
                     routine.write(line, [j * lanes + one], self._direct(batch, alone, top + i, left + j))
                 with routine.loop(columns) as j:
