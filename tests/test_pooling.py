@@ -17,7 +17,7 @@ def test_max_pooling_names_the_first_maximum_or_the_last_nan():
             F.adaptive_max_pool2d(x, (4, 11), return_indices=True),
             F.adaptive_max_pool1d(x[0], 1, return_indices=True),
             F.max_pool2d(small, 3, 1, 1, return_indices=True),
-            F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
+            F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape),
         )
 
     x = torch.randint(-3, 3, (2, 11, 7, 9)).float()

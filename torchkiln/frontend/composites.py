@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch._decomp
+from torch._library.fake_impl import FakeImplCtx
 
 from torchkiln.frontend import ctc, recurrence
 
@@ -27,6 +28,8 @@ def our_composites() -> Iterator[None]:
             stack.enter_context(mock.patch.dict(op.py_kernels, dict.fromkeys(_keys(op), definition)))
             op._dispatch_cache.clear()
         stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, _DEFINITIONS))
+        # Older custom ops, such as torchvision's nms, declare by default that a size is at least 2, which is not so.
+        stack.enter_context(mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size))
         yield
 
 

@@ -56,7 +56,7 @@ def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[int,
     direction, (_, blocks, depth, gates, _) = routine.position[0], packed.shape
     products = Work(routine, [rows, gates, blocks * _LANES], packed.dtype)
     places = [(row, gate) for row in range(rows) for gate in range(gates)]
-    with routine.loop(blocks) as block, routine.loop(_LANES, independent=True) as lane:
+    with routine.loop(blocks) as block, routine.lanes(_LANES) as lane:
 
         def step(k: Size, *sums: Scalar) -> list[Scalar]:
             terms = zip(places, sums, strict=True)

@@ -20,12 +20,12 @@ from torchkiln.lowering.patterns.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 
-def _axes(op: Op, gradient: Tensor, factors: Sequence[Any], corners: bool = False) -> list[resizing._Axis]:
+def axes_of(op: Op, gradient: Tensor, factors: Sequence[Any], corners: bool = False) -> list[resizing.Axis]:
     usable = [None if isinstance(factor, float) and factor <= 0 else factor for factor in factors]
-    return [resizing._Axis(a, op.shape[a], gradient.shape[a], f, corners) for a, f in enumerate(usable, start=2)]
+    return [resizing.Axis(a, op.shape[a], gradient.shape[a], f, corners) for a, f in enumerate(usable, start=2)]
 
 
-def _spread(gradient: Tensor, axis: resizing._Axis, starts: Tensor, weights: Tensor) -> Tensor:
+def _spread(gradient: Tensor, axis: resizing.Axis, starts: Tensor, weights: Tensor) -> Tensor:
     """Channels go last, so that the additions run along them."""
     pixels, along = moved(gradient, 1, -1), axis.number - 1
     zeros = compute(replaced(pixels.shape, along, axis.old), gradient.dtype.arithmetic, lambda *_: 0)
@@ -40,14 +40,14 @@ def _spread(gradient: Tensor, axis: resizing._Axis, starts: Tensor, weights: Ten
     return moved(scatter_into(zeros, [weights.shape[1], *pixels.shape], [0, along + 1], place, share, "add"), -1, 1)
 
 
-def _gathered(gradient: Tensor, axis: resizing._Axis, factor: int) -> Tensor:
+def _gathered(gradient: Tensor, axis: resizing.Axis, factor: int) -> Tensor:
     def element(*at: Size) -> Scalar:
         return reduce("add", [factor], lambda k: gradient.at(*replaced(at, axis.number, at[axis.number] * factor + k)))
 
     return compute(replaced(gradient.shape, axis.number, axis.old), gradient.dtype.arithmetic, element)
 
 
-def _nearest_sources(axis: resizing._Axis, is_exact: bool) -> Tensor:
+def _nearest_sources(axis: resizing.Axis, is_exact: bool) -> Tensor:
     def source(index: Size) -> Scalar:
         found = ((scalar(index, float32) + 0.5 * is_exact) * axis.step(float32)).to(int64)
         for k in () if is_exact else (1, 2):
@@ -59,8 +59,8 @@ def _nearest_sources(axis: resizing._Axis, is_exact: bool) -> Tensor:
 
 @pattern(*(f"aten.{name}{n}d_backward" for name in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)))
 def nearest_backward(op: Op, gradient: Tensor, _new: Any, _old: Any, *factors: Any) -> Tensor:
-    for axis in _axes(op, gradient, factors):
-        if whole := resizing._whole_factor(axis):
+    for axis in axes_of(op, gradient, factors):
+        if whole := resizing.whole_factor(axis):
             gradient = _gathered(gradient, axis, whole)
         else:
             ones = compute([axis.new, 1], gradient.dtype.arithmetic, lambda *_: 1)
@@ -69,16 +69,16 @@ def nearest_backward(op: Op, gradient: Tensor, _new: Any, _old: Any, *factors: A
 
 
 @pattern(*(f"aten.upsample_{name}_backward" for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")))
-@pattern(*(f"{name}_backward" for name in resizing._ANTIALIASING))
+@pattern(*(f"{name}_backward" for name in resizing.ANTIALIASING))
 def interpolate_backward(op: Op, gradient: Tensor, _new: Any, _old: Any, corners: bool, *factors: Any) -> Tensor:
-    dtype, antialiasing = op.dtype.arithmetic, resizing._ANTIALIASING.get(op.packet.removesuffix("_backward"))
+    dtype, antialiasing = op.dtype.arithmetic, resizing.ANTIALIASING.get(op.packet.removesuffix("_backward"))
     if gradient.shape == op.shape:
         return gradient
-    for axis in _axes(op, gradient, factors, corners):
+    for axis in axes_of(op, gradient, factors, corners):
         if antialiasing:
-            gradient = _spread(gradient, axis, *resizing._widened_filter(axis, dtype, *antialiasing))
+            gradient = _spread(gradient, axis, *resizing.widened_filter(axis, dtype, *antialiasing))
         else:
-            gradient = _spread(gradient, axis, *resizing._plain_filter(axis, dtype, "cubic" in op.packet))
+            gradient = _spread(gradient, axis, *resizing.plain_filter(axis, dtype, "cubic" in op.packet))
     return gradient
 
 
@@ -88,7 +88,7 @@ def _cubic_slope(distance: Scalar, a: float = -0.75) -> Scalar:
     return where(distance < 0, -slope, slope)
 
 
-def _slopes(axis: grid_sampling._Axis, coordinate: Scalar, mode: int) -> resizing.Taps:
+def _slopes(axis: grid_sampling.GridAxis, coordinate: Scalar, mode: int) -> resizing.Taps:
     """The taps with the derivatives of their weights by the coordinate."""
     span, margin = scalar(axis.size - axis.corners, coordinate.dtype), 0.0 if axis.corners else 0.5
     at, rate = (coordinate + 1) * (span * 0.5) - margin, span * 0.5
@@ -106,7 +106,7 @@ def _slopes(axis: grid_sampling._Axis, coordinate: Scalar, mode: int) -> resizin
 
 @pattern(*(f"aten.{name}_backward" for name in ("grid_sampler_2d", "grid_sampler_3d", "_grid_sampler_2d_cpu_fallback")))
 def grid_sample_backward(op: Op, gradient: Tensor, x: Tensor, grid: Tensor, mode: int, *rest: Any) -> list[Any]:
-    axes, channels = [grid_sampling._Axis(size, *rest[:2]) for size in x.shape[2:]], x.shape[1]
+    axes, channels = [grid_sampling.GridAxis(size, *rest[:2]) for size in x.shape[2:]], x.shape[1]
 
     def coordinates(at: Sequence[Size]) -> list[Scalar]:
         return [grid.at(*at, len(axes) - 1 - k) for k in range(len(axes))]

@@ -5,6 +5,7 @@ A vector is determined only up to its sign or phase, which may differ from LAPAC
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -169,18 +170,20 @@ def _orthogonalize(batch: tuple[Size, ...], size: Size, width: Size, dtype: dtyp
         rows = Work(routine, [size, width], dtype, lambda i, j: fill(*routine.position, i, j))
         converged, sweeps = Work(routine, [], dtypes.bool_), routine.variable(0)
         tolerance = (4 * _EPSILON) ** 2 * scalar(size, dtypes.float64)
+
+        def dot(p: Size, q: Size) -> Any:
+            row = functools.partial(rows.tensor.at, *routine.position)
+            if p is q:
+                return routine.bind(reduce("add", [size], lambda j: squared(row(p, j))))
+            return held(routine, reduce("add", [size], lambda j: conjugate(row(p, j)) * row(q, j)))
+
         converged[()] = False
         with routine.loop_while(lambda: ~converged[()] & (sweeps.get() < _MOST_SWEEPS)):
             converged[()] = True
             sweeps.set(sweeps.get() + 1)
             with routine.loop(size - 1) as p, routine.loop(size - 1 - p) as after:
                 q = p + 1 + after
-                sums = [routine.variable(convert(0, each)) for each in (dtypes.float64, dtypes.float64, dtype)]
-                with routine.loop(size) as j:
-                    a, b = rows[p, j], rows[q, j]
-                    for total, term in zip(sums, (squared(a), squared(b), conjugate(a) * b), strict=True):
-                        total.set(total.get() + term)
-                first, second, overlap = (total.get() for total in sums)
+                first, second, overlap = dot(p, p), dot(q, q), dot(p, q)
                 matters = minimum(first, second) > _NEGLIGIBLE**2
                 with routine.when(matters & (squared(overlap) > tolerance * first * second)):
                     converged[()] = False
