@@ -16,6 +16,7 @@ from torchkiln.lowering.graph.program import Program
 from torchkiln.lowering.portable.planner import PortablePlanner
 from torchkiln.lowering.records import kernel_records
 from torchkiln.lowering.registry import supported_ops
+from torchkiln.lowering.tuned.dots import with_precision
 from torchkiln.lowering.tuned.machine import machine_for
 from torchkiln.lowering.tuned.planner import TunedPlanner
 from torchkiln.signature import KernelRecord
@@ -55,7 +56,7 @@ def emit_portable(program: Program) -> ir.Module:
 @_deep_recursion()
 def emit(program: Program, architecture: str, features: frozenset[str], precision: str = "f32") -> Lowered:
     """Tuned kernels where we have them for this CPU, and portable linalg elsewhere."""
-    machine = machine_for(architecture, features)
+    machine = with_precision(machine_for(architecture, features), precision)
     if machine is None:
         return Lowered(emit_portable(program), {})
     module, hosts = emit_module(program, TunedPlanner(machine, precision))

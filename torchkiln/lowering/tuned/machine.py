@@ -12,6 +12,7 @@ class Machine:
     tiles: tuple[tuple[int, int], ...]  # rows by vectors of accumulators that fit the registers, best first
     cache: int  # bytes of a core's own cache that a kernel may count on
     features: frozenset[str] = frozenset()
+    precision: str = "f32"  # of the factors in products of floats
 
 
 def machine_for(architecture: str, features: frozenset[str]) -> Machine | None:

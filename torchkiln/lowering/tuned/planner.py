@@ -15,15 +15,28 @@ from torchkiln.lowering.graph.tensor import Computed, Constant, Node, current_or
 from torchkiln.lowering.plan import Buffer, Dispatch, Layout, Planner
 from torchkiln.lowering.tuned import loops, reductions
 from torchkiln.lowering.tuned.attention import FusedAttention
+from torchkiln.lowering.tuned.bottleneck import Bottleneck
 from torchkiln.lowering.tuned.depthwise import Depthwise
 from torchkiln.lowering.tuned.gemm import Gemm
+from torchkiln.lowering.tuned.integer_depthwise import IntegerDepthwise
 from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.narrow import Bfloat16Gemm, IntegerGemm
 from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.weight_only import WeightOnlyGemm
 from torchkiln.lowering.tuned.winograd import Winograd
 from torchkiln.lowering.workgroups import in_workgroups, routine_cycles
 
 # The first that takes a product gets it.
-_RECIPES: tuple[Any, ...] = (FusedAttention, Depthwise, Winograd, Gemm)
+_RECIPES: tuple[Any, ...] = (
+    FusedAttention,
+    IntegerDepthwise,
+    IntegerGemm,
+    Depthwise,
+    WeightOnlyGemm,
+    Bfloat16Gemm,
+    Winograd,
+    Gemm,
+)
 _FEW_OUTPUTS = 16
 
 
@@ -74,6 +87,9 @@ class TunedPlanner(Planner):
     def store(self, tensor: Computed) -> None:
         epilogue = self.fusion.epilogues.get(tensor)
         source = epilogue.product if epilogue else tensor
+        if bottleneck := Bottleneck.match(self, tensor):
+            self.layouts[tensor] = self.fusion.recipes[self.fusion.sole_readers[tensor]] = bottleneck  # type: ignore[assignment]
+            return
         recipe: Any = self.fusion.recipes.get(source)
         if recipe is None:
             layout = self.allocate(tensor, self._order(tensor))
