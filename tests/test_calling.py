@@ -205,6 +205,15 @@ def test_a_failed_check_leaves_the_module_usable(lookup):
     assert_same(run.state_dict(), {"calls": torch.tensor(2)})
 
 
+def test_a_whole_state_dict_loads_unless_it_changes_a_compiled_in_weight(lookup):
+    model, artifact = lookup
+    run = torchkiln.load(artifact)
+    run.load_state_dict(model.state_dict() | {"calls": torch.tensor(7)})
+    with pytest.raises(torchkiln.ArgumentError, match="compiled in with other values.*'table.weight'"):
+        run.load_state_dict(Lookup().state_dict(), strict=False)
+    assert run.state_dict()["calls"] == 7
+
+
 def test_calls_from_several_threads(lookup):
     model, artifact = lookup
     run = torchkiln.load(artifact, threads=2)

@@ -125,7 +125,8 @@ model, x = Model().eval(), torch.linspace(-2, 2, 2 * 3 * 8 * 8).sin().reshape(2,
 """
 _EXPORT_WITH_TORCH_MLIR = """
 from torch_mlir import fx
-for name, output, shapes in [("raw", "raw", None), ("torch", "torch", None), ("dynamic", "raw", ({0: torch.export.Dim("n")},))]:
+dynamic = ({0: torch.export.Dim("n")},)
+for name, output, shapes in [("raw", "raw", None), ("torch", "torch", None), ("dynamic", "raw", dynamic)]:
     program = torch.export.export(model, (x,), dynamic_shapes=shapes).run_decompositions()
     open(f"{name}.mlir", "w").write(str(fx.export_and_import(program, output_type=output)))
 """

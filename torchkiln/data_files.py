@@ -81,6 +81,6 @@ def write_outputs(path: Path, results: Mapping[str, np.ndarray]) -> None:
         return
     with replacing(path) as scratch, open(scratch, "wb") as file:
         if path.suffix == ".npy":
-            np.save(file, *results.values())
+            np.save(file, next(iter(results.values())))
         else:
             np.savez(file, **results)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+import torch
 from iree.compiler import ir
 
 from torchkiln import fingerprint, lowering
@@ -22,7 +23,7 @@ from torchkiln.runtime_bridge.compiling.cache import Cache
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
 from torchkiln.runtime_bridge.shapes import example_shapes
 from torchkiln.runtime_bridge.tensor_files import write_tensors
-from torchkiln.runtime_bridge.tensors import tool_type
+from torchkiln.runtime_bridge.tensors import checksum, tool_type
 from torchkiln.signature import KernelRecord, Signature
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class ExportOutput:
         self._program = lowering.convert(imported.module, imported.tensors)
         self._converted_graph: bytes | None = None  # set once the user can change the module
         self._external = _external_weights(imported, marks)
+        self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
 
     @property
@@ -193,7 +195,7 @@ class ExportOutput:
         imported.check_unchanged()
         outside = {f"state{weight.slot}" for weight in self._external}
         inside = {key: array for key, array in imported.tensors.items() if key not in outside}
-        settings = (options, self.signature, self._external, driver.IREE_VERSION)
+        settings = (options, self.signature, self._external, self._fixed, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
     def _compile(
@@ -214,7 +216,13 @@ class ExportOutput:
         module, kernels = self._emit(stage, target, precision)
         keep(stage, module)
         metadata = Metadata(
-            self.signature, target, driver.IREE_VERSION, precision=precision, kernels=kernels, external=self._external
+            self.signature,
+            target,
+            driver.IREE_VERSION,
+            precision=precision,
+            kernels=kernels,
+            external=self._external,
+            fixed=self._fixed,
         )
         return driver.compile_module(module, metadata, extra_flags, keep_ir)
 
@@ -256,3 +264,16 @@ def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight,
         if name is not None and 0 not in entry.spec.shape:
             found.append(ExternalWeight(slot, *marks[name], read_only=slot not in written))
     return tuple(found)
+
+
+def _fixed_weights(imported: Imported, external: tuple[ExternalWeight, ...]) -> dict[str, int]:
+    """Lets `load_state_dict` take the model's whole state dict, as long as it changes only what can change."""
+    state = imported.signature.state
+    if len(state) == sum(weight.read_only for weight in external):
+        return {}
+    changing = {name for entry in state for name in (entry.spec.name, *entry.aliases)}
+    weights = {name: tensor for program in imported.programs.values() for name, tensor in program.state_dict.items()}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return {
+        name: checksum(tensor) for name, tensor in weights.items() if name not in changing and type(tensor) in plain
+    }

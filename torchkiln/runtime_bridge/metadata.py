@@ -41,6 +41,7 @@ class Metadata:
     precision: str = "f32"
     kernels: dict[str, list[KernelRecord]] = field(default_factory=dict)
     external: tuple[ExternalWeight, ...] = ()
+    fixed: dict[str, int] = field(default_factory=dict)  # checksums of the compiled-in weights, beside state
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))

@@ -10,7 +10,7 @@ import numpy as np
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.metadata import Metadata
 from torchkiln.runtime_bridge.session import Session
-from torchkiln.runtime_bridge.tensors import Port, dtype_name, is_tensor, to_numpy, to_torch
+from torchkiln.runtime_bridge.tensors import Port, checksum, dtype_name, is_tensor, to_numpy, to_torch
 
 MODEL_ROLES = ("parameter", "buffer")
 
@@ -19,6 +19,7 @@ class State:
     def __init__(self, metadata: Metadata, session: Session) -> None:
         self.entries = entries = metadata.signature.state
         self._read_only = {weight.slot for weight in metadata.external if weight.read_only}
+        self._fixed = metadata.fixed
         self._session = session
         self._ports = [Port(entry.spec) for entry in entries]
         self._slots = {
@@ -57,9 +58,11 @@ class State:
         if not isinstance(named, Mapping):
             raise ArgumentError(f"expected a mapping from names to tensors, got a {type(named).__name__}")
         values: dict[int, np.ndarray] = {}
-        problems = []
+        problems, changed = [], []
         for name, value in named.items():
             if (slot := self._slots.get(name)) is None:
+                if name in self._fixed and not (is_tensor(value) and checksum(value) == self._fixed[name]):
+                    changed.append(name)
                 continue
             port = self._ports[slot]
             if (
@@ -76,8 +79,12 @@ class State:
         given = {self._slots.get(name) for name in named}
         if missing := [self.entries[slot].spec.name for slot in required if slot not in given]:
             problems.append(f"missing: {_listed(missing)}")
-        if not ignore_unknown and (unknown := [name for name in named if name not in self._slots]):
-            problems.append(f"not state of this module, whose fixed weights cannot be replaced: {_listed(unknown)}")
+        if not ignore_unknown and (
+            unknown := [name for name in named if name not in self._slots and name not in self._fixed]
+        ):
+            problems.append(f"not state of this module: {_listed(unknown)}")
+        if changed:
+            problems.append(f"compiled in with other values, so export again or leave them out: {_listed(changed)}")
         if problems:
             raise ArgumentError("\n  ".join(["the tensors do not fit, and nothing was changed:", *problems]))
         return values

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import re
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,13 +30,14 @@ _ELEMENT_TYPES = {
     "float8_e4m3fn": _E.FLOAT_8_E4M3_FN,
     "float8_e5m2fnuz": _E.FLOAT_8_E5M2_FNUZ,
     "float8_e4m3fnuz": _E.FLOAT_8_E4M3_FNUZ,
+    "complex32": _E.COMPLEX_64 - 32,  # The low byte is the width.
     "complex64": _E.COMPLEX_64,
     "complex128": _E.COMPLEX_128,
 }
 _MEMORY_TYPE = int(rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
 _BYTE = np.dtype(np.uint8)
-_NOT_IN_NUMPY = ("bfloat16", "float8")
+_NOT_IN_NUMPY = ("bfloat16", "float8", "complex32")
 _ADDED_TO_NUMPY = 2  # a dtype's `isbuiltin`
 
 
@@ -69,6 +71,10 @@ def tool_type(shape: Sequence[int], dtype: str) -> str:
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(as_bytes(to_numpy(value)).data, zlib.crc32(describe(value).encode()))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

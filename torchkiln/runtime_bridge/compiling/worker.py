@@ -11,6 +11,7 @@ It is run as a script and imports nothing of torchkiln, which keeps its start sh
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,12 @@ from iree.compiler import api, ir
 from iree.compiler.api import ctypes_dl
 
 FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
+_KEPT_PHASES = {
+    "flow": "4-flow.mlir",
+    "stream": "5-stream.mlir",
+    "executable-targets": "6-llvm.mlir",
+    "end": "7-vm.mlir",
+}
 
 
 def _host_ops(op: Any) -> Iterator[Any]:
@@ -113,14 +120,24 @@ def _mark_fresh_results(function: Any) -> None:
         function.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
 
 
-def _run_phases(invocation: Any, first: str, last: str) -> None:
-    # IREE's C API has these two calls, and its Python wrapper lacks them.
+def _run_phases(invocation: Any, module: Any, first: str, last: str) -> None:
+    # IREE's C API has these calls, and its Python wrapper lacks them.
     library: Any = ctypes_dl._dylib
     handle = ctypes.c_void_p(invocation._inv_p)
     library.ireeCompilerInvocationSetCompileFromPhase(handle, first.encode())
     library.ireeCompilerInvocationSetCompileToPhase(handle, last.encode())
-    if not invocation.execute():
+    # Verifying every kernel after every pass would take half of the time. Once after them is enough.
+    library.ireeCompilerInvocationSetVerifyIR(handle, ctypes.c_bool(False))
+    if not invocation.execute() or not module.verify():
         os._exit(1)
+
+
+def _rewrite_host_code(module: Any) -> None:
+    for op in module.regions[0].blocks[0].operations:
+        if op.operation.name == "util.func":
+            _make_synchronous(op.operation)
+            if "iree.reflection" in op.attributes:
+                _mark_fresh_results(op.operation)
 
 
 def main(source: str, destination: str, stages: str, *flags: str) -> None:
@@ -132,26 +149,15 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
     if not invocation.parse_source(api.Source.open_file(session, source)):
         os._exit(1)
     module = invocation.export_module()
-
-    def keep(name: str) -> None:
+    phases = ["start", "stream", "end"] if stages == "-" else ["start", *_KEPT_PHASES]
+    for first, last in itertools.pairwise(phases):
+        _run_phases(invocation, module, first, last)
+        if last == "stream":
+            with context:
+                _rewrite_host_code(module)
         if stages != "-":
-            with open(os.path.join(stages, f"{name}.mlir"), "wb") as file:
+            with open(os.path.join(stages, _KEPT_PHASES[last]), "wb") as file:
                 module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
-
-    _run_phases(invocation, "start", "flow")
-    keep("4-flow")
-    _run_phases(invocation, "flow", "stream")
-    with context:
-        for op in module.regions[0].blocks[0].operations:
-            if op.operation.name == "util.func":
-                _make_synchronous(op.operation)
-                if "iree.reflection" in op.attributes:
-                    _mark_fresh_results(op.operation)
-    keep("5-stream")
-    _run_phases(invocation, "stream", "executable-targets")
-    keep("6-llvm")
-    _run_phases(invocation, "executable-targets", "end")
-    keep("7-vm")
     output = api.Output.open_file(destination)
     invocation.output_vm_bytecode(output)
     output.keep().close()
