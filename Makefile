@@ -38,3 +38,9 @@ conformance: $(call needs,test)
 .PHONY: models
 models: $(call needs,models)
 	$(RUN) -m conformance.models --table docs/models.md $(ARGS)
+
+.PHONY: large
+large: $(call needs,models)
+	$(RUN) -m benchmarks.large layers
+	$(RUN) -m benchmarks.large layers --external
+	$(RUN) -m benchmarks.large table
