@@ -24,6 +24,8 @@ _ARTIFACT_FLAGS = (
     "--iree-vm-emit-polyglot-zip=false",
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-llvmcpu-debug-symbols=false",
+    "--iree-llvmcpu-enable-ukernels=none",
+    "--iree-llvmcpu-link-ukernel-bitcode=false",
     "--mlir-print-op-on-diagnostic=false",
 )
 _TARGET_PARTS = tuple(f"--iree-llvmcpu-target-{part}" for part in ("triple", "cpu", "cpu-features"))
