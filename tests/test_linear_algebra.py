@@ -1,4 +1,4 @@
-"""Dense linear algebra, against eager. Vectors that are unique only up to a phase are compared through their products."""
+"""Dense linear algebra, against eager. Vectors that are unique only up to a phase are compared in products."""
 
 import pytest
 import torch
@@ -74,6 +74,26 @@ def test_failures_raise_as_in_eager():
         with pytest.raises(ExecutionError, match=reason):
             run(*arguments)
     assert_matches_eager(lambda a: (linalg.inv_ex(a).info, linalg.cholesky_ex(a).info, a.det()), torch.ones(3, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_indefinite_and_overdetermined_systems(dtype):
+    def algebra(a, b):
+        factors = linalg.ldl_factor(a + a.mH, hermitian=True)
+        return (
+            factors,
+            linalg.ldl_solve(*factors, b, hermitian=True),
+            linalg.lstsq(b, a[0].expand_as(a), driver="gelsd"),
+        )
+
+    assert_matches_eager(algebra, torch.randn(6, 7, 7, dtype=dtype), torch.randn(6, 7, 2, dtype=dtype))
+
+
+def test_least_squares_of_deficient_rank():
+    a, b = torch.ones(4, 2, dtype=torch.float64), torch.randn(4, 1, dtype=torch.float64)
+    assert_matches_eager(lambda a, b: linalg.lstsq(a, b, driver="gelsd").solution, a, b)
+    with pytest.raises(ExecutionError, match="no residuals"):
+        compiled(lambda a, b: linalg.lstsq(a, b, driver="gelsd").residuals, a, b)(a, b)
 
 
 def test_distances():

@@ -7,17 +7,29 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
 import torch._decomp
 from torch._library.fake_impl import FakeImplCtx
+from torch._subclasses import fake_impls
 
 from torchkiln.frontend import ctc, recurrence
+from torchkiln.frontend.decompositions.linear_algebra import least_squares
 
 _DEFINITIONS = recurrence.NETWORKS | dict.fromkeys(
     (torch.ops.aten.ctc_loss.IntList, torch.ops.aten.ctc_loss.Tensor), ctc.ctc_loss
 )
+
+
+def _least_squares_shapes(fake_mode: Any, _op: Any, *args: Any, **kwargs: Any) -> Any:
+    with fake_mode:
+        return least_squares(*args, **kwargs)
+
+
+# PyTorch has none, and so would not export the op.
+_SHAPE_RULES = {torch.ops.aten.linalg_lstsq.default: _least_squares_shapes}
 
 
 @contextlib.contextmanager
@@ -30,6 +42,7 @@ def our_composites() -> Iterator[None]:
         stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, _DEFINITIONS))
         # Older custom ops, such as torchvision's nms, declare by default that a size is at least 2, which is not so.
         stack.enter_context(mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size))
+        stack.enter_context(mock.patch.dict(fake_impls.op_implementations_dict, _SHAPE_RULES))
         yield
 
 

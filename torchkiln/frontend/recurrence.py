@@ -22,7 +22,7 @@ torch.library.define(
 
 @torch.library.register_fake("torchkiln::recurrence")
 def _histories(kind: str, inputs: Tensor, state: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    """`inputs` is [direction, step, row, gates * units]. The results hold the first state and cell, and each later one."""
+    """`inputs` is [direction, step, row, gates * units]. Gives every state and cell, the first included."""
     directions, steps, rows, _width = inputs.shape
     return tuple(inputs.new_empty(directions, steps + 1, rows, each.shape[-1]) for each in (state, cell))
 

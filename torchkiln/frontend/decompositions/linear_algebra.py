@@ -15,6 +15,9 @@ from torchkiln.frontend.decompositions import decomposition
 aten = torch.ops.aten
 solve_triangular = torch.linalg.solve_triangular
 
+torch.library.define("torchkiln::checked", "(Tensor x, Tensor holds, str message) -> Tensor")
+torch.library.register_fake("torchkiln::checked", lambda x, *_: torch.empty_like(x))
+
 
 def _adjoint(a: Tensor) -> Tensor:
     return a.mT.conj_physical()
@@ -151,12 +154,36 @@ def least_squares(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: s
         aten._linalg_check_errors((values.shape[-1] - rank).int(), "linalg.lstsq", is_matrix=a.dim() == 2)
     if driver != "gelsy" and a.shape[-2] > a.shape[-1]:
         residuals = (a @ solution - b).abs().square().sum(-2)
+        message = "linalg.lstsq has no residuals for a matrix that lacks full rank"
+        residuals = torch.ops.torchkiln.checked(residuals, rank == a.shape[-1], message)
     return (
         solution.squeeze(-1) if is_vector else solution,
         residuals,
         rank.new_zeros(0) if driver == "gels" else rank,
         values if driver in ("gelsd", "gelss") else values.new_zeros(0),
     )
+
+
+@decomposition(aten.linalg_eig, aten._linalg_eigvals)
+def general_eigenvalues(a: Tensor) -> Any:
+    raise NotImplementedError("the order of a general matrix's eigenvalues is LAPACK's own; linalg.eigh is supported")
+
+
+def matrix_square_root(a: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(_widened(a))
+    noise = _default_tolerance(a) * torch.nn.functional.pad(values.abs(), (0, 1)).amax(-1, keepdim=True)
+    aten._assert_async.msg((values >= -noise).all(), "linalg.matrix_sqrth: the matrix is not positive semi-definite")
+    return (vectors * values.clamp(min=0).sqrt().unsqueeze(-2)) @ _adjoint(vectors)
+
+
+def polar(a: Tensor) -> tuple[Tensor, Tensor]:
+    u, values, vh = torch.linalg.svd(a, full_matrices=False)
+    return u @ vh, _adjoint(vh) @ (values.unsqueeze(-1) * vh)
+
+
+for _name, _function in (("linalg_matrix_sqrth", matrix_square_root), ("linalg_polar", polar)):
+    if hasattr(aten, _name):  # older versions of PyTorch lack them
+        decomposition(getattr(aten, _name))(_function)
 
 
 @decomposition(aten.linalg_matrix_exp)

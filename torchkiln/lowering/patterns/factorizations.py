@@ -7,7 +7,7 @@ from typing import Any
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, smaller
-from torchkiln.lowering.graph.program import checked_indices, require
+from torchkiln.lowering.graph.program import checked_indices
 from torchkiln.lowering.graph.routine import Routine
 from torchkiln.lowering.graph.scalar import scalar, where
 from torchkiln.lowering.graph.tensor import Tensor, compute, expand
@@ -20,22 +20,15 @@ from torchkiln.lowering.patterns.matrices import (
     real,
     reflect,
     reflector_element,
-    rough_size,
+    require_success,
     transposed,
 )
 from torchkiln.lowering.registry import Op, Refused, pattern
 
-_NOT_POSITIVE = "the matrix is not positive-definite"
-_SINGULAR = "the matrix is singular"
-
-
-def _require_success(info: Tensor, function: str, reason: str) -> None:
-    require(info.shape, lambda *at: info.at(*at).eq(0), f"{function}: {reason}")
-
 
 @pattern("aten._linalg_check_errors")
 def check_errors(op: Op, info: Tensor, function: str, *_: Any) -> list[Tensor]:
-    _require_success(info, function, _NOT_POSITIVE if "linalg.cholesky" in function else _SINGULAR)
+    require_success(info, function)
     return []
 
 
@@ -58,7 +51,7 @@ def cholesky(op: Op, x: Tensor, upper: bool, checks: bool) -> list[Tensor]:
             with routine.otherwise():
                 info[()] = k + 1
     if checks:
-        _require_success(info.tensor, "linalg.cholesky_ex", _NOT_POSITIVE)
+        require_success(info.tensor, "linalg.cholesky_ex")
     return [factor.tensor if upper else transposed(factor.tensor), info.tensor]
 
 
@@ -72,16 +65,9 @@ def lu_factor(op: Op, x: Tensor, pivots_rows: bool, checks: bool) -> list[Tensor
         lu, pivots, info = copy_of(routine, x), Work(routine, [steps], dtypes.int32), Work(routine, [], dtypes.int32)
         info[()] = 0
         with routine.loop(steps) as k:
-            chosen, largest = routine.variable(k), routine.variable(rough_size(lu[k, k]))
-            with routine.loop(rows - k - 1) as below:
-                candidate = rough_size(lu[k + 1 + below, k])
-                with routine.when(candidate > largest.get()):
-                    chosen.set(k + 1 + below)
-                    largest.set(candidate)
-            other = chosen.get()
+            other = lu.largest_below(k, k, rows)
             pivots[k] = other + 1
-            with routine.loop(columns, independent=True) as j:
-                lu[k, j], lu[other, j] = lu[other, j], lu[k, j]
+            lu.exchange(k, other)
             pivot = lu[k, k]
             with routine.when(pivot.ne(0)), routine.loop(rows - k - 1) as below:
                 weight = held(routine, lu[k + 1 + below, k] / pivot)
@@ -90,7 +76,7 @@ def lu_factor(op: Op, x: Tensor, pivots_rows: bool, checks: bool) -> list[Tensor
             with routine.when(pivot.eq(0) & info[()].eq(0)):
                 info[()] = k + 1
     if checks:
-        _require_success(info.tensor, "linalg.lu_factor_ex", _SINGULAR)
+        require_success(info.tensor, "linalg.lu_factor_ex")
     return [lu.tensor, pivots.tensor, info.tensor]
 
 

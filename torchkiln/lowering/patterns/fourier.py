@@ -1,4 +1,4 @@
-"""The discrete Fourier transform: Stockham's algorithm for a length with small factors, and Bluestein's for any other."""
+"""The discrete Fourier transform: Stockham's algorithm for a length with small factors, else Bluestein's."""
 
 from __future__ import annotations
 

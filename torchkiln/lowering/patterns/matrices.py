@@ -8,8 +8,9 @@ from typing import Any
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size
+from torchkiln.lowering.graph.program import require
 from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Complex, Scalar, convert, maximum, scalar, where
+from torchkiln.lowering.graph.scalar import Complex, Scalar, convert, maximum, minimum, scalar, where
 from torchkiln.lowering.graph.tensor import Tensor, compute
 
 
@@ -38,6 +39,11 @@ def transposed(x: Tensor, conjugated: bool = False) -> Tensor:
     return compute([*x.shape[:-2], x.shape[-1], x.shape[-2]], x.dtype, element)
 
 
+def require_success(info: Tensor, function: str) -> None:
+    reason = "not positive-definite" if "linalg.cholesky" in function else "singular"
+    require(info.shape, lambda *at: info.at(*at).eq(0), f"{function}: the matrix is {reason}")
+
+
 class Work:
     """The vector or matrix that one position of a routine owns. It starts as `fill(*position)`, or undefined."""
 
@@ -62,6 +68,21 @@ class Work:
 
     def subtract(self, i: Any, start: Any, end: Any, term: Callable[[Size], Any]) -> None:
         self.assign((i,), start, end, lambda j: self[i, j] - term(j))
+
+    def exchange(self, i: Any, other: Any) -> None:
+        with self.routine.loop(self.tensor.shape[-1], independent=True) as j:
+            self[i, j], self[other, j] = self[other, j], self[i, j]
+
+    def largest_below(self, column: Any, top: Any, end: Size) -> Scalar:
+        """The first row from `top` on with the largest element in `column`; the last row if there is none."""
+        routine, first = self.routine, minimum(scalar(top), end - 1)
+        chosen, largest = routine.variable(first), routine.variable(rough_size(self[first, column]))
+        with routine.loop(end - top - 1) as below:
+            candidate = rough_size(self[top + 1 + below, column])
+            with routine.when(candidate > largest.get()):
+                chosen.set(top + 1 + below)
+                largest.set(candidate)
+        return chosen.get()
 
 
 def copy_of(routine: Routine, x: Tensor) -> Work:

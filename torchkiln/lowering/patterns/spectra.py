@@ -11,7 +11,7 @@ from typing import Any
 
 from torchkiln.lowering.functions.floats import is_finite, sqrt
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, larger, named, smaller
+from torchkiln.lowering.graph.index import Size, larger, named
 from torchkiln.lowering.graph.program import require
 from torchkiln.lowering.graph.routine import Routine
 from torchkiln.lowering.graph.scalar import Scalar, convert, guard, maximum, minimum, reduce, scalar, where
