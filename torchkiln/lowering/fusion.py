@@ -100,6 +100,8 @@ class Fusion:
         self.inlined: set[Node] = set()
         self.epilogues: dict[Node, Epilogue] = {}
         self.stored: set[Node] = set()
+        self.sole_readers: dict[Node, Node] = {}  # for the tensors that only one kernel needs
+        self._needed_whole: set[Node] = set()
         self.operands: dict[Node, list[Node]] = {}
         self._discover(block)
         self.nodes = sorted(self.operands, key=lambda node: node.serial)
@@ -136,6 +138,7 @@ class Fusion:
     def _discover(self, block: Block) -> None:
         pending: list[Node] = [*block.results, *block.checks]
         self.stored.update(pending)
+        self._needed_whole.update(pending)
         while pending:
             node = pending.pop()
             if node in self.operands:
@@ -147,6 +150,7 @@ class Fusion:
             symbols = [atom.index for size in sizes_in(values) for atom in atoms_of(size) if isinstance(atom, Symbol)]
             whole = self._whole_operands(node) + _size_sources([*symbols, *(s for shape in shapes for s in shape)])
             self.stored.update(whole)
+            self._needed_whole.update(() if node in self.recipes else whole)
             read = [load.detail for load in loads_in(values) if load.detail.producer is not node]
             self.operands[node] = list(dict.fromkeys(whole + read))
             pending += self.operands[node]
@@ -175,6 +179,8 @@ class Fusion:
 
     def _decide(self, node: Node) -> None:
         accesses = self._accesses.pop(node, {})
+        if len(readers := {access.kernel for access in accesses}) == 1 and node not in self._needed_whole:
+            self.sole_readers[node] = readers.pop()
         if isinstance(node, Computed) and node not in self.stored:
             if self.has_kernel(node):
                 self._absorb(node, accesses)

@@ -64,7 +64,7 @@ def in_workgroups(source: Routine, cycles: Size) -> Routine:
         for axis, index in zip(
             source.axes, unflatten(routine.index(count - left + first + step), source.shape), strict=True
         ):
-            routine.add(Statement("let", (scalar(index),), variable=axis))
+            routine.let(axis, index)
         for statement in source.body:
             routine.add(statement)
     routine.outputs, routine.origin = source.outputs, source.origin

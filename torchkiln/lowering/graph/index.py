@@ -351,8 +351,13 @@ def map_atoms(size: Size, replace: Callable[[Any], Size | None]) -> Size:
 
 def estimate(size: Size) -> int:
     """A likely value, for choices that affect only speed."""
-    found = map_atoms(size, lambda atom: None if isinstance(atom, Applied) else getattr(atom, "typical", 64))
-    return int(found)
+
+    def typical(atom: Atom) -> int | None:
+        if isinstance(atom, Var) and atom.extent is not None:
+            return max(estimate(atom.extent) - 1, 0) // 2
+        return None if isinstance(atom, Applied) else getattr(atom, "typical", 64)
+
+    return int(map_atoms(size, typical))
 
 
 def named(size: Size) -> Size:

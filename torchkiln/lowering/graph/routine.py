@@ -131,6 +131,9 @@ class Routine(Node):
         """`size`, computed once here. Expressions built on it stay small."""
         return size if isinstance(size, int) else self.bind(scalar(size)).as_index()
 
+    def let(self, variable: Var, size: Size) -> None:
+        self.add(Statement("let", (scalar(size),), variable=variable))
+
     def read(self, tensor: Tensor, *indices: Any) -> Any:
         """The element of an output as it is at this point, ready for arithmetic."""
         parts = [self.bind(part) for part in _parts(tensor.at(*indices))]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +18,7 @@ from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view
-from torchkiln.lowering.tuned.tiles import Accumulators, Tile
+from torchkiln.lowering.tuned.tiles import LINE, Accumulators, Tile
 from torchkiln.lowering.tuned.windows import Planar, window_of
 
 if TYPE_CHECKING:
@@ -44,38 +46,48 @@ class Depthwise(Planar):
             return planner.once(key, lambda: Buffer(shape, dtypes.float32, lambda: view.astype(np.float32, order="C")))
         return planner.temporary(shape, dtypes.float32, lambda i, j, c: self.weight(c, 0, i, j), "pack").buffer
 
+    @property
+    def kind(self) -> str:
+        return f"depthwise {self.taps[0]}x{self.taps[1]}"
+
+    @property
+    def multiply_adds(self) -> Size:
+        return self.product.numel * self.taps[0] * self.taps[1]
+
+    def prepare(self, planner: TunedPlanner) -> None:
+        super().prepare(planner)
+        self.weights, self.lanes = self._weights(planner), planner.machine.lanes
+        width, longest = max(estimate(self.pixels[1]), 1), 8 if planner.machine.registers == 16 else 14
+        self.run = ceildiv(width, ceildiv(width, longest))
+        self.runs = ceildiv(self.pixels[1], self.run)
+
     def build(self, planner: TunedPlanner, output: Output) -> None:
         self.prepare(planner)
-        weights, (height, width) = self._weights(planner), self.pixels
-        lanes = min(planner.machine.lanes, 1 << (self.channels.bit_length() - 1))
-        longest = 8 if planner.machine.registers == 16 else 14
-        run = ceildiv(estimate(width), ceildiv(estimate(width), longest)) if estimate(width) else 1
-        runs, work = ceildiv(width, run), self.product.numel * self.taps[0] * self.taps[1]
-        with Routine([self.batch, height, runs]) as routine:
-            batch, row, number = routine.position
-            first = routine.index(smaller(number * run, width - run) if isinstance(width, int) else number * run)
-            with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
-                channel = smaller(block * lanes, self.channels - lanes) + lane
-                totals = Accumulators(
-                    routine, lane, Tile(run, lanes, lanes), run, lambda *_: const(0, self.product.dtype)
-                )
-                self._sum_taps(routine, totals, weights, (batch, channel, row, first))
+        routine, work = Routine([self.batch, self.pixels[0], self.runs]), self.multiply_adds
+        self.run_pixels(routine, output, routine.position, 0, self.channels)
+        planner.dispatch(routine, [output.buffer], self.kind, 2 * work, self.arithmetic, cycles=work // self.lanes)
 
-                def write(step: Size, _: Size, total: Scalar) -> None:
-                    with routine.when(isinstance(width, int) or first + step < width):
-                        output.write(routine, self.position(batch, channel, row, first + step), total)
+    def run_pixels(self, routine: Routine, output: Output, at: Sequence[Size], start: Size, channels: int) -> None:
+        """Computes one run of pixels (`at` is its batch, row and number), for some channels from `start`."""
+        (batch, row, number), run, width = at, self.run, self.pixels[1]
+        lanes = min(self.lanes, 1 << (channels.bit_length() - 1))
+        first = routine.index(smaller(number * run, width - run) if isinstance(width, int) else number * run)
+        if channels < self.channels:
+            lines = itertools.product(range(run, 2 * run), range(0, channels, LINE // 4))
+            ahead = [self.position(batch, start + offset, row, first + step) for step, offset in lines]
+            output.prefetch(routine, ahead, self.product.axes[1])
+        with routine.loop(ceildiv(channels, lanes)) as block, routine.lanes(lanes) as lane:
+            channel = start + smaller(block * lanes, channels - lanes) + lane
+            totals = Accumulators(routine, lane, Tile(run, lanes, lanes), run, lambda *_: const(0, self.product.dtype))
+            self._sum_taps(routine, totals, (batch, channel, row, first))
 
-                totals.each(write, unrolled=output.is_light)
-        planner.dispatch(
-            routine,
-            [output.buffer],
-            f"depthwise {self.taps[0]}x{self.taps[1]}",
-            2 * work,
-            self.arithmetic,
-            cycles=work // lanes,
-        )
+            def write(step: Size, _: Size, total: Scalar) -> None:
+                with routine.when(isinstance(width, int) or first + step < width):
+                    output.write(routine, self.position(batch, channel, row, first + step), total)
 
-    def _sum_taps(self, routine: Routine, totals: Accumulators, weights: Buffer, at: tuple[Size, ...]) -> None:
+            totals.each(write, unrolled=output.is_light)
+
+    def _sum_taps(self, routine: Routine, totals: Accumulators, at: tuple[Size, ...]) -> None:
         batch, channel, row, first = at
         run, stride, dilation, taps = len(totals.cells), self.stride[1], self.dilation[1], self.taps[1]
         left = first * stride - self.padding[1]
@@ -86,7 +98,7 @@ class Depthwise(Planar):
             source = row * self.stride[0] + tap_row * self.dilation[0] - self.padding[0]
             with routine.when(self.inside(0, source)):
                 sums = totals.get()
-                factors = [weights.stored((tap_row * taps + tap) * self.channels + channel) for tap in range(taps)]
+                factors = [self.weights.stored((tap_row * taps + tap) * self.channels + channel) for tap in range(taps)]
                 for offset in range(span):
                     uses = [(i, t) for i in range(run) for t in range(taps) if i * stride + t * dilation == offset]
                     if not uses:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,10 +19,11 @@ from torchkiln.lowering.graph.index import (
     named,
     product,
     smaller,
+    stride_of,
     unflatten,
 )
 from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import loads_in, substitute
+from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, const, fma
 from torchkiln.lowering.graph.tensor import Node
@@ -32,14 +33,14 @@ from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels
 from torchkiln.lowering.tuned.reductions import distance
-from torchkiln.lowering.tuned.tiles import LINE, Accumulators, Tile, choose_tile, each_tile, prefetch
+from torchkiln.lowering.tuned.tiles import FIRST_CACHE, LINE, Accumulators, Tile, choose_tile, each_tile, prefetch
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
 
 _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
 _TASK = 384  # steps of a tile in one position of the routine
-_FIRST_CACHE = 24 << 10  # bytes
+_SHORT_DEPTH = 32  # steps that are written out
 
 
 def extents(axes: Sequence[Var]) -> list[Size]:
@@ -96,9 +97,7 @@ class Multiplier:
         tile_bytes = 4 * problem.tile.height * max(min(depth, read // rows), 1)
         weights = depth * estimate(problem.column.extent) * problem.panels.dtype.bytes
         if weights <= cache // 8:
-            most = clamp(
-                _FIRST_CACHE // (tile_bytes + 4 * problem.tile.height * estimate(problem.column.extent)), 2, 16
-            )
+            most = clamp(FIRST_CACHE // (tile_bytes + 4 * problem.tile.height * estimate(problem.column.extent)), 2, 16)
         else:
             most = clamp(cache // 2 // tile_bytes, 24 if weights > cache else 4, 48)
         if self.chunks != 1:  # a task is then a whole block
@@ -137,6 +136,17 @@ class Multiplier:
             each_tile(routine, self.rows, tile.height, run, first, count)
         return routine
 
+    def run_panel(self, routine: Routine, panel: Size, first: Size, count: Size) -> None:
+        """Computes `count` rows from `first` of one panel, inside another kernel."""
+        self.chunk, self.chunks = (self.problem.depth or [Var(1)])[0].extent, 1
+        first, count, height = routine.index(first), routine.index(count), self.problem.tile.height
+        self.block_tiles = self.tiles
+        if estimate(self.problem.rows[-1].extent) < height:
+            height = self.problem.rows[-1].extent
+        with routine.loop(ceildiv(count, height)) as turn:
+            start = routine.index(first + smaller(turn * height, count - height))
+            self._tile(routine, _Place([], panel, 0, 0, turn), [start + row for row in range(height)])
+
     def _position(self, at: _Place, row: Size) -> dict[Any, Size]:
         indices = [*at.batch, *unflatten(row, extents(self.problem.rows))]
         return dict(zip([*self.problem.batch, *self.problem.rows], indices, strict=True))
@@ -147,8 +157,11 @@ class Multiplier:
         def partial(row: Size, column: Size) -> Size:
             return (at.slot * tile.height + row) * tile.width + column
 
+        lines = itertools.product(rows, range(0, tile.width, LINE // problem.output.place.dtype.bytes))
+        places = [{**self._position(at, row), problem.column: at.panel * tile.width + offset} for row, offset in lines]
+        problem.output.prefetch(routine, places, problem.column)
         with routine.lanes(tile.lanes) as lane:
-            totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, self.partial.dtype))
+            totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
             if self.chunks == 1:
                 self._multiply(routine, totals, at, rows)
                 self._write(routine, totals, at, rows)
@@ -168,27 +181,41 @@ class Multiplier:
         span = self.chunk * product(counts[1:])
         start = flatten([*at.batch, at.panel], [*extents(problem.batch), self.panels]) * self.depth + at.chunk * span
         lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
-        with contextlib.ExitStack() as loops:
-            slow = [loops.enter_context(routine.loop(count)) for count in counts[:-1]]
+
+        def innermost(slow: Sequence[Size]) -> None:
+            done = flatten([*slow, 0], extents(axes))
 
             def left(row: int, k: Size) -> Scalar:
                 first, *rest = *slow, k
                 return substitute(lefts[row], dict(zip(axes, [at.chunk * self.chunk + first, *rest], strict=True)))
 
-            done = flatten([*slow, 0], extents(axes))
-            totals.add_products(
-                counts[-1],
-                left,
-                lambda k, column: self.right((start + done + k) * width + column),
-                lambda k, steps: self._prefetch(routine, start, span, at.turn, done + k, steps),
-                self.multiply_add,
-            )
+            def ahead(k: Size, steps: int) -> None:
+                self._prefetch(routine, start, span, at.turn, done + k, steps)
+                self._prefetch_rows(routine, lefts[0], len(rows), k, steps)
+
+            def right(k: Size, column: Size) -> Scalar:
+                return self.right((start + done + k) * width + column)
+
+            totals.add_products(counts[-1], left, right, ahead, self.multiply_add)
+
+        def nest(slow: list[Size]) -> None:
+            rest = counts[len(slow) :]
+            if len(rest) == 1:
+                innermost(slow)
+            elif isinstance(steps := product(rest), int) and steps <= _SHORT_DEPTH:
+                for index in range(rest[0]):
+                    nest([*slow, index])
+            else:
+                with routine.loop(rest[0]) as index:
+                    nest([*slow, index])
+
+        nest([])
 
     def _write(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
         problem, tile, columns = self.problem, self.problem.tile, self.problem.column.extent
 
         def write(number: Size, offset: Size, total: Scalar) -> None:
-            row = rows[0] + number if isinstance(self.rows, int) else smaller(rows[0] + number, self.rows - 1)
+            row = smaller(rows[0] + number, rows[-1])
             position, first = (
                 self._position(at, rows[number] if isinstance(number, int) else row),
                 at.panel * tile.width,
@@ -208,10 +235,23 @@ class Multiplier:
 
         totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))
 
+    def _prefetch_rows(self, routine: Routine, left: Scalar, height: int, k: Size, steps: int) -> None:
+        """Where rows follow one another in memory, a tile fetches the next tile's."""
+        problem = self.problem
+        (load, *others), rows = loads_in([left]) or [None], problem.rows
+        if load is None or others or not rows or len(problem.depth) != 1 or self.chunks != 1:
+            return
+        general = loads_in([problem.left])[0].sizes[0]
+        step, line = stride_of(general, problem.depth[0]), LINE // load.dtype.bytes
+        if isinstance(step, int) and step > 0 and stride_of(general, rows[-1]) == step * self.depth:
+            ahead = Rewriter({problem.depth[0]: 0}).size(load.sizes[0]) + (self.depth + k) * height * step
+            for offset in range(0, steps * height * step, line):
+                prefetch(routine, load.detail, ahead + offset, 3)
+
     def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
         """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
         panels, width = self.problem.panels, self.problem.tile.width
-        if estimate(panels.numel) * panels.dtype.bytes <= _FIRST_CACHE:
+        if estimate(panels.numel) * panels.dtype.bytes <= FIRST_CACHE:
             return
         tiles, line = max(min(estimate(self.block_tiles), estimate(self.tiles)), 1), LINE // panels.dtype.bytes
         pace = ceildiv(width, tiles)
@@ -239,7 +279,16 @@ class Gemm:
         used = [axis for axis in (*node.axes, *node.depth) if axis in node.right.variables]
         return cls(node) if estimate(rows) > 2 or constant_view(node.right, used) else None
 
+    @property
+    def kind(self) -> str:
+        window = self.product.window
+        return f"conv {'x'.join(map(str, window.filters.shape[2:]))}" if window else "matmul"
+
     def build(self, planner: TunedPlanner, output: Output) -> None:
+        multiplier = Multiplier(self.problem(planner, output), planner.machine)
+        planner.dispatch(multiplier.routine(), [output.buffer], self.kind, 2 * multiplier.multiply_adds)
+
+    def problem(self, planner: TunedPlanner, output: Output, tile: Tile | None = None) -> Problem:
         source = self.product
         left, right = planner.addressed(source.left), planner.resolved(source.right)
         columns = Nest([source.axes[source.column]], [left], [right, output.place, output.value]).split()
@@ -250,17 +299,11 @@ class Gemm:
         batch = [axis for axis in others if axis in right.variables]
         rows = [axis for axis in others if axis not in batch]
         depth.axes.sort(key=lambda axis: -distance(left, axis))
-        tile = choose_tile(planner.machine, column.extent)
+        tile = tile or choose_tile(planner.machine, column.extent)
         panels = self._panels(planner, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
-        problem = Problem(
-            batch, rows, column, merged.axes, merged.values[0], panels, tile, Output(place, value, output.element)
-        )
-        multiplier = Multiplier(problem, planner.machine)
-        taps = source.window and "x".join(map(str, source.window.filters.shape[2:]))
-        planner.dispatch(
-            multiplier.routine(), [output.buffer], f"conv {taps}" if taps else "matmul", 2 * multiplier.multiply_adds
-        )
+        output = Output(place, value, output.element)
+        return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, output)
 
     def _panels(
         self, planner: TunedPlanner, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int

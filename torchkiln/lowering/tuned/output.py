@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torchkiln.lowering.fusion import Epilogue
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.rewrite import Rewriter, walk
+from torchkiln.lowering.graph.index import Size, Var, estimate
+from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, walk
 from torchkiln.lowering.graph.routine import Routine, Statement
 from torchkiln.lowering.graph.scalar import Scalar, local
 from torchkiln.lowering.graph.tensor import Computed
-from torchkiln.lowering.plan import Buffer, Layout, Planner
+from torchkiln.lowering.plan import Buffer, Planner
+from torchkiln.lowering.tuned.reductions import distance
+from torchkiln.lowering.tuned.tiles import FIRST_CACHE, prefetch
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Output:
     element: Scalar
 
     @staticmethod
-    def of(planner: Planner, tensor: Computed, layout: Layout, epilogue: Epilogue | None) -> Output:
+    def of(planner: Planner, tensor: Computed, layout: Any, epilogue: Epilogue | None) -> Output:
         if epilogue is None:
             element = local(tensor.dtype)
             return Output(layout.at(tensor.position), element, element)
@@ -42,6 +44,14 @@ class Output:
     def is_light(self) -> bool:
         """Whether it is short enough to repeat for each row of a tile."""
         return sum(value.op != "const" for value in walk([self.value])) <= 14
+
+    def prefetch(self, routine: Routine, positions: Sequence[Mapping[Any, Size]], along: Var) -> None:
+        """Asks for the lines of the result and of a residual, where they lie too far apart for the hardware to foresee."""
+        for load in loads_in([self.place, self.value]):
+            is_large = isinstance(load.detail, Buffer) and estimate(load.detail.numel) * load.dtype.bytes > FIRST_CACHE
+            if is_large and distance(load, along) == 1 and len(load.variables) > 1 and len(loads_in([load])) == 1:
+                for position in positions:
+                    prefetch(routine, load.detail, Rewriter(position).size(load.sizes[0]), 3)
 
     def write(self, routine: Routine, position: Mapping[Any, Size], element: Scalar) -> None:
         rewrite = Rewriter(position, lambda value: element if value is self.element else value)

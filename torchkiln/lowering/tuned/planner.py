@@ -38,6 +38,7 @@ _RECIPES: tuple[Any, ...] = (
     Gemm,
 )
 _FEW_OUTPUTS = 16
+_LONGEST_CHAIN = 512  # additions into one accumulator
 
 
 class TunedPlanner(Planner):
@@ -155,8 +156,13 @@ class TunedPlanner(Planner):
             outputs = estimate(product(axis.extent for axis in used))
             strided = bool(used) and reductions.distance(inner, used[-1]) == 1
             tasks = outputs // estimate(used[-1].extent) if strided else outputs
-            long_enough = estimate(product(inner.sizes)) * outputs >= 1 << 16 or not used
-            if tasks < _FEW_OUTPUTS and long_enough and (split := reductions.parts_of(inner, 64 // max(tasks, 1))):
+            terms = estimate(product(inner.sizes))
+            for_speed = 64 // max(tasks, 1) if tasks < _FEW_OUTPUTS and terms * outputs >= 1 << 16 else 1
+            for_accuracy = terms // (_LONGEST_CHAIN if strided else _LONGEST_CHAIN * self.machine.lanes * 4)
+            may_grow = not used and not isinstance(product(inner.sizes), int)
+            if (wanted := max(for_speed, for_accuracy, 8 * may_grow)) > 1 and (
+                split := reductions.parts_of(inner, wanted)
+            ):
                 parts, partial = split
                 every = [*parts, *used]
                 layout = Layout(Buffer([axis.extent for axis in every], inner.dtype), tuple(range(len(every))))

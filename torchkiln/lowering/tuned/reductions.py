@@ -10,7 +10,7 @@ from torchkiln.lowering.graph.scalar import Scalar, apply, node, reduction
 from torchkiln.lowering.tuned.axes import Nest
 
 _UNROLLED = 9  # terms of a reduction that are written out
-_PART = 4096  # terms in one part of a long reduction
+_SHORTEST_PART = 256  # terms
 
 
 def distance(value: Scalar, axis: Var) -> int:
@@ -114,7 +114,7 @@ def accelerated(values: Sequence[Scalar], lanes: int, vector_axis: Var | None) -
 
 def parts_of(value: Scalar, wanted: int) -> tuple[list[Var], Scalar] | None:
     """Axes of about `wanted` parts in all, and the reduction of one part; None if it is too short to be worth it."""
-    wanted = min(wanted, estimate(product(value.sizes)) * 4 // _PART)
+    wanted = min(wanted, estimate(product(value.sizes)) // _SHORTEST_PART)
     if wanted < 2 and isinstance(product(value.sizes), int):
         return None
     (body,), loops, parts = value.args, list(value.binds), []

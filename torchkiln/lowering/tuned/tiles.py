@@ -16,6 +16,7 @@ from torchkiln.lowering.tuned.packing import panel_starts
 
 UNROLL = 4
 LINE = 64  # bytes
+FIRST_CACHE = 24 << 10  # bytes that a kernel may count on
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Tile:
         return panel_starts(self.width, self.lanes)
 
 
-def choose_tile(machine: Machine, columns: Size) -> Tile:
+def choose_tile(machine: Machine, columns: Size, widest: int = 64) -> Tile:
     """The tile that wastes least on `columns`. It ignores the rows, so that all users of a weight pack it alike."""
 
     def time(shape: tuple[int, int]) -> float:
@@ -39,7 +40,7 @@ def choose_tile(machine: Machine, columns: Size) -> Tile:
         covered = ceildiv(estimate(columns), vectors * machine.lanes) * vectors
         return covered * max(1.0, 1.25 * loads_per_fma) * (1 + 0.02 * machine.tiles.index(shape))
 
-    rows, vectors = min(machine.tiles, key=time)
+    rows, vectors = min((shape for shape in machine.tiles if shape[1] * machine.lanes <= widest), key=time)
     width = min(vectors * machine.lanes, columns) if isinstance(columns, int) else vectors * machine.lanes
     return Tile(rows, width, min(machine.lanes, 1 << (width.bit_length() - 1)))
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller, unflatten
+from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, smaller, unflatten
 from torchkiln.lowering.graph.products import Contraction
+from torchkiln.lowering.graph.rewrite import loads_in
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce
 from torchkiln.lowering.graph.tensor import Node, Tensor
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 _BYTE_OF_WEIGHTS = 3.5  # from main memory
 _TRANSFORMED_VALUE = 10
 _SCRATCH = 224 << 10  # bytes of a worker's own memory
+_LEAST_BLOCK, _MOST_BLOCK = 12, 60  # tiles
+_AHEAD = 64  # values
 _FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own input
 
 
@@ -65,35 +68,41 @@ class Winograd(Planar):
         transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
         return positions * (self.channels * self.outputs * each_weight + transforming)
 
+    def _choose_block(self, tiles: Size) -> tuple[int, bool]:
+        """How many tiles share a pass over the filters, and whether their workgroup transforms its own input."""
+        height, product_bytes = self.tile.height, 4 * self.positions * self.tile.width
+        own = _SCRATCH // (4 * self.positions * self.pitch + product_bytes) // height * height
+        least = ceildiv(_LEAST_BLOCK, height) * height
+        if own >= least and estimate(tiles) >= _FUSED_BLOCKS * least:
+            return (least if estimate(tiles) < 32 * own else min(own, 2 * least)), True
+        most = min(_SCRATCH // product_bytes, _MOST_BLOCK) // height * height
+        even = ceildiv(max(estimate(tiles), 1), ceildiv(max(estimate(tiles), 1), most))
+        exact = isinstance(tiles, int) and tiles % even == 0
+        return (even if exact else max(ceildiv(even, height) * height, least)), False
+
     def build(self, planner: TunedPlanner, output: Output) -> None:
         self.prepare(planner)
-        self.planner, self.lanes = planner, min(planner.machine.lanes, 16)
-        self.tile, self.grid = choose_tile(planner.machine, self.outputs), self._grid(self.transforms)
+        self.planner, self.lanes = planner, planner.machine.lanes
+        self.tile, self.grid = choose_tile(planner.machine, self.outputs, widest=32), self._grid(self.transforms)
         self.positions = self.transforms[0].size * self.transforms[1].size
-        self.pitch = ceildiv(self.channels, 16) * 16 + (self.channels % 128 == 0) * 16  # spreads rows over cache sets
-        tiles, panels = self.grid[0] * self.grid[1] * self.grid[2], ceildiv(self.outputs, self.tile.width)
+        self.pitch = ceildiv(self.channels, 16) * 16 + (self.channels % 256 == 0) * 16  # spreads rows over cache sets
+        tiles, panels = product(self.grid), ceildiv(self.outputs, self.tile.width)
         self.weights = self._weights(panels)
-        tile_bytes, height = 4 * self.positions * (self.pitch + self.tile.width), self.tile.height
-        block = min(_SCRATCH // tile_bytes // height, 3) * height
-        fused = block >= 2 * height and estimate(tiles) >= _FUSED_BLOCKS * 2 * height
-        if not fused:
-            block = min(_SCRATCH // (4 * self.positions * self.tile.width) // height, 9) * height
-        elif estimate(tiles) < 32 * block:
-            block = 2 * height
-        blocks = ceildiv(tiles, block)
-        block = ceildiv(tiles, blocks) if isinstance(tiles, int) and not fused else block
-        per_tile = self.positions * self.pitch
-        inputs = Private([block * per_tile], float32) if fused else self._transformed_image(tiles)
+        self.block, fused = self._choose_block(tiles)
+        # Transformed inputs lie as [block, position, tile, channel], with an odd number of lines to a position.
+        self.plane = (self.block * self.pitch // 16 | 1) * 16
+        blocks, per_block = ceildiv(tiles, self.block), self.positions * self.plane
+        inputs = Private([per_block], float32) if fused else self._transformed_image(tiles)
         routine = Routine([blocks] if fused else [blocks, panels])
-        first = routine.position[0] * block
-        count = smaller(block, tiles - first)
+        first = routine.position[0] * self.block
+        count = smaller(self.block, tiles - first)
         if fused:
             with routine.loop(count) as tile:
-                self._transform_input(routine, first + tile, inputs, tile * per_tile)
-        products = Private([block * self.positions * self.tile.width], float32)
+                self._transform_input(routine, first + tile, inputs, tile * self.pitch)
+        products = Private([self.block * self.positions * self.tile.width], float32)
         with routine.loop(panels if fused else 1) as turn:
             panel = turn if fused else routine.position[1]
-            self._multiply(routine, inputs, 0 if fused else first, count, block, panel, products)
+            self._multiply(routine, inputs, 0 if fused else routine.position[0] * per_block, count, panel, products)
             with routine.loop(count) as tile:
                 self._transform_output(routine, first + tile, panel, products, tile, output)
         flops = 2 * tiles * self.positions * self.channels * self.outputs
@@ -135,10 +144,11 @@ class Winograd(Planar):
         return [batch, row * self.transforms[0].outputs, column * self.transforms[1].outputs]
 
     def _transformed_image(self, tiles: Size) -> Buffer:
-        per_tile = self.positions * self.pitch
-        buffer, routine = Buffer([tiles, per_tile], float32), Routine([tiles])
-        self._transform_input(routine, routine.position[0], buffer, routine.position[0] * per_tile)
-        self.planner.dispatch(routine, [buffer], "winograd input")
+        buffer, routine = Buffer([ceildiv(tiles, self.block), self.positions, self.plane], float32), Routine([tiles])
+        (tile,) = routine.position
+        start = routine.index(tile // self.block * self.positions * self.plane + tile % self.block * self.pitch)
+        self._transform_input(routine, tile, buffer, start)
+        self.planner.dispatch(routine, [buffer], "winograd input", cycles=buffer.numel // 2)
         return buffer
 
     def _transform_input(self, routine: Routine, tile: Size, target: Tensor, start: Size) -> None:
@@ -155,6 +165,9 @@ class Winograd(Planar):
                 with routine.when(self.inside(0, row)):
                     columns = [left + j - self.padding[1] for j in range(across.size)]
                     pixels = [guard(self.inside(1, x), self.pixel(batch, channel, row, x), 0.0) for x in columns]
+                    for x in columns[-across.outputs :]:
+                        (load,) = loads_in([self.pixel(batch, channel - lane, row, x)])
+                        prefetch(routine, load.detail, load.sizes[0] + _AHEAD, 3)
                     for place, value in zip(places, across.of_input(pixels), strict=True):
                         routine.write(half, [place], value)
                 with routine.otherwise():
@@ -163,24 +176,29 @@ class Winograd(Planar):
             with routine.loop(across.size) as j:
                 values = [routine.read(half, (i * across.size + j) * lanes + lane) for i in range(down.size)]
                 for i, value in enumerate(down.of_input(values)):
-                    routine.write(target, [start + (i * across.size + j) * self.pitch + channel], value)
+                    place = start + (i * across.size + j) * self.plane + channel
+                    routine.write(target, [place], value)
+                    if isinstance(target, Buffer):
+                        prefetch(routine, target, place - lane + _AHEAD, 3)
 
     def _multiply(
-        self, routine: Routine, inputs: Tensor, first: Size, count: Size, block: int, panel: Size, products: Tensor
+        self, routine: Routine, inputs: Tensor, first: Size, count: Size, panel: Size, products: Tensor
     ) -> None:
         width, line = self.tile.width, LINE // 4
-        turns = ceildiv(block, self.tile.height)
-        pace, is_large = ceildiv(width, turns), 4 * self.weights.numel > self.planner.machine.cache // 2
+        pace = ceildiv(width, ceildiv(self.block, self.tile.height))
         with routine.loop(self.positions) as position:
             start = (panel * self.positions + position) * self.channels
 
             def run(turn: Size, rows: list[Size]) -> None:
-                def ahead(k: Size, steps: int) -> None:
-                    for offset in range(0, steps * pace * is_large, line):
-                        place = (start + max(self.channels, 64)) * width + (turn * self.channels + k) * pace
-                        prefetch(routine, self.weights, place + offset)
+                starts = [first + position * self.plane + row * self.pitch for row in rows]
 
-                starts = [routine.index(((first + row) * self.positions + position) * self.pitch) for row in rows]
+                def ahead(k: Size, steps: int) -> None:
+                    for offset in range(0, steps * pace, line):
+                        place = (start + max(self.channels, 128)) * width + (turn * self.channels + k) * pace
+                        prefetch(routine, self.weights, place + offset)
+                    for offset in range(0, steps * len(rows) * isinstance(inputs, Buffer), line):
+                        prefetch(routine, inputs, starts[0] + len(rows) * (self.pitch + k) + offset, 3)
+
                 with routine.lanes(self.tile.lanes) as lane:
                     totals = Accumulators(routine, lane, self.tile, len(rows))
                     totals.add_products(
@@ -208,6 +226,9 @@ class Winograd(Planar):
                 for i, value in enumerate(down.of_output([routine.read(products, place) for place in places])):
                     routine.write(half, [(i * across.size + j) * lanes + lane], value)
             with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as i:
+                next_tile = range(across.outputs, 2 * across.outputs)
+                ahead = [self.position(batch, channel - lane, top + i, left + j) for j in next_tile]
+                output.prefetch(routine, ahead, self.product.axes[1])
                 values = across.of_output(
                     [routine.read(half, (i * across.size + j) * lanes + lane) for j in range(across.size)]
                 )

@@ -1,0 +1,98 @@
+"""Small models that between them reach every tuned kernel and its edges. Each case gives a model and arguments."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+class Each(nn.Module):
+    """Applies each layer to its own argument, or tuple of arguments, so that one compile covers many."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = layers
+        self.owned = nn.ModuleList(layer for layer in layers if isinstance(layer, nn.Module))
+
+    def forward(self, *args):
+        return [layer(*(x if isinstance(x, tuple) else (x,))) for layer, x in zip(self.layers, args, strict=True)]
+
+
+def _each(*rows):
+    """Rows of a layer and its arguments' shapes."""
+    return Each(*(row[0] for row in rows)).eval(), tuple(tuple(map(torch.randn, row[1:])) for row in rows)
+
+
+@case
+def convolutions():
+    return _each(
+        (nn.Conv2d(1, 5, 3, padding=1), (3, 1, 9, 7)),
+        (nn.Sequential(nn.Conv2d(3, 70, 7, 2, 3), nn.SiLU()), (1, 3, 21, 33)),
+        (nn.Conv2d(12, 24, (1, 3), (2, 1), (0, 2), (1, 2), groups=2), (2, 12, 8, 11)),
+        (nn.Conv1d(10, 17, 5, 3), (2, 10, 50)),
+        (nn.Conv3d(4, 8, 2, padding=1), (1, 4, 3, 5, 4)),
+        (nn.ConvTranspose2d(9, 18, 4, 2, 1), (1, 9, 5, 6)),
+    )
+
+
+@case
+def winograd():
+    return _each(
+        (nn.Sequential(nn.Conv2d(20, 37, 3, padding=1), nn.ReLU()), (1, 20, 61, 58)),
+        (nn.Conv2d(64, 48, 3), (2, 64, 9, 12)),
+        (nn.Conv1d(128, 96, 3, padding=1), (1, 128, 301)),
+        (lambda x, w: F.conv2d(x, w / 20, padding=(2, 0)), (3, 32, 10, 14), (32, 32, 3, 3)),
+    )
+
+
+@case
+def depthwise():
+    def bottleneck(inputs, hidden, taps, stride):
+        spatial = nn.Conv2d(hidden, hidden, taps, stride, taps // 2, groups=hidden)
+        return nn.Sequential(nn.Conv2d(inputs, hidden, 1), nn.ReLU6(), spatial, nn.GELU(), nn.Conv2d(hidden, 10, 1))
+
+    return _each(
+        (bottleneck(8, 52, 3, 2), (2, 8, 45, 38)),
+        (bottleneck(6, 32, 5, 1), (1, 6, 7, 19)),
+        (nn.Conv2d(5, 5, 3, dilation=2, padding=3, groups=5), (1, 5, 6, 3)),
+        (nn.Conv1d(20, 20, 15, padding=7, groups=20), (2, 20, 33)),
+    )
+
+
+@case
+def products():
+    return _each(
+        (nn.Sequential(nn.Linear(33, 100), nn.GELU(), nn.Linear(100, 10)), (2, 13, 33)),
+        (nn.Linear(5000, 70), (31, 5000)),
+        (nn.Linear(300, 200), (1, 300)),
+        (torch.matmul, (3, 1, 9, 20), (2, 20, 27)),
+        (lambda a, b: a.T @ b.T, (40, 7), (19, 40)),
+        (torch.matmul, (1, 90), (90, 50)),
+    )
+
+
+@case
+def attention():
+    attend = F.scaled_dot_product_attention
+    return _each(
+        (lambda q, k, v, m: attend(q, k, v, m > 1.5), (2, 3, 37, 20), (2, 3, 9, 20), (2, 3, 9, 28), (2, 1, 37, 9)),
+        (lambda q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True), (1, 4, 290, 16), *[(1, 2, 290, 16)] * 2),
+        (lambda q, k, v, m: attend(q, k, v, m, scale=0.3), (2, 5, 64), (2, 600, 64), (2, 600, 64), (600,)),
+    )
+
+
+@case
+def loops():
+    return _each(
+        (lambda x: F.layer_norm(x, [77]).softmax(-1), (3, 5, 77)),
+        (lambda x: (x.softmax(0), x.amax((0, 2)), x.mean(0), x.argmin(1)), (300, 21, 40)),
+        (lambda x: torch.cat([-x[..., 24:], x[..., :24], x.flip(-1)], -1) * 2, (6, 48)),
+        (lambda x: F.pad(x.permute(0, 2, 3, 1).exp(), (1, 2, 0, 1), value=3).reshape(2, -1), (2, 19, 6, 7)),
+        (lambda x: F.group_norm(x, 3).roll((2, 5), (1, 2)), (2, 12, 35)),
+    )
