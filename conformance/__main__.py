@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import gc
 import itertools
 import json
 import random
@@ -44,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def chosen_cases(options: argparse.Namespace, known: dict[str, Outcome]) -> Iterator[Case]:
     yield from options.cases
+    logged = Counter(name.rpartition("/")[0] for name in known)
     for suite in () if options.cases else options.suites:
         dtypes = [dtype for dtype in options.dtypes if suite != "gradients" or dtype in ("float32", "float64")]
         pairs = list(cases.pairs(suite, options.ops, dtypes))
@@ -54,6 +56,8 @@ def chosen_cases(options: argparse.Namespace, known: dict[str, Outcome]) -> Iter
         if options.pairs:
             pairs = random.Random(options.seed).sample(pairs, min(options.pairs, len(pairs)))
         for pair in pairs:
+            if 0 < options.samples <= logged["/".join([suite, *pair])]:
+                continue  # making samples takes time
             drawn = cases.choose(suite, *pair, options.samples, options.seed)
             yield from (case for case in drawn if str(case) not in known)
 
@@ -72,6 +76,7 @@ def main() -> int:
     # Pay once, before forking, for what is loaded on first use.
     torch.export.export(torch.nn.ReLU(), (torch.ones(1),))
     lowering.supported_ops()
+    gc.freeze()  # or each fork's collector would copy every page
 
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     known = {outcome.case: outcome for outcome in (Outcome(**json.loads(line)) for line in lines)}

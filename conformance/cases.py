@@ -15,6 +15,8 @@ import torch
 from torch.testing._internal import common_methods_invocations as database
 from torch.utils import _pytree as pytree
 
+from conformance import extremes
+
 # The database reseeds inside random ops, which hides that they are random and cannot be exported.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
@@ -43,19 +45,24 @@ class Case:
         return Case(suite, op, dtype, int(index))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=64)
 def _samples(suite: str, name: str, dtype: str) -> list[Any]:
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)
-    make = OPS[name].reference_inputs if suite == "extremes" else OPS[name].sample_inputs
-    made = make("cpu", getattr(torch, dtype), requires_grad=suite == "gradients", set_seed=False)
+    if suite == "extremes":
+        return list(extremes.samples(OPS[name], getattr(torch, dtype)))
+    made = OPS[name].sample_inputs("cpu", getattr(torch, dtype), requires_grad=suite == "gradients", set_seed=False)
     return list(itertools.islice(made, _MOST_SAMPLES))
 
 
 def pairs(suite: str, ops: Sequence[str], dtypes: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each op that matches a glob in `ops`, with each of `dtypes` that eager supports for it."""
     for name, op in OPS.items():
-        absent = {"values": False, "extremes": not op.reference_inputs_func, "gradients": not op.supports_autograd}
+        absent = {
+            "values": False,
+            "extremes": not isinstance(op, extremes.KINDS),
+            "gradients": not op.supports_autograd,
+        }
         if absent[suite] or not any(fnmatchcase(name, glob) for glob in ops):
             continue
         supported = op.supported_backward_dtypes("cpu") if suite == "gradients" else op.supported_dtypes("cpu")

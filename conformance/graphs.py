@@ -40,8 +40,8 @@ F.max_pool2d(a, 2, ceil_mode=True); F.interpolate(a, scale_factor=2); a + torch.
 a.index_select(d, torch.arange(a.shape[d]).flip(0) // 2); a.slice_scatter(b.narrow(d, 0, 1), d, 0, 1)"""
 # These would magnify a rounding error, so they get only values that were computed without one.
 _ABRUPT = """a > b; a == b; a <= 1; torch.where(a > 0, a, b); a.masked_fill(b > 1, 2); a.argmax(d); a.min(d).indices
-a.any(d); a.floor(); a // 2; a % 3; a & b; a ^ b; a >> 1; a.long().to(t); a.float(); a.float(); a.double(); a.bfloat16()
-a.gather(d, b.long().abs() % a.shape[d]); a[b.long().flatten()[:5] % a.shape[0]]; a[a > 0]; a.sign()"""
+a.any(d); a.floor(); a // 2; a % 3; a & b; a ^ b; a >> 1; a.long().to(t); a.float(); a.float(); a.double()
+a.gather(d, b.long().abs() % a.shape[d]); a[b.long().flatten()[:5] % a.shape[0]]; a[a > 0]; a.sign(); a.bfloat16()"""
 _ROUNDING = """a.softmax(d); a.log_softmax(d); a.tanh(); F.gelu(a); F.silu(a); a.sin(); a.mean(d); a.var(d, correction=0)
 F.layer_norm(a, a.shape[d:]); a / (b.abs() + 1); a - a.mean(d, keepdim=True); F.avg_pool2d(a, 2); a.norm(dim=d)
 F.scaled_dot_product_attention(a / 8, b / 8, b)"""

@@ -12,7 +12,7 @@ from conformance.isolation import Outcome
 from conformance.running import COUNTED
 
 _SHORT = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
-_TITLES = {"values": "Results", "extremes": "Results on extreme values and mixed dtypes", "gradients": "Gradients"}
+_TITLES = {"values": "Results", "extremes": "Results on NaN, infinities and integer limits", "gradients": "Gradients"}
 
 _INTRODUCTION = """\
 # Operators

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -169,7 +171,9 @@ def run(cases: Sequence[Case], tuned: bool) -> Iterator[Outcome]:
         except Exception as error:
             yield Outcome(str(case), EAGER_REJECTS, summary(error))
             continue
-        if outcome := _captured(trial):
+        with contextlib.redirect_stderr(io.StringIO()):  # torch.export prints the graphs that it rejects
+            outcome = _captured(trial)
+        if outcome:
             yield outcome
         else:
             trials.append(trial)

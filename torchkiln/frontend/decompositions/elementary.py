@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -61,3 +62,11 @@ def attention_and_log_sums(
     scores = scores if attn_mask is None else scores + attn_mask
     log_sums = scores.logsumexp(-1)
     return aten._safe_softmax(scores, -1) @ value, log_sums.where(log_sums != -torch.inf, 0)
+
+
+@decomposition(aten.resize)
+def resize(x: torch.Tensor, shape: list[int], memory_format: Any = None) -> torch.Tensor:
+    """Elements beyond the old ones are undefined in eager, and zero here."""
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
+        raise NotImplementedError("it depends on the order of the tensor's memory")
+    return torch.nn.functional.pad(x.flatten(), (0, math.prod(shape) - x.numel())).view(shape)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torchkiln.lowering.elementwise import pointwise
-from torchkiln.lowering.functions import error_function
+from torchkiln.lowering.functions import complex_math, error_function
 from torchkiln.lowering.functions.exponential import exp, expm1, log1p, one_plus_exp_of_minus
 from torchkiln.lowering.functions.floats import at_least, at_most, between
-from torchkiln.lowering.graph.scalar import Scalar, fma, maximum, where
+from torchkiln.lowering.graph.scalar import Complex, Scalar, fma, maximum, where
 
 
 @pointwise("aten.relu")
@@ -19,9 +21,9 @@ def gelu(x: Scalar, approximate: str = "none") -> Scalar:
     return error_function.tanh_gelu(x) if approximate == "tanh" else error_function.gelu(x)
 
 
-@pointwise("aten.silu")
-def silu(x: Scalar) -> Scalar:
-    return x / one_plus_exp_of_minus(x)
+@pointwise("aten.silu", complex_=True)
+def silu(x: Any) -> Any:
+    return x * complex_math.sigmoid(x) if isinstance(x, Complex) else x / one_plus_exp_of_minus(x)
 
 
 @pointwise("aten.hardsigmoid")

@@ -136,3 +136,17 @@ def logsumexp(op: Op, x: Tensor, axes: Any, *_: Any) -> Tensor:
     grow, shrink = (complex_math.exp, complex_math.log) if op.dtype.is_complex else (exp, log)
     total = over.reduce("add", op.dtype, lambda *at: grow(x.at(*at) - shift.at(*at)))
     return over.result(over.map(lambda value, offset: shrink(value) + offset, total, shift), op.shape)
+
+
+@pattern("aten.hash_tensor")
+def hash_tensor(op: Op, x: Tensor, axes: Any, *_: Any) -> Tensor:
+    """The exclusive or of the elements' bits, once they are widened to 64."""
+    over, wide = Over(x.shape, axes), cast(x, dtypes.float64 if x.dtype.is_float else dtypes.int64)
+
+    def element(*outer: Size) -> Scalar:
+        def step(i: Size, running: Scalar) -> list[Scalar]:
+            return [running ^ wide.at(*over.joined(outer, unflatten(i, over.extents))).bitcast(op.dtype)]
+
+        return fold(over.count, [scalar(0, op.dtype)], step)[0]
+
+    return over.result(compute(over.shape, op.dtype, element), op.shape)
