@@ -27,8 +27,8 @@ _PAGE = f"""# Real models
 `make models` regenerates this page. It builds each model as its library's docs say, with no change, compiles it for the
 host, and compares every tensor of the result with eager PyTorch's, key-value caches included. The inputs are random.
 
-The error is the largest difference in any result, over the largest magnitude in that result. A model matches if it is at
-most {TOLERANCE:g}. Models with random weights have noise added to the parameters that start as constants, and the
+The error is the largest difference in any result, over the largest magnitude in that result. A model matches if it is
+at most {TOLERANCE:g}. Models with random weights have noise added to the parameters that start as constants, and the
 transformers among them are scaled down to two layers. all-MiniLM-L6-v2 is compiled once, with a dynamic batch and
 length, and is called with four shapes.
 

@@ -39,6 +39,10 @@ def test_sizes_of_one_and_zero():
     [
         (lambda x: x + 1 if x.shape[0] == 1 else x, 1),
         (lambda x: x.squeeze(), 1),
+        (lambda x: x[1] + x, 1),
+        (lambda x: x[:2] * 2, 1),
+        (lambda x: x[1:] * 2, 0),
+        (lambda x: x.amax(), 0),
         (lambda x: x + 1 if x.shape[0] % 2 else x, 5),
     ],
 )

@@ -181,6 +181,15 @@ def test_constants_are_folded_unless_they_grow_and_repeats_are_merged():
     assert ("exp" in ops, "cos" in ops, ops.count("tanh"), ops.count("mul")) == (False, False, 1, 4)
 
 
+def test_grouped_products_of_experts():
+    def model(rows, weights, ends):
+        return torch._grouped_mm(rows, weights, ends)
+
+    rows, weights = torch.randn(7, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16()
+    ends = torch.tensor([[2, 5, 7], [0, 7, 7]], dtype=torch.int32)
+    assert_matches_eager(model, rows, weights, ends[0], more_args=[(rows, weights, ends[1])])
+
+
 def test_later_changes_to_the_model_do_not_reach_the_export(monkeypatch):
     model, x = nn.Linear(3, 3), torch.randn(2, 3)
     expected = model(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from torchkiln.frontend.graph import Node, Value
 from torchkiln.frontend.importer import Importer
 from torchkiln.frontend.methods import Held, Holdings, TracedMethod
 from torchkiln.frontend.simplify import binds_an_input, simplify
+from torchkiln.frontend.small_sizes import restrict_small_sizes
 from torchkiln.signature import Method, Signature, StateEntry, TensorSpec
 
 
@@ -57,6 +59,7 @@ def _optimize(method: TracedMethod, holdings: Holdings, generator_state: torch.T
         if not held.is_state:
             value.data = held.tensor.detach()
     simplify(graph, symbols)
+    restrict_small_sizes(graph, symbols)
     decomposer = Decomposer(method.tracer)
     decomposer.run(graph)
     if generator.draws(graph):
@@ -69,6 +72,11 @@ def _optimize(method: TracedMethod, holdings: Holdings, generator_state: torch.T
         decomposer.run(graph)
     simplify(graph, symbols)
     _check_scalar_arguments(method)
+    for name, value, exported in zip(method.input_names, graph.inputs, method.exported_shapes, strict=False):
+        for axis, (before, after) in enumerate(zip(exported, symbols.shape(value), strict=True)):
+            if isinstance(before, str) and isinstance(after, int):
+                message = f"an op of the model needs a fixed size, so dimension {axis} of {name} is fixed to {after}"
+                warnings.warn(message, stacklevel=5)
 
 
 def _check_scalar_arguments(method: TracedMethod) -> None:

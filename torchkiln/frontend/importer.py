@@ -87,7 +87,7 @@ class Importer:
     def literal(self, tensor: torch.Tensor) -> ir.Attribute:
         element = ir.Type.parse(_DTYPES[tensor.dtype][0])
         tensor_type = ir.RankedTensorType.get(list(tensor.shape), element)
-        if tensor.numel() == 0:
+        if tensor.numel() == 0 and not tensor.is_complex():  # The bindings cannot hold a complex `dense<>`.
             return ir.Attribute.parse(f"dense<> : {tensor_type}")
         key = self.constants.key_of(tensor)
         if key not in self._literals:

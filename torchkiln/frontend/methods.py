@@ -23,7 +23,7 @@ from torchkiln.frontend.control_flow import as_tensor
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Value
 from torchkiln.frontend.replay import replay
 from torchkiln.frontend.tracing import Tracer, current_recorder
-from torchkiln.signature import Tree
+from torchkiln.signature import Size, Tree
 
 aten = torch.ops.aten
 
@@ -87,6 +87,7 @@ class TracedMethod:
     arguments: dict[str, Tree] = field(default_factory=dict)
     positional: int = 0
     input_names: list[str] = field(default_factory=list)
+    exported_shapes: list[tuple[Size, ...]] = field(default_factory=list)  # of the inputs, before we trace
     result: Tree = field(default_factory=dict)
     output_names: list[str] = field(default_factory=list)
     held: list[Held] = field(default_factory=list)
@@ -203,6 +204,7 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
         if isinstance(example, torch.Tensor):
             _require_dense(name, example)
         method.input_names.append(name)
+        method.exported_shapes.append(tuple(map(method.tracer.symbols.size, getattr(example, "shape", ()))))
         kind = "tensor" if isinstance(example, torch.Tensor) else "scalar"
         return {"kind": kind, "index": len(method.input_names) - 1}
 

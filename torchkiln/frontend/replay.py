@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import operator
 import os
 import re
@@ -10,16 +11,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 from torch.utils import _pytree as pytree
 
+from torchkiln.errors import ExportError
 from torchkiln.frontend import control_flow
 from torchkiln.frontend.graph import SYMBOLIC, Location, leaves
-from torchkiln.frontend.symbols import assume, depends_on_data
+from torchkiln.frontend.symbols import depends_on_data
 from torchkiln.frontend.tracing import current_recorder
 
 aten = torch.ops.aten
 
+_log = logging.getLogger(__name__)
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -81,10 +84,16 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
         return expected
     try:
         result = _call(node.target, args, kwargs, expected)
-    except NotImplementedError as error:
+    except ExportError:
+        raise
+    except Exception as error:
+        _log.debug("tracing %s failed", node.target, exc_info=True)
+        reason = str(error).strip().split("\n")[0]
+        if not isinstance(error, NotImplementedError):
+            reason = f"tracing it failed with {type(error).__name__}: {reason}"
         # Going on with stand-ins lets one error list every refusal.
-        name = node.target if isinstance(node.target, torch._ops.OpOverload) else f"higher_order.{node.target}"
-        recorder.emit(str(name), (), (), refusal=str(error).split("\n")[0])
+        name = f"higher_order.{node.target}" if isinstance(node.target, torch._ops.HigherOrderOperator) else node.target
+        recorder.emit(str(name), (), (), refusal=reason)
         stand_ins = [
             torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves(expected)
         ]
@@ -126,10 +135,6 @@ def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
         return None if symbols.mentioned_in(args) & symbols.of_layouts else current_recorder().emit(target, args, ())
     if target is aten.embedding.default:
         args = args[:4]  # Its gradient is dense here.
-    if getattr(target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_) and args[0].dim():
-        for dim in leaves(args[1:] or list(range(args[0].dim()))):
-            is_one = args[0].shape[dim] == 1  # The result's rank depends on it.
-            assume(is_one, guard_or_false(is_one))
     if not isinstance(target, torch._ops.HigherOrderOperator):
         return target(*args, **kwargs)
     if target.name() not in _HIGHER_ORDER:
@@ -190,4 +195,3 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "auto_functionalized": functools.partial(_auto_functionalized, "auto_functionalized"),
     "auto_functionalized_v2": functools.partial(_auto_functionalized, "auto_functionalized_v2"),
 }
-_location = node_location

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -15,6 +16,12 @@ aten = torch.ops.aten
 
 # A folded result may be this large even if what it is made from is smaller.
 _SMALL_BYTES = 1 << 16
+# Or this large, if computing it costs more than reading it, as for interpolated or gathered position tables.
+_COSTLY_BYTES = 8 << 20
+_CHEAP = re.compile(
+    r"(new_)?(empty|full|zeros|ones).*|arange|eye|tri[lu]|repeat|constant_pad_nd|cat|fill|copy|_to_copy|where|masked_fill"
+    r"|add|r?sub|mul|neg|abs|eq|ne|[lg][te]|logical_.*|bitwise_.*|__(and|or)__|.*_scatter"
+)
 _IDENTITIES = (aten.alias.default, aten.detach.default, aten.clone.default, aten.lift_fresh_copy.default)
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
@@ -85,6 +92,10 @@ def _bytes(value: Value) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
+def _is_narrow_weight(value: Value) -> bool:
+    return value.dtype in (torch.int8, torch.uint8) and sum(size > 1 for size in value.shape) > 1
+
+
 class _Folder:
     """Computes with eager PyTorch what depends on constants alone, and folds batch norms into their producers.
 
@@ -95,6 +106,7 @@ class _Folder:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._deferred: dict[Value, tuple[Node, int]] = {}  # with the stored bytes that it is made from
+        self._widened: set[Value] = set()  # made from 8-bit weights, which must stay narrow
         self._producers: dict[Value, Node] = {}
         self._uses = Counter(value for node in graph.nodes for value in node.operands())
         self._uses.update(value for value in graph.outputs if isinstance(value, Value))
@@ -111,7 +123,10 @@ class _Folder:
             stored = sum(self._deferred[value][1] if value.data is None else _bytes(value) for value in operands)
             size = sum(_bytes(value) for value in node.results if value is not None)
             is_view = node.op.is_view or node.op is aten._unsafe_view.default
-            if size > _SMALL_BYTES and (is_view or size > stored):
+            is_narrow = any(value in self._widened or _is_narrow_weight(value) for value in operands)
+            allowed = 0 if is_narrow else _SMALL_BYTES if _CHEAP.fullmatch(node.op._opname) else _COSTLY_BYTES
+            if (is_view and size > _SMALL_BYTES) or size > max(stored, allowed):
+                self._widened.update(node.results if is_narrow else ())
                 self._deferred.update((value, (node, stored)) for value in node.results if value is not None)
             elif (results := self._try(node)) is not None:
                 return results
@@ -121,7 +136,7 @@ class _Folder:
         return None
 
     def _is_foldable(self, node: Node) -> bool:
-        if isinstance(node.op, str) or node.refusal or not node.results or "dequantize" in node.op.name():
+        if isinstance(node.op, str) or node.refusal or not node.results:
             return False
         if not all(map(self._is_known, node.operands())) or node.is_random:
             return False
@@ -130,7 +145,7 @@ class _Folder:
 
     def _try(self, node: Node) -> list[Any] | None:
         try:
-            tensors = self._compute(node)
+            tensors = self._compute(node, {})
         except (RuntimeError, IndexError, ValueError, TypeError):
             return None  # The op stays, and fails when it runs, if it ever does.
         pairs = list(zip(node.results, tensors, strict=True))
@@ -138,16 +153,19 @@ class _Folder:
             return None
         return [old and Value.constant(new) for old, new in pairs]
 
-    def _compute(self, node: Node) -> list[Any]:
-        args, kwargs = map_values(self._tensor, (node.args, node.kwargs))
+    def _compute(self, node: Node, computed: dict[Node, list[Any]]) -> list[Any]:
+        args, kwargs = map_values(lambda value: self._tensor(value, computed), (node.args, node.kwargs))
         results = list(leaves(node.op(*args, **kwargs)))
         return [result.zero_() for result in results] if node.op._opname in _UNINITIALIZED else results
 
-    def _tensor(self, value: Value) -> torch.Tensor:
+    def _tensor(self, value: Value, computed: dict[Node, list[Any]] | None = None) -> torch.Tensor:
         if value.data is not None:
             return value.data.contiguous()
         node = self._deferred[value][0]
-        return self._compute(node)[node.results.index(value)].contiguous()
+        computed = {} if computed is None else computed
+        if node not in computed:
+            computed[node] = self._compute(node, computed)
+        return computed[node][node.results.index(value)].contiguous()
 
     def _batch_norm(self, node: Node, nodes: list[Node]) -> list[Any] | None:
         source, *statistics, _, epsilon = node.args
@@ -188,7 +206,7 @@ class _Folder:
     def _absorbs(self, producer: Node, result: Value) -> bool:
         """Half-precision weights would lose accuracy by being scaled."""
         is_linear = producer.op is aten.linear.default and len(result.shape) == 2
-        if not (is_linear or producer.op is aten.convolution.default):
+        if not (is_linear or producer.op is aten.convolution.default) or producer.args[1] in self._widened:
             return False
         is_wide = result.dtype in (torch.float32, torch.float64)
         return is_wide and self._uses[result] == 1 and all(map(self._is_known, producer.args[1:3]))

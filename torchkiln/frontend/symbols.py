@@ -11,8 +11,10 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from torchkiln.errors import Refusal, UnsupportedError
 from torchkiln.frontend.graph import SYMBOLIC, Value, leaves
 from torchkiln.signature import Size
 from torchkiln.size_expressions import FUNCTIONS
@@ -85,7 +87,7 @@ def to_text(expression: Any, names: dict[Any, str]) -> str:
     if kind in _INFIX:
         return f"({f' {_INFIX[kind]} '.join(operands)})"
     if kind not in _CALLS:
-        raise NotImplementedError(f"the size expression {expression} uses {kind}")
+        raise UnsupportedError([Refusal(kind, f"it cannot be computed on sizes, as in {expression}", "", "a size")])
     while kind in ("Min", "Max") and len(operands) > 2:
         operands[-2:] = [_CALLS[kind].format(*operands[-2:])]
     return _CALLS[kind].format(*operands)
@@ -122,6 +124,7 @@ class Symbols:
         if self._assumptions.exported_guards < 0:
             self._assumptions.exported_guards = len(self.shape_env.guards)
         self.of_layouts: set[Any] = set()  # strides and offsets that depend on data, which nothing computes
+        self.least: dict[Any, int] = {}  # for sizes with which the trace does not hold at 0, or at 1
         self._names = self._users_names()
 
     def _users_names(self) -> dict[Any, Any]:
@@ -168,6 +171,7 @@ class Symbols:
         # Tracing assumes that a size is at least 2. Unless the user said so too, the result also serves for 0 and 1.
         if lower <= 2:
             lower = stated.lower if stated.lower < 2 or symbol in self._names else 0
+        lower = max(lower, self.least.get(symbol, lower))
         return int(lower) if sympy.sympify(lower).is_Integer else -(2**63), int(upper) if upper.is_Integer else None
 
     def guards(self) -> list[Any]:
@@ -178,4 +182,5 @@ class Symbols:
         ours = [guard for guard in traced[count:] if not (isinstance(guard, sympy.Ne) and 1 in guard.args)]
         deferred = [check.expr for check in self.shape_env.deferred_runtime_asserts.get(None, [])]
         guards = map(self.shape_env.replace, [*traced[:count], *ours, *deferred, *self._assumptions.further])
-        return list(dict.fromkeys(guard for guard in guards if guard.free_symbols))
+        kept = (guard for guard in guards if guard.free_symbols and not guard.has(IsNonOverlappingAndDenseIndicator))
+        return list(dict.fromkeys(kept))

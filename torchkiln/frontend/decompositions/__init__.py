@@ -40,10 +40,12 @@ def decomposition(*ops: Any) -> Callable[[Function], Function]:
 def registered_for(op: Any) -> list[Callable[..., Any]]:
     """The decompositions of `op`, latest first."""
     _load_modules()
-    return _registry.get(op, [])
+    return _registry.get(op) or _registry.get(str(op), [])
 
 
 def _overloads(op: Any) -> list[Any]:
+    if isinstance(op, str):  # such as "library.name.default", for an op that may not be defined yet
+        return [op]
     op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
     if isinstance(op, torch._ops.OpOverload):
         return [op]
