@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import resource
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import memory, workloads
 from benchmarks.workloads import Workload
 
 
@@ -166,16 +165,15 @@ def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
         # torch.export fixes a dimension whose example is 1.
         inputs = tuple(torch.cat([tensor, tensor]) for tensor in inputs)
         dynamic = ({axis: torch.export.Dim.DYNAMIC for axis in workload.free_axes},)
-    start = time.perf_counter()
-    exported = aot.export(workload.model, args=inputs, dynamic_shapes=dynamic)
-    middle = time.perf_counter()
-    artifact = exported.compile(target=_cpu(job), cache=False)
-    seconds = {"export_seconds": middle - start, "compile_seconds": time.perf_counter() - middle}
+    with memory.Peak() as peak:
+        start = time.perf_counter()
+        exported = aot.export(workload.model, args=inputs, dynamic_shapes=dynamic)
+        middle = time.perf_counter()
+        artifact = exported.compile(target=_cpu(job), cache=False)
+        seconds = {"export_seconds": middle - start, "compile_seconds": time.perf_counter() - middle}
     artifact.save(job.folder / f"{name}.vmfb")
-    # The two peaks need not fall together, so their sum is an upper bound.
-    peak = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) * 1024
     weights = sum(tensor.nbytes for tensor in (*workload.model.parameters(), *workload.model.buffers()))
-    (job.folder / f"{name}.json").write_text(json.dumps({**seconds, "peak_bytes": peak, "weight_bytes": weights}))
+    (job.folder / f"{name}.json").write_text(json.dumps({**seconds, "peak_bytes": peak.bytes, "weight_bytes": weights}))
 
 
 def _load_ours(job: Job, inputs: list[np.ndarray], name: str) -> Variants:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import resource
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 import torchkiln
+from benchmarks import memory
 from torchkiln import aot
 from torchkiln.progress import step
 
@@ -40,19 +40,16 @@ def main(name: str, external: bool) -> None:
         weights = Path(folder, "weights.safetensors") if external else None
         with step("Exporting"):
             exported = aot.export(model.eval(), x, external_weights=external)
-        with step("Compiling"):
+        with step("Compiling"), memory.Peak() as peak:
             artifact = exported.compile(cache=False)
             if weights is not None:
                 exported.save_weights(weights)
         with step("Loading"):
             run = torchkiln.load(artifact, weights=weights)
-        peaks = [resource.getrusage(who).ru_maxrss / 1e6 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
         with step("Running"), torch.no_grad():
             torch.testing.assert_close(run(x), model(x), rtol=1e-3, atol=1e-3)
     size = sum(parameter.nbytes for parameter in model.parameters()) / 1e9
-    print(
-        f"{size:.1f} GB of weights match eager. Peak memory: {peaks[0]:.1f} GB here, {peaks[1]:.1f} GB in the compiler."
-    )
+    print(f"{size:.1f} GB of weights match eager. Exporting and compiling took up to {peak.bytes / 1e9:.1f} GB.")
 
 
 if __name__ == "__main__":

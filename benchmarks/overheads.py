@@ -7,7 +7,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,13 +14,9 @@ import torch
 from torch import nn
 
 import torchkiln
-from benchmarks import report
+from benchmarks import memory, report
 from benchmarks.race import time_calls
 from torchkiln import aot
-
-
-def _resident_megabytes() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def _seconds(function: Callable[[], Any]) -> float:
@@ -54,7 +49,7 @@ def _memory_growth() -> list[str]:
     for calls in (1000, 10_000):
         for call in range(calls):
             run(x[:, : 2 + call % 159])
-        sizes.append(_resident_megabytes())
+        sizes.append(memory.resident_bytes() / 2**20)
     return ["Resident memory over 10,000 calls of varying length", f"{sizes[1] - sizes[0]:+.1f} MiB"]
 
 
