@@ -115,7 +115,7 @@ def pairs_cannot_saturate(weights: np.ndarray) -> bool:
     """Whether neighbours along the last axis, times any two uint8, always sum to an int16."""
     paired = weights.shape[-1] // 2 * 2
     sums = weights[..., 0:paired:2].astype(np.int16) + weights[..., 1:paired:2]  # of unlike signs, they always fit
-    return bool(np.abs(sums).max(initial=0) * 255 < 1 << 15)
+    return int(np.abs(sums).max(initial=0)) * 255 < 1 << 15
 
 
 def integer_dot(machine: Machine, weights: np.ndarray | None) -> Dot:
