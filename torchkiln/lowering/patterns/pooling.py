@@ -9,8 +9,9 @@ from typing import Any
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, ceildiv, clamp, flatten, larger, product, smaller
 from torchkiln.lowering.graph.program import require
+from torchkiln.lowering.graph.rewrite import substitute
 from torchkiln.lowering.graph.scalar import Scalar, identity, maximum, reduce, scalar, where
-from torchkiln.lowering.graph.tensor import Tensor, cast, compute
+from torchkiln.lowering.graph.tensor import Computed, Tensor, cast, compute
 from torchkiln.lowering.registry import Op, pattern
 
 
@@ -190,8 +191,14 @@ def _max_gradient(gradient: Tensor, x: Tensor, indices: Tensor, axes: Sequence[A
     plane = x.shape[-len(axes) :]
     narrow = _place_dtype(plane)
 
+    def place(pooled: Sequence[Size]) -> Scalar:
+        """From before it was widened, if we made it, so that the wide indices need not be stored."""
+        if isinstance(indices, Computed) and indices.body.op == "cast" and indices.body.args[0].dtype is narrow:
+            return substitute(indices.body.args[0], dict(zip(indices.axes, pooled, strict=True)))
+        return indices.at(*pooled).to(narrow)
+
     def term(at: Sequence[Size], pooled: Sequence[Size]) -> Any:
-        chosen = indices.at(*pooled).to(narrow).eq(scalar(flatten(at[-len(axes) :], plane), narrow))
+        chosen = place(pooled).eq(scalar(flatten(at[-len(axes) :], plane), narrow))
         return where(chosen, gradient.at(*pooled), 0)
 
     return _gathered(x, axes, term)
