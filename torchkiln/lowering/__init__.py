@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -33,27 +34,30 @@ class Lowered:
 
 
 @contextlib.contextmanager
-def _deep_recursion() -> Iterator[None]:
-    limit = sys.getrecursionlimit()
+def _on_large_graphs() -> Iterator[None]:
+    limit, collects = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, _DEEPEST))
+    gc.disable()  # its passes over a large graph would make the time grow faster than the model
     try:
         yield
     finally:
         sys.setrecursionlimit(limit)
+        if collects:
+            gc.enable()
 
 
-@_deep_recursion()
+@_on_large_graphs()
 def convert(module: ir.Module, tensors: Mapping[str, np.ndarray]) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
     return driver.convert(module, tensors)
 
 
-@_deep_recursion()
+@_on_large_graphs()
 def emit_portable(program: Program) -> ir.Module:
     return emit_module(program, PortablePlanner())[0]
 
 
-@_deep_recursion()
+@_on_large_graphs()
 def emit(program: Program, architecture: str, features: frozenset[str], precision: str = "f32") -> Lowered:
     """Tuned kernels where we have them for this CPU, and portable linalg elsewhere."""
     machine = with_precision(machine_for(architecture, features), precision)

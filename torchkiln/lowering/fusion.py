@@ -19,7 +19,7 @@ _MOST_OPERANDS = 14  # IREE allows 32 bindings to a dispatch
 _MOST_OPERATIONS = 500
 _CHEAP = 5  # operations worth repeating to save a pass over memory
 _CHEAP_WITHOUT_READING = 24
-_LONGEST_ROW = 1 << 15  # a row that is read again should still be in cache
+_LONGEST_ROW = 1 << 13  # a row that is read again should still be in cache
 _FREE = frozenset(["const", "load", "index"])
 
 
@@ -52,7 +52,7 @@ class _Summary:
     cost: int = 0
     full_reads: int = 0
     follows_product: bool = False
-    follows_reduction: bool = False
+    reduced: int = 0  # the length of the longest reduction that it follows
 
 
 @dataclass
@@ -167,14 +167,15 @@ class Fusion:
             elif isinstance(node, Computed):
                 summary, size = summaries[node], estimate(node.numel)
                 summary.cost = _cost(node.body)
-                summary.follows_reduction = has_loop(node.body)
+                summary.reduced = max((_count(value.binds) for value in walk([node.body]) if value.binds), default=0)
                 for source in (load.detail for load in loads_in([node.body])):
                     inner, full = summaries[source], 2 * estimate(source.numel) > size
                     private = isinstance(source, Computed) and readers[source] == 1 and source not in self.stored
                     summary.cost += inner.cost if private and full else 0
                     summary.full_reads += full * (inner.full_reads if private and not self.has_kernel(source) else 1)
                     summary.follows_product |= private and full and inner.follows_product
-                    summary.follows_reduction |= private and inner.follows_reduction and source.numel == node.numel
+                    if private and source.numel == node.numel:
+                        summary.reduced = max(summary.reduced, inner.reduced)
         return summaries
 
     def _decide(self, node: Node) -> None:
@@ -218,7 +219,7 @@ class Fusion:
                 return False
         limit = _CHEAP if summary.full_reads else _CHEAP_WITHOUT_READING
         cheap = summary.cost <= limit and summary.full_reads <= 1
-        if cheap and not summary.follows_product and not summary.follows_reduction:
+        if cheap and not summary.follows_product and not summary.reduced:
             return True
         if len(accesses) != 1:
             return False
@@ -227,9 +228,9 @@ class Fusion:
             return False
         axes = frozenset(axis for axis in getattr(reader, "axes", ()) if axis.extent != 1)
         if self.has_kernel(reader):
-            return not summary.follows_reduction and _count(load.variables) <= estimate(tensor.numel)
+            return not summary.reduced and _count(load.variables) <= estimate(tensor.numel)
         once_each = _count(axes | load.variables) <= 1.5 * estimate(tensor.numel)
-        if not summary.follows_reduction:
+        if not summary.reduced:
             return once_each
         if not self.nest_loops or not load.variables <= axes:
             return once_each and not has_loop(tensor.body)
@@ -238,12 +239,10 @@ class Fusion:
     def _is_row_statistic(self, tensor: Computed, reader: Node, load: Scalar, axes: frozenset[Any]) -> bool:
         """Whether `reader` can compute it once for each row, just before that row's elements."""
         kernel, row = self._kernels[reader], _count(axes - load.variables)
-        reduced = max((_count(value.binds) for value in walk([tensor.body])), default=1)
-        if _count(load.variables) > estimate(tensor.numel) or row > _LONGEST_ROW or reduced > 4 * row:
+        is_row_long = row <= 4 * self._summaries[tensor].reduced <= 16 * row
+        if _count(load.variables) > estimate(tensor.numel) or row > _LONGEST_ROW or not is_row_long:
             return False
-        if kernel.row_axes not in (None, load.variables) or (
-            row > 2048 and getattr(reader, "axes")[-1] in load.variables
-        ):
+        if kernel.row_axes not in (None, load.variables):
             return False
         kernel.row_axes = load.variables
         return True

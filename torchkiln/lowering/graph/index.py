@@ -112,10 +112,11 @@ class Index:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self.variables: frozenset[Any] = _NO_VARIABLES.union(*(a.variables for m in terms for a in m))
-        self._hash = hash(frozenset(terms.items()))
+        self.variables: frozenset[Any] = _NO_VARIABLES.union(*[a.variables for m in terms for a in m])
+        self._hash = 0
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
@@ -131,10 +132,14 @@ class Index:
         return " + ".join("*".join([str(factor), *map(name, monomial)]) for monomial, factor in ordered_terms(self))
 
     def __add__(self, other: Size) -> Size:
+        if isinstance(other, int) and other == 0:
+            return self
         return total([self, other]) if isinstance(other, (int, Index)) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        if not isinstance(other, (int, Index)):
+        if isinstance(other, int):
+            return self if other == 1 else other and Index({m: factor * other for m, factor in self.terms.items()})
+        if not isinstance(other, Index):
             return NotImplemented
         terms: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), terms_of(other).items()):
@@ -343,10 +348,14 @@ def map_atoms(size: Size, replace: Callable[[Any], Size | None]) -> Size:
     }
     if not changed:
         return size
-    return total(
-        product(changed[atom] if atom in changed else atom.index for atom in monomial) * factor
-        for monomial, factor in size.terms.items()
-    )
+    terms: dict[Monomial, int] = {}
+    for monomial, factor in size.terms.items():
+        new_terms: Mapping[Monomial, int] = {monomial: 1}
+        if any(atom in changed for atom in monomial):
+            new_terms = terms_of(product(changed[atom] if atom in changed else atom.index for atom in monomial))
+        for term, multiple in new_terms.items():
+            terms[term] = terms.get(term, 0) + multiple * factor
+    return _polynomial(terms)
 
 
 def estimate(size: Size) -> int:

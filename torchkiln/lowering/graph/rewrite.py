@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchkiln.lowering.graph.index import Atom, Size, Symbol, atoms_of, map_atoms
+from torchkiln.lowering.graph.index import Atom, Size, Symbol, atoms_of, map_atoms, variables_of
 from torchkiln.lowering.graph.scalar import Data, Scalar, apply, guard, node, reduction, scalar, where
 
 _STRUCTURAL = frozenset(["load", "fold", "result", "across", "intrinsic", "local", "const"])
@@ -47,6 +47,8 @@ class Rewriter:
         return self.mapping.get(atom)
 
     def size(self, size: Size) -> Size:
+        if self.visit is None and variables_of(size).isdisjoint(self.mapping):
+            return size
         return map_atoms(size, self._atom)
 
     def __call__(self, value: Scalar) -> Scalar:
@@ -64,8 +66,7 @@ def substitute(value: Scalar, mapping: Mapping[Any, Size]) -> Scalar:
 
 
 def children(value: Scalar) -> list[Scalar]:
-    """The operands, and the Scalars inside its sizes."""
-    return [*value.args, *(atom.value for size in value.sizes for atom in atoms_of(size) if isinstance(atom, Data))]
+    return value.below
 
 
 def certain_children(value: Scalar) -> list[Scalar]:

@@ -17,7 +17,7 @@ import numpy as np
 
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Atom, Index, Size, Var, interned, never_negative, variables_of
+from torchkiln.lowering.graph.index import Atom, Index, Size, Var, atoms_of, interned, never_negative, variables_of
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
 
@@ -34,7 +34,7 @@ def _binary(op: str, swapped: bool = False) -> Callable[[Any, Any], Scalar]:
 class Scalar:
     """`op` applied to `args` (Scalars) and `sizes`; `binds` are the variables that it introduces itself."""
 
-    __slots__ = ("__weakref__", "args", "binds", "detail", "dtype", "op", "sizes", "variables")
+    __slots__ = ("__weakref__", "args", "below", "binds", "detail", "dtype", "op", "sizes", "variables")
     __array_ufunc__ = None
 
     op: str
@@ -44,6 +44,7 @@ class Scalar:
     detail: Any
     binds: tuple[Any, ...]
     variables: frozenset[Any]
+    below: list[Scalar]  # `args`, and the Scalars inside `sizes`
 
     def __bool__(self) -> bool:
         raise TypeError("a Scalar has no truth value; use where, & or |")
@@ -126,6 +127,7 @@ def node(
     if made is None:
         made = _interned[key] = Scalar()
         made.op, made.dtype, made.args, made.sizes, made.detail, made.binds = op, dtype, args, sizes, detail, binds
+        made.below = [*args, *(atom.value for size in sizes for atom in atoms_of(size) if isinstance(atom, Data))]
         own = frozenset([detail] if op == "local" else [])
         made.variables = own.union(*(arg.variables for arg in args), *map(variables_of, sizes)).difference(binds)
     return made

@@ -123,8 +123,14 @@ class Multiplier:
         self.block_tiles = most if isinstance(self.tiles, int) else named(ceildiv(self.tiles, larger(blocks, 1)))
         group = most if self.chunks != 1 else clamp(_TASK // max(estimate(self.depth), 1), 1, most)
         group = ceildiv(most, ceildiv(most, group))
-        routine = Routine([*extents(problem.batch), blocks, self.panels, ceildiv(self.block_tiles, group)])
-        *batch, block, panel, part = routine.position
+        # The groups of a convolution share their rows' cache lines, so they go inside.
+        inside = len(problem.batch) == 1 and any(
+            distance(problem.left, problem.batch[0]) < distance(problem.left, axis) for axis in problem.rows[-1:]
+        )
+        outer = [blocks, *extents(problem.batch)] if inside else [*extents(problem.batch), blocks]
+        routine = Routine([*outer, self.panels, ceildiv(self.block_tiles, group)])
+        *batch, panel, part = routine.position
+        block = batch.pop(0 if inside else -1)
         first = block * self.block_tiles + part * group
         count = smaller(smaller(group, self.block_tiles - part * group), self.tiles - first)
         self.partial = Private([group * tile.height * tile.width], problem.output.element.dtype)

@@ -83,6 +83,9 @@ def each_tile(
             run(turn, [smaller(tile * height + row, rows - 1) for row in range(height)])
             return
         low, taller = divmod(rows, tiles)
+        if taller and tiles * (low + 1) < 1.012 * rows:  # an overlap costs less than a second copy of the code
+            run(turn, [smaller(tile * (low + 1), rows - low - 1) + row for row in range(low + 1)])
+            return
         with routine.when(taller > 0 and tile < taller):
             if taller:
                 run(turn, [tile * (low + 1) + row for row in range(low + 1)])
