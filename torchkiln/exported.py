@@ -175,15 +175,17 @@ class ExportOutput:
             raise ArgumentError(f"save_to must be a path, a binary stream or None, not {save_to!r}")
         target_name, extra_flags = self.session.split(target)
         resolved = targets.resolve_target(target_name)
-        options = (resolved, precision, tuned, extra_flags)
-        store = Cache()
-        if cache and store.capacity > 0 and keep_ir is None and not fingerprint.uses_foreign_patterns():
-            key = self._cache_key(options)
-            if (artifact := store.get(key)) is None:
-                artifact = self._compile(*options, None)
+        stages = None if keep_ir is None else Path(keep_ir)
+        store, key = Cache(), None
+        if cache and store.capacity > 0 and stages is None and not fingerprint.uses_foreign_patterns():
+            key = self._cache_key((resolved, precision, tuned, extra_flags))
+        artifact = store.get(key) if key else None
+        if artifact is None:
+            artifact = driver.compile_module(
+                lambda: self._lower(resolved, precision, tuned, stages), extra_flags, stages
+            )
+            if key:
                 store.put(key, artifact)
-        else:
-            artifact = self._compile(*options, None if keep_ir is None else Path(keep_ir))
         if isinstance(save_to, str | os.PathLike):
             artifact.save(save_to)
         elif save_to is not None:
@@ -198,9 +200,7 @@ class ExportOutput:
         settings = (options, self.signature, self._external, self._fixed, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
-    def _compile(
-        self, target: Target, precision: str, tuned: bool, extra_flags: list[str], keep_ir: Path | None
-    ) -> Artifact:
+    def _lower(self, target: Target, precision: str, tuned: bool, keep_ir: Path | None) -> tuple[ir.Module, Metadata]:
         def keep(stage: str, module: ir.Module) -> None:
             if keep_ir is not None:
                 keep_ir.mkdir(parents=True, exist_ok=True)
@@ -224,7 +224,7 @@ class ExportOutput:
             external=self._external,
             fixed=self._fixed,
         )
-        return driver.compile_module(module, metadata, extra_flags, keep_ir)
+        return module, metadata
 
     def compare(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shlex
 import shutil
@@ -9,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from iree.compiler import ir
@@ -23,19 +24,24 @@ from torchkiln.runtime_bridge.metadata import Metadata
 IREE_VERSION: str = compiler_version.VERSION
 
 _WORKER = Path(__file__).with_name("worker.py")
+_WORTH_COLLECTING_BYTES = 64 << 20
 
 
 def compile_module(
-    module: ir.Module, metadata: Metadata, extra_flags: Sequence[str] = (), stages: Path | None = None
+    lower: Callable[[], tuple[ir.Module, Metadata]], extra_flags: Sequence[str] = (), stages: Path | None = None
 ) -> artifact.Artifact:
-    """Compiles `module`, which is left as it was. IREE's own stages are written to the folder `stages`."""
-    flags = compiler_flags(metadata.target, extra_flags)
+    """Compiles what `lower` returns. IREE's own stages are written to the folder `stages`."""
     with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
         source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
+        module, metadata = lower()
         _write_with_metadata(module, metadata, source)
+        del module  # with its packed weights, before the compiler makes its own copy
+        if source.stat().st_size > _WORTH_COLLECTING_BYTES:
+            gc.collect()
+        flags = compiler_flags(metadata.target, extra_flags)
         command = [sys.executable, "-P", str(_WORKER), str(source), str(output), str(stages or "-"), *flags]
         # The compiler may be on a path that only this process has added.
-        environment = {**os.environ, "PYTHONPATH": str(Path(ir.__file__).parents[2])}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             raise _failure(source, flags, done.returncode, done.stderr.decode(errors="replace"))
@@ -52,11 +58,8 @@ def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> N
         }
         carrier = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
         ir.Operation.create("func.return", ip=ir.InsertionPoint(carrier.regions[0].blocks.append()))
-    try:
-        with open(path, "wb") as file:
-            module.operation.write_bytecode(file)
-    finally:
-        carrier.erase()
+    with open(path, "wb") as file:
+        module.operation.write_bytecode(file)
 
 
 def _failure(source: Path, flags: list[str], status: int, log: str) -> CompileError:

@@ -12,8 +12,10 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import mmap
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -140,14 +142,37 @@ def _rewrite_host_code(module: Any) -> None:
                 _mark_fresh_results(op.operation)
 
 
+def _parse(invocation: Any, path: str) -> None:
+    """The parser copies the weights, so the pages that it has read are dropped as it goes."""
+    with open(path, "rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    # The Python wrapper of this call takes only bytes.
+    handle, view = ctypes.c_void_p(), (ctypes.c_char * len(data)).from_buffer(data)
+    session = invocation.session
+    ctypes_dl._dylib.ireeCompilerSourceWrapBuffer(
+        session._session_p, b"input", view, len(data), False, ctypes.byref(handle)
+    )
+    source = api.Source(session, handle, view)
+    parsed = threading.Event()
+
+    def drop_pages() -> None:
+        while not parsed.wait(0.02):
+            data.madvise(mmap.MADV_DONTNEED)
+        data.madvise(mmap.MADV_DONTNEED)
+
+    threading.Thread(target=drop_pages if hasattr(data, "madvise") else None, daemon=True).start()
+    if not invocation.parse_source(source):
+        os._exit(1)
+    parsed.set()
+
+
 def main(source: str, destination: str, stages: str, *flags: str) -> None:
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     context = session.context
     invocation = session.invocation()
     invocation.enable_console_diagnostics()
-    if not invocation.parse_source(api.Source.open_file(session, source)):
-        os._exit(1)
+    _parse(invocation, source)
     module = invocation.export_module()
     phases = ["start", "stream", "end"] if stages == "-" else ["start", *_KEPT_PHASES]
     for first, last in itertools.pairwise(phases):
