@@ -54,7 +54,8 @@ def _as_bfloat16(bits: Any) -> ir.Value:
 
 
 def _recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:
-    return Value(one("vector.bitcast", math.type(dtype, lanes), value.ir), lanes)
+    """Not vector.bitcast: IREE rewrites that, with a widening after it, into code that loses the sign."""
+    return Value(one("llvm.bitcast", math.type(dtype, lanes), value.ir), lanes)
 
 
 def joined(math: Arithmetic, parts: Value) -> Value:

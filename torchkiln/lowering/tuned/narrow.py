@@ -15,7 +15,7 @@ from torchkiln.lowering.graph.known import axes_of, precomputed
 from torchkiln.lowering.graph.products import Contraction, Window
 from torchkiln.lowering.graph.quantized import IntegerProduct
 from torchkiln.lowering.graph.rewrite import substitute
-from torchkiln.lowering.graph.routine import Statement
+from torchkiln.lowering.graph.routine import Routine, Statement
 from torchkiln.lowering.graph.scalar import Scalar, const, guard, loop_variables, node, reduction
 from torchkiln.lowering.graph.tensor import Constant, Node
 from torchkiln.lowering.plan import Buffer
@@ -37,14 +37,24 @@ _FEW_CHANNELS = 8  # too few for a copy to run along them
 
 
 class _DotMultiplier(Multiplier):
+    """The problem's `left` reads a whole word, or else its first part."""
+
     def __init__(self, problem: Problem, machine: Machine, dot: dots.Dot) -> None:
         super().__init__(problem, machine)
-        self.dot = dot
+        self.dot, self.parts = replace(dot, flips=problem.left.dtype not in (int32, dot.left)), Var(dot.group)
+
+    def routine(self) -> Routine:
+        routine = super().routine()
+        routine.body[:] = [Statement("lanes", (), (routine.body[:],), self.parts)]
+        return routine
 
     def right(self, address: Size) -> Scalar:
         return self.problem.panels.stored(address)
 
     def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
+        if left.dtype is not int32:
+            parts = left.detail.stored(left.sizes[0] + self.parts.index)
+            left = node("intrinsic", int32, (parts,), detail=dots.joined)
         return node("intrinsic", total.dtype, (left, right, total), detail=self.dot)
 
 
@@ -101,7 +111,7 @@ class _DotGemm:
         # The steps are kept so that no later block has their id.
         return planner.once(key, lambda: (planner.temporary(shape, dtype, element, "stage"), planner.steps))[0].at
 
-    def _image_words(self, planner: TunedPlanner, window: Window, dot: dots.Dot, word: Size, part: Size) -> Scalar:
+    def _image_words(self, planner: TunedPlanner, window: Window, dot: dots.Dot, word: Size) -> Scalar:
         batch, group, source, _ = self._window_position(window)
         image, inputs, taps = window.image, window.filters.shape[1], window.filters.shape[2:]
         geometry = zip(self.product.shape[2:], taps, window.stride, window.dilation, strict=True)
@@ -121,7 +131,7 @@ class _DotGemm:
             channel = Var(inputs)
             direct = planner.addressed(image.stored(batch, group * inputs + channel.index, *source))
             if self._lies_ready(direct, channel, dot):
-                return substitute(direct, {channel: word * dot.group + part})
+                return substitute(direct, {channel: word * dot.group})
         words = ceildiv(inputs, dot.group)
         if image.shape[1] < _FEW_CHANNELS:
 
@@ -132,13 +142,13 @@ class _DotGemm:
             return planes([batch, group, word, *source])
         shape = [image.shape[0], *needed, window.groups, words * dot.group]
         copy = self._staged(planner, shape, dot.left, lambda number, *at: element(number, at[:-2], *at[-2:]))
-        return copy([batch, *source, group, word * dot.group + part])
+        return copy([batch, *source, group, word * dot.group])
 
-    def _matrix_words(self, planner: TunedPlanner, summed: Var, dot: dots.Dot, word: Size, part: Size) -> Scalar:
+    def _matrix_words(self, planner: TunedPlanner, summed: Var, dot: dots.Dot, word: Size) -> Scalar:
         assert self.left is not None
         left, direct = self.left, planner.addressed(self.left)
         if summed.extent % dot.group == 0 and self._lies_ready(direct, summed, dot):
-            return substitute(direct, {summed: word * dot.group + part})
+            return substitute(direct, {summed: word * dot.group})
         others = [axis for axis in axes_of(left) if axis is not summed]
 
         def element(*at: Size) -> Scalar:
@@ -146,7 +156,7 @@ class _DotGemm:
             return guard(at[-1] < summed.extent, value, const(0, dot.left))
 
         copy = self._staged(planner, [*extents(others), ceildiv(summed.extent, dot.group) * dot.group], dot.left, element)
-        return copy([*(axis.index for axis in others), word * dot.group + part])
+        return copy([*(axis.index for axis in others), word * dot.group])
 
     @staticmethod
     def _lies_ready(load: Scalar, summed: Var, dot: dots.Dot) -> bool:
@@ -158,12 +168,8 @@ class _DotGemm:
         summed = self._window_position(window)[3] if window else source.depth[-1]
         known = constant_view(right, [*(axis for axis in axes_of(right) if axis is not summed), summed])
         dot = self._dot(planner.machine, known and known[1])
-        words, parts = Var(ceildiv(summed.extent, dot.group)), Var(dot.group)
-        at = 0 if words.extent == 1 else words.index, parts.index
-        left = self._image_words(planner, window, dot, *at) if window else self._matrix_words(planner, summed, dot, *at)
-        if left.dtype is not int32:
-            dot = replace(dot, flips=left.dtype is not dot.left)
-            left = node("intrinsic", int32, (left,), detail=dots.joined)
+        (words,), (word,) = loop_variables([ceildiv(summed.extent, dot.group)])
+        left = self._image_words(planner, window, dot, word) if window else self._matrix_words(planner, summed, dot, word)
         output = self._output(planner, output, right, dot)
         axes = Arrangement(source, left, [right], shortened(output))
         depth = [axis for axis in (*source.depth, words) if axis is not summed and axis.extent != 1]
@@ -173,7 +179,6 @@ class _DotGemm:
         merged = Nest(depth, [axes.left]).merge()
         problem = Problem(axes.batch, axes.rows, axes.column, merged.axes, merged.values[0], panels, tile, axes.output)
         routine = _DotMultiplier(problem, planner.machine, dot).routine()
-        routine.body[:] = [Statement("lanes", (), (routine.body[:],), parts)]
         flops = 2 * source.numel * product(extents(source.depth))
         planner.dispatch(routine, [output.buffer], kind_of(source), flops, self.arithmetic)
 

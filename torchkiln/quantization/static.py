@@ -1,0 +1,173 @@
+"""Static int8 through torchao's PT2E flow."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+from torchao.quantization import pt2e
+from torchao.quantization.pt2e import quantizer as annotations
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from torchkiln.errors import ArgumentError, ExportError
+
+aten = torch.ops.aten
+
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
+# Where each product has its input, its weight, and the weight's axis of outputs.
+_PRODUCTS = {**dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 0)), aten.addmm: (1, 2, 1)}
+_SMALLEST_SCALE = 2.0**-40
+
+Batch = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _NotFinite(Exception):
+    """Its argument is the observer that met such a value."""
+
+
+class _ActivationObserver(pt2e.HistogramObserver):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.numel() and not torch.isfinite(x.max().float() - x.min().float()):
+            raise _NotFinite(self)
+        return super().forward(x)
+
+
+class _WeightObserver(pt2e.PerChannelMinMaxObserver):
+    """Also keeps the sum of each pair of neighbouring weights in range, so that AVX2's byte multiply cannot saturate."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        if not weight.isfinite().all():
+            raise _NotFinite(self)
+        summed = 1 - self.ch_axis
+        pairs = weight.narrow(summed, 0, weight.shape[summed] // 2 * 2).unflatten(summed, (-1, 2)).sum(summed + 1)
+        super().forward(pairs)
+        return super().forward(weight)
+
+
+_ACTIVATION = annotations.QuantizationSpec(
+    torch.uint8, _ActivationObserver.with_args(eps=_SMALLEST_SCALE), 0, 255, torch.per_tensor_affine
+)
+_WEIGHTS = [
+    annotations.QuantizationSpec(
+        torch.int8, _WeightObserver.with_args(eps=_SMALLEST_SCALE), -127, 127, torch.per_channel_symmetric, axis
+    )
+    for axis in (0, 1)
+]
+
+
+def _packet(node: torch.fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _module_path(node: torch.fx.Node) -> str:
+    return next(reversed((node.meta.get("nn_module_stack") or {"": ("",)}).values()))[0]
+
+
+def _annotate(node: torch.fx.Node, inputs: dict[torch.fx.Node, Any], output: Any = None) -> None:
+    annotation = annotations.QuantizationAnnotation(inputs, output, _annotated=True)
+    earlier = node.meta.setdefault("quantization_annotation", annotation)
+    earlier.input_qspec_map.update(inputs)
+
+
+class _Quantizer(annotations.Quantizer):
+    """Quantizes what a product reads, and leaves its result in float for whatever is fused after it."""
+
+    def __init__(self, kept: frozenset[str]) -> None:
+        super().__init__()
+        self._kept = kept
+
+    def annotate(self, model: torch.fx.GraphModule) -> torch.fx.GraphModule:
+        varying: set[torch.fx.Node] = set()
+        for node in model.graph.nodes:
+            if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
+                varying.add(node)
+            if _packet(node) not in _PRODUCTS or _module_path(node) in self._kept:
+                continue
+            x_place, weight_place, axis = _PRODUCTS[_packet(node)]
+            x, weight = node.args[x_place], node.args[weight_place]
+            example = x.meta.get("val")
+            if x in varying and weight not in varying and getattr(example, "dtype", None) == torch.float32:
+                _annotate(node, {x: _ACTIVATION, weight: _WEIGHTS[axis]})
+                if _packet(node) in _CONVOLUTIONS:
+                    self._keep_narrow(x)
+        return model
+
+    def _keep_narrow(self, x: torch.fx.Node) -> None:
+        """A residual add reads the bytes that the convolution does, and a max pooling before it works on bytes."""
+        for user in x.users:
+            is_addend = _packet(user) is aten.add or (_packet(user) is aten.add_ and user.args[0] is not x)
+            if is_addend and _module_path(user) not in self._kept:
+                _annotate(user, {x: _ACTIVATION})
+        if _packet(x) is aten.max_pool2d and _module_path(x) not in self._kept:
+            _annotate(x, {x.args[0]: _ACTIVATION}, annotations.SharedQuantizationSpec((x.args[0], x)))
+
+    def validate(self, model: torch.fx.GraphModule) -> None:
+        """Any annotation that `annotate` makes can be run."""
+
+
+def _batches(calibration: Any) -> Iterator[Batch]:
+    if not isinstance(calibration, Iterable) or isinstance(calibration, torch.Tensor | np.ndarray | Mapping | str):
+        raise ArgumentError(
+            "static quantization needs calibration data: an iterable of argument tuples such as [(x,)], not "
+            + ("None" if calibration is None else f"a {type(calibration).__name__}")
+        )
+    for entry in calibration:
+        batch = ((), dict(entry)) if isinstance(entry, Mapping) else (tuple(entry if isinstance(entry, tuple | list) else [entry]), {})
+        yield pytree.tree_map_only((torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), batch)
+
+
+def _capture(model: torch.nn.Module, batch: Batch) -> torch.fx.GraphModule:
+    """Leaves open every size that the model does, so that later batches and the export may have other shapes."""
+    shapes = torch.export.ShapesCollection()
+    for leaf in pytree.tree_leaves(batch):
+        if isinstance(leaf, torch.Tensor):
+            shapes[leaf] = dict.fromkeys(range(leaf.dim()), torch.export.Dim.AUTO)
+    try:
+        with shape_config.patch(backed_size_oblivious=True):
+            return torch.export.export(model, *batch, dynamic_shapes=shapes).module()
+    except Exception:  # It may still export with fixed sizes.
+        try:
+            return torch.export.export(model, *batch).module()
+        except Exception as error:
+            reason = str(error).strip().split("\n")[0]
+            raise ExportError(f"the model cannot be captured with the first calibration batch: {reason}") from error
+
+
+def _observed(prepared: torch.fx.GraphModule, observer: torch.nn.Module) -> str:
+    node = next(n for n in prepared.graph.nodes if n.op == "call_module" and prepared.get_submodule(n.target) is observer)
+    part = "weight" if isinstance(observer, _WeightObserver) else "input"
+    return f"the {part} of {_module_path(next(iter(node.users))) or 'the model'}"
+
+
+def quantize_graph(model: torch.nn.Module, calibration: Any, kept: frozenset[str]) -> torch.nn.Module:
+    batches = _batches(calibration)
+    first = next(batches, None)
+    if first is None:
+        raise ArgumentError("the calibration data is empty; give at least one tuple of arguments")
+    prepared = prepare_pt2e(_capture(model, first), _Quantizer(kept))
+    for number, (args, kwargs) in enumerate(itertools.chain([first], batches)):
+        try:
+            prepared(*args, **kwargs)
+        except _NotFinite as found:
+            where = _observed(prepared, found.args[0])
+            raise ArgumentError(f"the range of {where} is not finite on calibration batch {number}") from None
+        except (AssertionError, RuntimeError, TypeError, ValueError, IndexError) as error:
+            reason = str(error).strip().split("\n")[0]
+            raise ArgumentError(f"calibration batch {number} does not fit the model: {reason}") from error
+    for module in prepared.modules():
+        if isinstance(module, _ActivationObserver) and module.min_val > module.max_val:
+            raise ArgumentError(f"the calibration data is empty: no value reached {_observed(prepared, module)}")
+    quantized = convert_pt2e(prepared)
+    quantized.training = False
+    quantized.eval = types.MethodType(_unchanged, quantized)  # torchao's raises, though scripts call it by habit
+    return quantized
+
+
+def _unchanged(module: torch.nn.Module) -> torch.nn.Module:
+    return module
