@@ -34,3 +34,8 @@ def test_roi_align():
     assert_matches_eager(align, x, regions, portable=True)
     with pytest.raises(IndexOutOfRangeError, match="region's image"):
         compiled(align, x, regions)(x, regions + 2)
+
+
+def test_roi_pool():
+    regions = torch.cat([torch.randint(0, 2, (30, 1)), boxes(30)], 1)
+    assert_matches_eager(lambda x, regions: ops.roi_pool(x, regions, (3, 2), 0.6), torch.randn(2, 3, 9, 10), regions)

@@ -65,6 +65,7 @@ def test_results_whose_size_depends_on_data():
         return (
             x.nonzero(),
             x.masked_select(x[0] > 1),
+            x[0].masked_select(x > 0),
             x[:, x[0] > 0],
             torch.nonzero_static(x, size=7),
             x.unique(return_inverse=True, return_counts=True),

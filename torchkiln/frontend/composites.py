@@ -28,8 +28,16 @@ def _least_squares_shapes(fake_mode: Any, _op: Any, *args: Any, **kwargs: Any) -
         return least_squares(*args, **kwargs)
 
 
-# PyTorch has none, and so would not export the op.
-_SHAPE_RULES = {torch.ops.aten.linalg_lstsq.default: _least_squares_shapes}
+def _masked_select_shapes(fake_mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
+    with fake_mode:
+        x, mask = torch.broadcast_tensors(x, mask)
+    return fake_impls.masked_select(fake_mode, op, x, mask)
+
+
+_SHAPE_RULES = {
+    torch.ops.aten.linalg_lstsq.default: _least_squares_shapes,  # PyTorch has none
+    torch.ops.aten.masked_select.default: _masked_select_shapes,  # PyTorch's bounds the count by x before broadcasting
+}
 
 
 @contextlib.contextmanager

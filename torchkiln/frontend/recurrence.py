@@ -24,6 +24,8 @@ torch.library.define(
 def _histories(kind: str, inputs: Tensor, state: Tensor, cell: Tensor, *_: Any) -> tuple[Tensor, ...]:
     """`inputs` is [direction, step, row, gates * units]. Gives every state and cell, the first included."""
     directions, steps, rows, _width = inputs.shape
+    for first in (state, cell):
+        torch._check((first.shape[0] == directions) & (first.shape[1] == rows), lambda: "the state has the wrong size")
     return tuple(inputs.new_empty(directions, steps + 1, rows, each.shape[-1]) for each in (state, cell))
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torchkiln.lowering.functions.floats import ceil, floor
+from torchkiln.lowering.functions.floats import ceil, floor, trunc
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Size, clamp
 from torchkiln.lowering.graph.program import checked_indices, require
@@ -20,6 +20,7 @@ from torchkiln.lowering.patterns.sorting import by_value, sorted_places
 from torchkiln.lowering.registry import Op, pattern
 
 _LARGEST_BIN = 1 << 14  # pixels; the work grows with its square
+_LARGEST_FLOAT = 3.4028234663852886e38
 
 
 @pattern("torchvision.nms")
@@ -114,3 +115,27 @@ def roi_align_backward(op: Op, gradient: Tensor, regions: Tensor, scale: Any, *r
                             added = weight * gradient.at(region, c, row, column)
                             routine.write(sums, (image, i, j, c), routine.read(sums, image, i, j, c) + added)
     return permute(sums, [0, 3, 1, 2])
+
+
+@pattern("torchvision.roi_pool")
+def roi_pool(op: Op, x: Tensor, regions: Tensor, scale: Any, *pooled: Size) -> list[Tensor]:
+    images, plane = _images_of(regions, x.shape[0]), x.shape[2:]
+
+    def span(region: Size, axis: int, index: Size) -> tuple[Size, Size]:
+        corners = (regions.at(region, side - axis) * scale for side in (2, 4))
+        start, end = (trunc(at + where(at < 0, -0.5, scalar(0.5, at.dtype))) for at in corners)
+        step = maximum(end - start + 1, 1) / pooled[axis]
+        ends = floor(step * index) + start, ceil(step * (index + 1)) + start
+        low, high = (routine.bind(minimum(where(at > 0, at, 0), plane[axis]).to(dtypes.int64)) for at in ends)
+        return low.as_index(), (high - low).as_index()
+
+    with Routine(op.shape) as routine:
+        region, channel, *bin_ = routine.position
+        (top, height), (left, width) = (span(region, axis, index) for axis, index in enumerate(bin_))
+        best, place = Work(routine, [], x.dtype), Work(routine, [], dtypes.int32)
+        best[()], place[()] = where((height > 0) & (width > 0), -_LARGEST_FLOAT, 0.0), -1
+        with routine.loop(height) as i, routine.loop(width) as j:
+            value = x.at(images.at(region), channel, top + i, left + j)
+            with routine.when(value > best[()]):
+                best[()], place[()] = value, (top + i) * plane[1] + left + j
+    return [best.tensor, place.tensor]
