@@ -73,6 +73,8 @@ def natural_order(tensor: Computed) -> list[int]:
     order = list(range(tensor.rank))
     if isinstance(tensor, Contraction):
         order.append(order.pop(tensor.column))
+    elif tensor.rank > 3:
+        order[-3:-1] = order[-2], order[-3]  # attention's heads side by side, as the next product reads them
     return order
 
 
@@ -100,8 +102,7 @@ class Fusion:
         self.inlined: set[Node] = set()
         self.epilogues: dict[Node, Epilogue] = {}
         self.stored: set[Node] = set()
-        self.sole_readers: dict[Node, Node] = {}  # for the tensors that only one kernel needs
-        self._needed_whole: set[Node] = set()
+        self.readers: dict[Node, set[Node | None]] = defaultdict(set)  # the kernels that need each; None is the caller
         self.operands: dict[Node, list[Node]] = {}
         self._discover(block)
         self.nodes = sorted(self.operands, key=lambda node: node.serial)
@@ -110,6 +111,9 @@ class Fusion:
         self._summaries = self._summarize()
         for node in reversed(self.nodes):
             self._decide(node)
+
+    def sole_reader(self, node: Node) -> Node | None:
+        return next(iter(self.readers[node])) if len(self.readers[node]) == 1 else None
 
     def has_kernel(self, node: Node) -> bool:
         return node in self.recipes
@@ -138,7 +142,8 @@ class Fusion:
     def _discover(self, block: Block) -> None:
         pending: list[Node] = [*block.results, *block.checks]
         self.stored.update(pending)
-        self._needed_whole.update(pending)
+        for node in pending:
+            self.readers[node].add(None)
         while pending:
             node = pending.pop()
             if node in self.operands:
@@ -150,16 +155,17 @@ class Fusion:
             symbols = [atom.index for size in sizes_in(values) for atom in atoms_of(size) if isinstance(atom, Symbol)]
             whole = self._whole_operands(node) + _size_sources([*symbols, *(s for shape in shapes for s in shape)])
             self.stored.update(whole)
-            self._needed_whole.update(() if node in self.recipes else whole)
+            for operand in whole:
+                self.readers[operand].add(node)
             read = [load.detail for load in loads_in(values) if load.detail.producer is not node]
             self.operands[node] = list(dict.fromkeys(whole + read))
             pending += self.operands[node]
 
     def _summarize(self) -> dict[Node, _Summary]:
-        readers: dict[Node, int] = defaultdict(int)
+        users: dict[Node, int] = defaultdict(int)
         for operands in self.operands.values():
             for operand in operands:
-                readers[operand] += 1
+                users[operand] += 1
         summaries: dict[Node, _Summary] = defaultdict(_Summary)
         for node in self.nodes:
             if self.has_kernel(node):
@@ -170,7 +176,7 @@ class Fusion:
                 summary.reduced = max((_count(value.binds) for value in walk([node.body]) if value.binds), default=0)
                 for source in (load.detail for load in loads_in([node.body])):
                     inner, full = summaries[source], 2 * estimate(source.numel) > size
-                    private = isinstance(source, Computed) and readers[source] == 1 and source not in self.stored
+                    private = isinstance(source, Computed) and users[source] == 1 and source not in self.stored
                     summary.cost += inner.cost if private and full else 0
                     summary.full_reads += full * (inner.full_reads if private and not self.has_kernel(source) else 1)
                     summary.follows_product |= private and full and inner.follows_product
@@ -180,8 +186,7 @@ class Fusion:
 
     def _decide(self, node: Node) -> None:
         accesses = self._accesses.pop(node, {})
-        if len(readers := {access.kernel for access in accesses}) == 1 and node not in self._needed_whole:
-            self.sole_readers[node] = readers.pop()
+        self.readers[node].update(access.kernel for access in accesses)
         if isinstance(node, Computed) and node not in self.stored:
             if self.has_kernel(node):
                 self._absorb(node, accesses)
@@ -263,6 +268,9 @@ class Fusion:
             return
         order = sorted(range(reader.rank), key=lambda axis: -estimate(strides[axis]))
         extents = [reader.shape[axis] for axis in order]
+        moving = [axis for axis in order if reader.shape[axis] != 1]
+        if None in self.readers[reader] and moving and moving[-1] != max(moving):
+            return  # a result is row-major, so a pass of its own has to transpose it anyway
         if offset == flatten([reader.position[axis] for axis in order], extents):
             found = unflatten(flatten([source.position[axis] for axis in natural], shape), extents)
             self.epilogues[reader] = Epilogue(source, load, [found[order.index(a)] for a in range(reader.rank)], order)

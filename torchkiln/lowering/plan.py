@@ -13,7 +13,7 @@ from torchkiln.lowering.fusion import Fusion, Recipe
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size, flatten, named, product
 from torchkiln.lowering.graph.program import Block, Branch, Check, Function, While
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in
+from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in
 from torchkiln.lowering.graph.routine import Private, Routine, map_values, values_in
 from torchkiln.lowering.graph.scalar import Scalar, loop_variables, node
 from torchkiln.lowering.graph.tensor import Computed, Constant, Node, Tensor, current_origin
@@ -91,6 +91,9 @@ class Planner(abc.ABC):
     def recipe_for(self, node: Node) -> Recipe | None:
         return None
 
+    def prepare(self) -> None:  # noqa: B027
+        """Called when fusion has decided, before the first step."""
+
     @abc.abstractmethod
     def store(self, tensor: Computed) -> None:
         """Adds the steps that compute `tensor`, and gives it a layout."""
@@ -104,6 +107,11 @@ class Planner(abc.ABC):
         self.absorbed = {epilogue.product for epilogue in self.fusion.epilogues.values()}
         self.state = set(function.state_read.values())
         unchanged = (tensor for slot, tensor in function.state_read.items() if slot not in function.state_written)
+        new_values = function.block.results[len(function.result_dtypes) :]
+        self.replaces = {
+            new: function.state_read.get(slot) for new, slot in zip(new_values, function.state_written, strict=True)
+        }
+        self.finished: set[Node | None] = set()
         self.borrowed = {*function.block.arguments, *unchanged}
         self.addressed = Rewriter({}, self._address)
         self.resolved = Rewriter({}, self._inline)
@@ -111,6 +119,7 @@ class Planner(abc.ABC):
             self.allocate(tensor)
         # State may change in place only once no check can fail.
         self.before_checks = self._needed_by_checks() if function.state_written else set()
+        self.prepare()
         return self._block(function.block)
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> Layout:
@@ -153,6 +162,15 @@ class Planner(abc.ABC):
         protected = tensor in self.state and user in self.before_checks
         return not (tensor in self.borrowed or isinstance(tensor, Constant) or protected)
 
+    def overwritten_by(self, tensor: Computed) -> Tensor | None:
+        """The state that `tensor` is the new value of, if nothing else still needs the old one."""
+        old = self.replaces.get(tensor)
+        if old is None or not self._is_ours(old, tensor) or self.fusion.readers[old] - self.finished - {tensor}:
+            return None
+        value = self.resolved(tensor.body)
+        reads = [load for load in loads_in([value]) if load.detail is old]
+        return old if not has_loop(value) and all(list(load.sizes) == tensor.position for load in reads) else None
+
     def row_major(self, tensor: Tensor, changed_by: Node | None = None) -> Buffer:
         layout = self.layout(tensor)
         usable = layout.is_row_major and (changed_by is None or self._is_ours(tensor, changed_by))
@@ -186,6 +204,9 @@ class Planner(abc.ABC):
                 token = current_origin.set(current.origin)
                 self._node(current)
                 current_origin.reset(token)
+                self.finished.add(current)
+                if epilogue := self.fusion.epilogues.get(current):
+                    self.finished.add(epilogue.product)
         planned.results = [self.row_major(tensor, owner) for tensor in block.results]
         self.steps = outer
         return planned

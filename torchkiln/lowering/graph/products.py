@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size, Var, named
+from torchkiln.lowering.graph.index import Size, Var, estimate, named
 from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce, reduction
 from torchkiln.lowering.graph.tensor import Computed, Tensor, compute
+
+_MANY_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,11 @@ def padded_at(image: Tensor, position: Sequence[Size]) -> Any:
     return guard(inside, image.at(*position), 0)
 
 
-def windows_of(window: Window, pixels: Sequence[Size]) -> Callable[..., Any]:
-    """Gives `read(batch, channel, pixel, tap)`, on a copy of the image with just the zeros that `pixels` outputs need."""
+def windows_of(window: Window, pixels: Sequence[Size], summed: int = 1) -> Callable[..., Any]:
+    """Gives `read(batch, channel, pixel, tap)`, on a copy of the image with the zeros that `pixels` outputs need.
+
+    The product sums over the image's axis `summed`: 1 for its channels, 0 for its batch.
+    """
     image, taps = window.image, window.filters.shape[2:]
 
     def source(pixel: Sequence[Size], tap: Sequence[Size]) -> list[Size]:
@@ -84,8 +89,8 @@ def windows_of(window: Window, pixels: Sequence[Size]) -> Callable[..., Any]:
             return padded_at(image, [batch, channel, *(i - p for i, p in zip(at, window.padding, strict=True))])
 
         padded = compute([*image.shape[:2], *needed], image.dtype.arithmetic, element)
-        if isinstance(padded, Computed) and padded is not image:
-            padded.innermost = 1
+        if isinstance(padded, Computed) and padded is not image and estimate(image.shape[1]) >= _MANY_CHANNELS:
+            padded.order = [1 - summed, *range(2, image.rank), summed]
     else:
         padded = image
     return lambda batch, channel, pixel, tap: padded.at(batch, channel, *source(pixel, tap))

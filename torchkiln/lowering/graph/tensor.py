@@ -106,7 +106,7 @@ class Computed(Tensor):
     def __init__(self, shape: Sequence[Size], axes: Sequence[Var], body: Scalar) -> None:
         super().__init__(shape, body.dtype)
         self.axes, self.body = tuple(axes), body
-        self.innermost: int | None = None  # the axis that its readers would like to be contiguous
+        self.order: Sequence[int] | None = None  # the layout that its reader would like, outermost axis first
 
     @property
     def position(self) -> list[Size]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,32 @@ from torchkiln.lowering.registry import Op, pattern
 def _window(image: Tensor, filters: Tensor, groups: int, *geometry: Sequence[int]) -> Window:
     stride, padding, dilation = (tuple(g) * (image.rank - 2) if len(g) == 1 else tuple(g) for g in geometry)
     return Window(image, filters, stride, padding, dilation, groups)
+
+
+def _without_idle_taps(window: Window, pixels: Sequence[Size]) -> tuple[Window, list[int]]:
+    """Drops the taps that only ever meet padding, as on a small image. Also gives each axis's first tap."""
+    firsts, counts, padding = [], [], []
+    geometry = window.image.shape[2:], pixels, window.filters.shape[2:], window.stride, window.dilation, window.padding
+    for size, outputs, taps, stride, dilation, before in zip(*geometry, strict=True):
+        first, last = 0, taps - 1
+        if all(isinstance(number, int) for number in (size, outputs, taps)):
+            first = min(max(ceildiv(before - (outputs - 1) * stride, dilation), 0), last)
+            last = max(min((size - 1 + before) // dilation, last), first)
+        firsts.append(first)
+        counts.append(last - first + 1)
+        padding.append(before - first * dilation)
+    if tuple(counts) == window.filters.shape[2:]:
+        return window, firsts
+
+    def kept(output: Size, channel: Size, *tap: Size) -> Any:
+        return window.filters.stored(output, channel, *(k + first for k, first in zip(tap, firsts, strict=True)))
+
+    filters = compute([*window.filters.shape[:2], *counts], window.filters.dtype, kept)
+    return dataclasses.replace(window, filters=filters, padding=tuple(padding), overhangs=True), firsts
+
+
+def _direct(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
+    return convolve(_without_idle_taps(window, shape[2:])[0], shape, dtype)
 
 
 def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
@@ -36,7 +63,7 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
         padding = tuple(d * (k - 1) - p for k, d, p in zip(taps, window.dilation, window.padding, strict=True))
         turned = compute([shape[1], inputs, *taps], filters.dtype, flipped)
         overhangs = any(dilation > 1 for dilation in window.dilation)
-        return convolve(
+        return _direct(
             Window(image, turned, window.stride, padding, window.dilation, window.groups, overhangs), shape, dtype
         )
 
@@ -69,7 +96,8 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
 
 
 def _filter_gradient(window: Window, gradient: Tensor, dtype: DType) -> Tensor:
-    filters, read = window.filters, windows_of(window, gradient.shape[2:])
+    shape, (window, firsts) = window.filters.shape, _without_idle_taps(window, gradient.shape[2:])
+    filters, read = window.filters, windows_of(window, gradient.shape[2:], summed=0)
     inputs, outputs = filters.shape[1], filters.shape[0] // window.groups
 
     def factors(position: Sequence[Size], inner: Sequence[Size]) -> tuple[Any, Any]:
@@ -78,7 +106,15 @@ def _filter_gradient(window: Window, gradient: Tensor, dtype: DType) -> Tensor:
 
     depth = [gradient.shape[0], *gradient.shape[2:]]
     summed = contract([*filters.shape[2:], inputs, filters.shape[0]], dtype, depth, factors)
-    return compute(filters.shape, dtype, lambda output, channel, *tap: summed.at(*tap, channel, output))
+
+    def element(output: Size, channel: Size, *tap: Size) -> Any:
+        kept: Any = True
+        position = [k - first for k, first in zip(tap, firsts, strict=True)]
+        for index, size in zip(position, filters.shape[2:], strict=True):
+            kept = kept & (index >= 0) & (index < size)
+        return guard(kept, summed.at(*position, channel, output), 0)
+
+    return compute(shape, dtype, element)
 
 
 @pattern("aten.convolution", "aten._convolution")
@@ -96,7 +132,7 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     window = _window(image, filters, groups, stride, padding, dilation)
-    result = in_integers((_transposed if transposed else convolve)(window, op.shape, op.dtype))
+    result = in_integers((_transposed if transposed else _direct)(window, op.shape, op.dtype))
     if bias is None:
         return result
     return compute(op.shape, op.dtype, lambda *at: result.at(*at) + bias.at(at[1]).to(result.dtype))
@@ -120,7 +156,7 @@ def convolution_backward(
     forward, backward = (_window(source, filters, groups, stride, padding, dilation) for source in (image, gradient))
     dtype, summed = gradient.dtype, [gradient.shape[0], *gradient.shape[2:]]
     return [
-        (convolve if transposed else _transposed)(backward, image.shape, dtype),
+        (_direct if transposed else _transposed)(backward, image.shape, dtype),
         _filter_gradient(backward, image, dtype) if transposed else _filter_gradient(forward, gradient, dtype),
         compute(gradient.shape[1:2], dtype, lambda c: reduce("add", summed, lambda n, *at: gradient.at(n, c, *at))),
     ]

@@ -6,6 +6,7 @@ Its scores are transposed, with a query in each lane, so that the softmax needs 
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +14,13 @@ from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.graph.dtypes import float32
 from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, smaller
 from torchkiln.lowering.graph.products import Attention
-from torchkiln.lowering.graph.rewrite import substitute
+from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, apply, where
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
-from torchkiln.lowering.tuned.tiles import Accumulators, choose_tile, each_tile
+from torchkiln.lowering.tuned.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
@@ -86,6 +87,7 @@ class FusedAttention:
 
         def score(turn: Size, rows: list[Size]) -> None:
             keys = [substitute(self.key, {source.keys: start + row}) for row in rows]
+            self._prefetch([start + row for row in rows])
             with routine.lanes(self.scoring.lanes) as lane:
                 totals = Accumulators(routine, lane, self.scoring, len(rows))
                 totals.add_products(
@@ -116,6 +118,17 @@ class FusedAttention:
                 weight = exp(routine.read(self.scores, row * width + lane) - top)
                 routine.write(self.scores, [row * width + lane], weight)
                 routine.write(self.total, [lane], routine.read(self.total, lane) + weight)
+
+    def _prefetch(self, keys: list[Size]) -> None:
+        """A head's first queries are the first to touch its keys and values, which other cores have just written."""
+        source, routine = self.source, self.routine
+        ahead = [(self.key, source.features, len(keys)), (self.value, source.axes[-1], 0)]
+        with routine.when(self.first < 1), routine.loop(len(keys)) as row:
+            for value, feature, lead in ahead:
+                for load, offset in itertools.product(loads_in([value])[:1], range(0, feature.extent, LINE // 4)):
+                    if len(loads_in([load])) == 1:
+                        at = Rewriter({source.keys: keys[0] + row + lead, feature: offset})
+                        prefetch(routine, load.detail, at.size(load.sizes[0]))
 
     def _place(self, query: Size, panel: Size, lane: Size) -> Size:
         return (panel * self.width + query) * self.mixing.width + lane

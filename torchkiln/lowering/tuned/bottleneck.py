@@ -41,7 +41,7 @@ class Bottleneck:
         epilogue = fusion.epilogues.get(middle)
         source = epilogue.product if epilogue else middle
         first: Any = fusion.recipes.get(source)
-        second: Any = fusion.recipes.get(fusion.sole_readers.get(middle, middle))
+        second: Any = fusion.recipes.get(fusion.sole_reader(middle) or middle)
         if type(first) is not Gemm or type(second) is not Depthwise or second.window.image is not middle:
             return None
         window = first.product.window

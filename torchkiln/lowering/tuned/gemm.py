@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,11 +22,12 @@ from torchkiln.lowering.graph.index import (
     smaller,
     stride_of,
     unflatten,
+    variables_of,
 )
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, fma
+from torchkiln.lowering.graph.scalar import Scalar, const, fma, reduction
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.axes import Nest
@@ -40,6 +42,10 @@ if TYPE_CHECKING:
 
 _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
 _TASK = 384  # steps of a tile in one position of the routine
+_LONG_DEPTH = 2048
+_FEW_RESULTS = 1 << 17
+_FAR = 64  # values between two steps
+_WORTH_A_COPY = 48  # columns
 _SHORT_DEPTH = 32  # steps that are written out
 
 
@@ -59,6 +65,7 @@ class Problem:
     panels: Buffer
     tile: Tile
     output: Output
+    parts: int = 1  # if more, the last batch axis counts parts of the panels' depth
 
 
 class _Place(NamedTuple):
@@ -124,7 +131,7 @@ class Multiplier:
         group = most if self.chunks != 1 else clamp(_TASK // max(estimate(self.depth), 1), 1, most)
         group = ceildiv(most, ceildiv(most, group))
         # The groups of a convolution share their rows' cache lines, so they go inside.
-        inside = len(problem.batch) == 1 and any(
+        inside = len(problem.batch) == problem.parts == 1 and any(
             distance(problem.left, problem.batch[0]) < distance(problem.left, axis) for axis in problem.rows[-1:]
         )
         outer = [blocks, *extents(problem.batch)] if inside else [*extents(problem.batch), blocks]
@@ -185,7 +192,11 @@ class Multiplier:
         axes = problem.depth or [Var(1)]
         counts = [smaller(self.chunk, axes[0].extent - at.chunk * self.chunk), *extents(axes[1:])]
         span = self.chunk * product(counts[1:])
-        start = flatten([*at.batch, at.panel], [*extents(problem.batch), self.panels]) * self.depth + at.chunk * span
+        place, sizes = list(at.batch), extents(problem.batch)
+        before_panel = len(place) - (problem.parts > 1)
+        place.insert(before_panel, at.panel)
+        sizes.insert(before_panel, self.panels)
+        start = flatten(place, sizes) * self.depth + at.chunk * span
         lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
 
         def innermost(slow: Sequence[Size]) -> None:
@@ -226,6 +237,15 @@ class Multiplier:
                 self._position(at, rows[number] if isinstance(number, int) else row),
                 at.panel * tile.width,
             )
+            if isinstance(columns, int) and columns < tile.width:
+                spilled = Private([tile.lanes], total.dtype)
+                routine.write(spilled, [totals.lane], total)
+                for start in (0, columns - tile.lanes // 2):
+                    with routine.lanes(tile.lanes // 2) as lane:
+                        problem.output.write(
+                            routine, {**position, problem.column: start + lane}, routine.read(spilled, start + lane)
+                        )
+                return
             if isinstance(columns, int):
                 problem.output.write(
                     routine, {**position, problem.column: smaller(first, columns - tile.width) + offset}, total
@@ -239,7 +259,7 @@ class Multiplier:
                 with routine.loop(smaller(tile.lanes, columns - first)) as one:
                     problem.output.write(routine, {**position, problem.column: first + one}, routine.read(spilled, one))
 
-        totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int))
+        totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int) and columns >= tile.width)
 
     def _prefetch_rows(self, routine: Routine, left: Scalar, height: int, k: Size, steps: int) -> None:
         """Where rows follow one another in memory, a tile fetches the next tile's."""
@@ -264,6 +284,32 @@ class Multiplier:
         ahead = (start + k) * width + 32 * line if tiles == 1 else (start + span) * width + (turn * span + k) * pace
         for offset in range(0, steps * pace, line):
             prefetch(routine, panels, ahead + offset)
+
+
+def _parts_of_depth(problem: Problem) -> int:
+    """A small result of a long sum, such as a filter's gradient, has too few tiles to share among the workers."""
+    results = product(extents([*problem.batch, *problem.rows, problem.column]))
+    depth, slowest = product(extents(problem.depth)), problem.depth[0].extent if problem.depth else 1
+    if not isinstance(depth, int) or depth < _LONG_DEPTH:
+        return 1
+    wanted = min(_FEW_RESULTS // max(estimate(results), 1), 4 * depth // _LONG_DEPTH, 32)
+    return max(parts for parts in range(1, max(wanted, 1) + 1) if slowest % parts == 0)
+
+
+def _with_depth_split(problem: Problem, parts: int) -> tuple[Problem, tuple[Scalar, Scalar]]:
+    """The problem with a batch axis for the parts, and the place and value that add them up. Panels stay as they are."""
+    slowest, *faster = problem.depth
+    part, rest, output = Var(parts), Var(slowest.extent // parts), problem.output
+    left = substitute(problem.left, {slowest: part.index * rest.extent + rest.index})
+    axes = [part, *problem.batch, *problem.rows, problem.column]
+    place = Buffer(extents(axes), output.element.dtype).stored(flatten([axis.index for axis in axes], extents(axes)))
+    total = reduction("add", [part], [parts], place)
+    value = Rewriter({}, lambda inner: total if inner is output.element else inner)(output.value)
+    partial = Output(place, output.element, output.element)
+    split = dataclasses.replace(
+        problem, batch=[*problem.batch, part], depth=[rest, *faster], left=left, output=partial, parts=parts
+    )
+    return split, (output.place, value)
 
 
 class Gemm:
@@ -291,12 +337,18 @@ class Gemm:
         return f"conv {'x'.join(map(str, window.filters.shape[2:]))}" if window else "matmul"
 
     def build(self, planner: TunedPlanner, output: Output) -> None:
-        multiplier = Multiplier(self.problem(planner, output), planner.machine)
-        planner.dispatch(multiplier.routine(), [output.buffer], self.kind, 2 * multiplier.multiply_adds)
+        problem = self.problem(planner, output)
+        parts = _parts_of_depth(problem)
+        if parts > 1:
+            problem, sums = _with_depth_split(problem, parts)
+        multiplier = Multiplier(problem, planner.machine)
+        planner.dispatch(multiplier.routine(), [problem.output.buffer], self.kind, 2 * multiplier.multiply_adds)
+        if parts > 1:
+            planner.fill([*problem.batch[:-1], *problem.rows, problem.column], *sums, "sum of parts")
 
     def problem(self, planner: TunedPlanner, output: Output, tile: Tile | None = None) -> Problem:
         source = self.product
-        left, right = planner.addressed(source.left), planner.resolved(source.right)
+        left, right = self._left(planner), planner.resolved(source.right)
         columns = Nest([source.axes[source.column]], [left], [right, output.place, output.value]).split()
         *groups, column = columns.axes
         depth = Nest(source.depth, columns.values, columns.followers).split()
@@ -305,13 +357,33 @@ class Gemm:
         batch = [axis for axis in others if axis in right.variables]
         rows = [axis for axis in others if axis not in batch]
         depth.axes.sort(key=lambda axis: -distance(left, axis))
-        tile = tile or choose_tile(planner.machine, column.extent)
-        panels = self._panels(planner, right, batch, column, depth.axes, tile.width)
+        is_narrow = isinstance(column.extent, int) and column.extent < planner.machine.lanes
+        tile = tile or choose_tile(
+            planner.machine, 1 << (column.extent - 1).bit_length() if is_narrow else column.extent
+        )
+        panels = self.panels(planner, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
         output = Output(place, value, output.element)
         return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, output)
 
-    def _panels(
+    def _left(self, planner: TunedPlanner) -> Scalar:
+        """The left operand on buffers. If each step of the sum would land in another cache line, it is a copy."""
+        source = self.product
+        left, loads, depth = planner.addressed(source.left), loads_in([source.left]), set(source.depth)
+        nearest = min((distance(left, axis) for axis in depth), default=0)
+        if len(loads) != 1 or not _FAR <= nearest < 1 << 40 or estimate(source.shape[source.column]) < _WORTH_A_COPY:
+            return left
+        (load,) = loads
+        used = [variables_of(index) for index in load.sizes]
+        order = sorted(range(len(used)), key=lambda axis: (bool(used[axis] & depth), used[axis] <= depth))
+
+        def element(*at: Size) -> Scalar:
+            return load.detail.stored(*(at[order.index(axis)] for axis in range(len(at))))
+
+        copy = planner.temporary([load.detail.shape[axis] for axis in order], load.dtype, element, "transpose")
+        return Rewriter({}, lambda v: copy.at([load.sizes[axis] for axis in order]) if v is load else v)(source.left)
+
+    def panels(
         self, planner: TunedPlanner, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int
     ) -> Buffer:
         columns = column.extent
@@ -325,7 +397,7 @@ class Gemm:
 
         def element(*at: Size) -> Scalar:
             panel, lane = at[len(batch)], at[-1]
-            if isinstance(columns, int):
+            if isinstance(columns, int) and columns >= width:
                 index = smaller(panel * width, columns - width) + lane
             else:
                 index = smaller(panel * width + lane, columns - 1)

@@ -15,13 +15,14 @@ from torchkiln.lowering.graph.index import (
     stride_of,
     unflatten,
 )
-from torchkiln.lowering.graph.rewrite import Rewriter, walk
+from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, walk
 from torchkiln.lowering.graph.routine import Routine, Statement, map_values, values_in
 from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.tuned import reductions
 from torchkiln.lowering.tuned.axes import Nest, segments
 from torchkiln.lowering.workgroups import work_of
 
+_LINE = 16  # values in a cache line
 _TASK = 1 << 12  # operations on elements in one position of the routine
 
 
@@ -72,6 +73,11 @@ class _Schedule:
         size = sum(1 for _ in walk(self.values))
         chained = any(self.vector_axis in value.variables for value in outermost)
         self.width = lanes * (4 if chained and size < 60 else 2 if size < 150 else 1) if self.vector_axis else 1
+        if not outermost and (across := self._transposed_axes()):
+            self.width = min(self.width, 8)  # lines a large power of two apart share one set of the cache
+            self.inner = across
+            self.outer = [axis for axis in self.axes if axis not in across]
+            self.work *= estimate(product(axis.extent for axis in across))
         self.values = reductions.accelerated(self.values, lanes, self.vector_axis)
 
     def _vector_axis(self) -> Var | None:
@@ -85,6 +91,30 @@ class _Schedule:
                 if reductions.distance(value.args[0], axis) > 1 or estimate(axis.extent) < 4:
                     return None
         return axis
+
+    def _transposed_axes(self) -> list[Var]:
+        """Where the lanes read far apart: the axes that step through what they read, which then go innermost."""
+        loads = loads_in(self.values[1::2])
+        if self.vector_axis is None or not loads:
+            return []
+        far = max(
+            loads, key=lambda load: (reductions.distance(load, self.vector_axis) > 1, estimate(load.detail.numel))
+        )
+        gap = reductions.distance(far, self.vector_axis)
+        near = [axis for axis in self.axes if 0 < reductions.distance(far, axis) < _LINE]
+        if gap == 1 << 40 or gap <= 1 or not near or near[-1] is self.vector_axis:
+            return []
+        axis = min(near, key=lambda axis: reductions.distance(far, axis))
+        place = self.axes.index(axis)
+        if estimate(product(inner.extent for inner in self.axes[place + 1 :])) * min(gap, _LINE) < 3 * _LINE * _LINE:
+            return []  # the lines stay in the cache until they are used again
+        block = next((size for size in (_LINE, _LINE // 2) if axis.extent % size == 0), None)
+        if block is None or axis.extent == block:
+            return [axis] if estimate(axis.extent) <= 4 * _LINE else []
+        outer, inner = Var(axis.extent // block), Var(block)
+        self.axes[place : place + 1] = outer, inner
+        self.values = [*map(Rewriter({axis: outer.index * block + inner.index}), self.values)]
+        return [inner]
 
     def _nest(self, routine: Routine, axes: Sequence[Var], values: Sequence[Scalar]) -> None:
         if not axes:

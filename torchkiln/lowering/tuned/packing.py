@@ -37,6 +37,8 @@ def panel_starts(columns: int, width: int) -> list[int]:
 
 def pack_panels(matrices: np.ndarray, batch_rank: int, width: int) -> np.ndarray:
     """[batch..., column, depth...] as [batch..., panel, depth..., width]."""
+    if (missing := width - matrices.shape[batch_rank]) > 0:
+        matrices = np.pad(matrices, [(0, missing * (axis == batch_rank)) for axis in range(matrices.ndim)], "edge")
     batch, (columns, *depth) = matrices.shape[:batch_rank], matrices.shape[batch_rank:]
     starts, by_depth = panel_starts(columns, width), np.moveaxis(matrices, batch_rank, -1)
     packed = np.empty((*batch, len(starts), *depth, width), matrices.dtype)

@@ -22,6 +22,7 @@ from torchkiln.lowering.tuned.integer_depthwise import IntegerDepthwise
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.narrow import Bfloat16Gemm, IntegerGemm
 from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.tied import share_panels
 from torchkiln.lowering.tuned.weight_only import WeightOnlyGemm
 from torchkiln.lowering.tuned.winograd import Winograd
 from torchkiln.lowering.workgroups import in_workgroups, routine_cycles
@@ -51,6 +52,9 @@ class TunedPlanner(Planner):
 
     def recipe_for(self, node: Node) -> Any:
         return next(filter(None, (recipe.match(node, self.machine) for recipe in _RECIPES)), None)
+
+    def prepare(self) -> None:
+        share_panels(self)
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
         """Shares what is derived from a constant among all that need it."""
@@ -89,13 +93,11 @@ class TunedPlanner(Planner):
         epilogue = self.fusion.epilogues.get(tensor)
         source = epilogue.product if epilogue else tensor
         if bottleneck := Bottleneck.match(self, tensor):
-            self.layouts[tensor] = self.fusion.recipes[self.fusion.sole_readers[tensor]] = bottleneck  # type: ignore[assignment]
+            self.layouts[tensor] = self.fusion.recipes[self.fusion.sole_reader(tensor)] = bottleneck  # type: ignore[assignment]
             return
         recipe: Any = self.fusion.recipes.get(source)
         if recipe is None:
-            layout = self.allocate(tensor, self._order(tensor))
-            value = self._with_long_reductions_split(tensor.axes, self.addressed(tensor.body))
-            self.fill(tensor.axes, layout.at(tensor.position), value, tensor.origin.op.removeprefix("aten.") or "copy")
+            self._store_by_loops(tensor)
             return
         order = epilogue.order if epilogue else natural_order(tensor)
         moving = [axis for axis in order if tensor.shape[axis] != 1]
@@ -103,6 +105,18 @@ class TunedPlanner(Planner):
             order = sorted(order)
         current_origin.set(source.origin)
         recipe.build(self, Output.of(self, tensor, self.allocate(tensor, order), epilogue))
+
+    def _store_by_loops(self, tensor: Computed) -> None:
+        place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
+        value, kind = self.addressed(tensor.body), tensor.origin.op.removeprefix("aten.") or "copy"
+        if old := self.overwritten_by(tensor):
+            before = self.layout(old).buffer
+            value = Rewriter({}, lambda v: place if v.op == "load" and v.detail is before else v)(value)
+            routine, cycles = loops.schedule(tensor.axes, [place, value], self.machine.lanes, repeatable=False)
+            routine.outputs[place.detail] = before
+            self.dispatch(routine, [], kind, dtype=value.dtype.name, cycles=cycles)
+        else:
+            self.fill(tensor.axes, place, self._with_long_reductions_split(tensor.axes, value), kind)
 
     def run(self, routine: Routine) -> None:
         kind = routine.origin.op.removeprefix("aten.")
@@ -118,6 +132,8 @@ class TunedPlanner(Planner):
         order = list(range(tensor.rank))
         if tensor in self.wanted_row_major:
             return order
+        if tensor.order:
+            return list(tensor.order)
         moving = {axis for axis in tensor.axes if axis.extent != 1}
         loads = [
             load
@@ -140,8 +156,6 @@ class TunedPlanner(Planner):
             order = order_of(
                 max(loads, key=lambda x: (estimate(x.detail.numel), not self.layout(x.detail).is_row_major))
             )
-        if tensor.innermost is not None and estimate(tensor.shape[tensor.innermost]) >= 8:
-            order = sorted(range(tensor.rank), key=lambda axis: axis == tensor.innermost)
         return order
 
     def _with_long_reductions_split(self, axes: Sequence[Var], value: Scalar) -> Scalar:

@@ -18,7 +18,7 @@ from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.rewrite import loads_in
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce
-from torchkiln.lowering.graph.tensor import Node, Tensor
+from torchkiln.lowering.graph.tensor import Constant, Node, Tensor
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
@@ -66,6 +66,8 @@ class Winograd(Planar):
         multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
         each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
         transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
+        if not all(isinstance(load.detail, Constant) for load in loads_in(self.reads_once)):
+            each_weight += 2 * reading  # they are transformed and written on each call
         return positions * (self.channels * self.outputs * each_weight + transforming)
 
     def _choose_block(self, tiles: Size) -> tuple[int, bool]:
