@@ -26,7 +26,7 @@ class WithCache(torch.nn.Module):
         if max_length > getattr(model.config, "max_position_embeddings", max_length):
             raise ValueError(f"the model has only {model.config.max_position_embeddings} positions")
         with torch.no_grad():
-            layers = model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True).past_key_values.layers
+            layers = model(torch.zeros(1, 1, dtype=torch.int64), use_cache=True).cache.layers
         if any(layer.is_sliding for layer in layers):
             raise ValueError("this example does not handle sliding-window attention")
         self.register_buffer("length", torch.tensor(0))
@@ -43,7 +43,7 @@ class WithCache(torch.nn.Module):
             keys, values = self.get_buffer(f"keys{index}"), self.get_buffer(f"values{index}")
             layer.lazy_initialization(keys, values)
             layer.keys, layer.values, layer.cumulative_length = keys, values, self.length.clone()
-        logits = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+        logits = self.model(tokens, cache=cache, use_cache=True, logits_to_keep=1).logits
         self.length += tokens.shape[1]
         return logits[0, -1]
 

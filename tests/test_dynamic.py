@@ -28,9 +28,9 @@ def test_ranges_and_relations_are_checked_on_each_call():
 def test_sizes_of_one_and_zero():
     assert_matches_eager(
         torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.LayerNorm(5), torch.nn.Flatten()),
-        torch.randn(4, 2, 3),
-        dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),
-        more_args=[(torch.randn(*sizes, 3),) for sizes in [(1, 1), (0, 3), (3, 0)]],
+        torch.randn(1, 3, 3),
+        dynamic_shapes=({0: Dim("batch"), 1: Dim.DYNAMIC},),
+        more_args=[(torch.randn(*sizes, 3),) for sizes in [(4, 1), (0, 3), (3, 0)]],
     )
 
 

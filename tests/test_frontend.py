@@ -79,6 +79,20 @@ def test_plain_objects_dtypes_and_enums_pass_through():
         run(Memory(torch.ones(3)), torch.int32, Mode.DOUBLE)
 
 
+def test_a_method_of_a_module_made_in_inference_mode_and_exported_by_keyword():
+    class Model(nn.Linear):
+        def encode(self, x, shift):
+            return self(x) - shift
+
+    with torch.inference_mode():
+        model, x, shift = Model(3, 3), torch.randn(2, 3), torch.randn(3)
+        run = compiled(model.encode, kwargs={"shift": shift, "x": x})
+        assert_same(run(x, shift), model.encode(x, shift))
+    ordinary = nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True))
+    with torch.inference_mode():
+        assert_matches_eager(ordinary, x)
+
+
 def test_one_example_given_twice_is_still_two_arguments():
     x = torch.randn(4)
     assert_same(compiled(lambda a, b: a - 2 * b, x, x)(x, x + 1), x - 2 * (x + 1))

@@ -1,5 +1,6 @@
 """Buffers as state, several methods, and random ops."""
 
+import json
 import re
 import warnings
 
@@ -67,6 +68,8 @@ def test_methods_share_weights_and_state(saved, tmp_path):
         programs.export_program(lambda root: None, name="read")
     if saved:
         programs.save(tmp_path / "programs.json")
+        files = {name: f"programs.{index}.pt2" for index, name in enumerate(["write", "rewind", "read"])}
+        assert json.loads((tmp_path / "programs.json").read_text()) == {"version": 1, "programs": files}
         programs = aot.FxPrograms.load(tmp_path / "programs.json")
     exported = aot.export(programs)
     assert len(set(re.findall(r"<(constant\d+)> : tensor<10x4xf32>", exported.mlir_module.get_asm()))) == 1
@@ -90,6 +93,30 @@ def test_changed_buffers_may_not_overlap():
 
     with pytest.raises(ExportError, match="overlap"):
         aot.export(Model(), torch.ones(2))
+
+
+class WithAttributes(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.total, self.calls, self.ramp = change, torch.zeros(2), 0, None
+
+    def forward(self, x):
+        self.change(self, x)
+        return x * self.calls + self.total
+
+
+def test_state_in_plain_attributes_is_kept_or_refused():
+    def in_place(module, x):
+        module.total.add_(1)
+        module.ramp = torch.arange(2) if module.ramp is None else module.ramp  # only a cache
+
+    model, x = WithAttributes(in_place), torch.ones(2)
+    run = compiled(model, x)
+    assert_same([run(x), run(x)], [model(x), model(x)])
+    with pytest.raises(ExportError, match="assigning to total"):
+        aot.export(WithAttributes(lambda module, x: setattr(module, "total", module.total + x)), x)
+    with pytest.raises(ExportError, match="assigning to calls"):
+        aot.export(WithAttributes(lambda module, x: setattr(module, "calls", module.calls + 1)), x)
 
 
 def test_training_mode_warns_once_and_eval_does_not():

@@ -19,17 +19,18 @@ from unittest import mock
 import numpy as np
 import torch
 from torch._guards import detect_fake_mode
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 from torchkiln.errors import ExportError
-from torchkiln.frontend import containers
+from torchkiln.frontend import attributes, containers
 from torchkiln.frontend.composites import our_composites
 from torchkiln.frontend.replay import is_users_file
 from torchkiln.frontend.symbols import assume
 
+POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
 _WEIGHTED = re.compile("linear$|conv|mm$|matmul|mv$|dot|einsum|_norm$|lstm|gru|rnn|prelu")
 
 
@@ -37,6 +38,19 @@ class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+
+
+def with_forward(root: torch.nn.Module, function: Callable[..., Any]) -> torch.nn.Module:
+    """A module that shares all of `root`'s members under their own names, and whose forward is `function`."""
+
+    def forward(_self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return function(root, *args, **kwargs)
+
+    forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    twin = type(type(root).__name__, (torch.nn.Module,), {"forward": forward})()
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
+        vars(twin)[table] = vars(root)[table]
+    return twin
 
 
 @our_composites()
@@ -51,20 +65,24 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
     if not isinstance(model, torch.nn.Module):
         if not inspect.isroutine(model):
             raise ExportError(f"expected an nn.Module, a function or an ExportedProgram, got {describe(model)}")
-        model = _Function(model)
+        owner = getattr(model, "__self__", None)
+        model = with_forward(owner, model.__func__) if isinstance(owner, torch.nn.Module) else _Function(model)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     args, kwargs = _examples(model, args, kwargs)
+    assigned: list[attributes.Name] = []
     try:
         with contextlib.ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
-            if torch.is_inference_mode_enabled():
-                stack.enter_context(torch.inference_mode(False))
+            if any(each.is_inference() for each in model.parameters()):
+                stack.enter_context(torch.inference_mode())
             args, kwargs = packed = _distinct((args, kwargs))
             if not strict:
+                assigned = stack.enter_context(attributes.watching(model))
                 packed = _distinct(containers.pack(packed, keep_registered=dynamic_shapes is not None))
                 for context in (containers.packed_calls(model), _all_frames_recorded(), _size_tests_recorded()):
                     stack.enter_context(context)
+            packed = _enlarged(model, packed[0], packed[1], dynamic_shapes)
             program = torch.export.export(model, *packed, dynamic_shapes=dynamic_shapes, strict=strict)
     except ExportError:
         raise
@@ -72,6 +90,12 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
         raise _explain(error, model, args, kwargs) from error
     if any(map(_mixes_dtypes, program.graph.nodes)) and (failure := _eager_failure(model, args, kwargs)):
         raise ExportError(_misfit(model, args, kwargs, f"{failure}{_where(failure)}")) from failure
+    if assigned:
+        attributes.refuse_hidden_state(model, args, kwargs, assigned)
+    parameters = inspect.signature(model.forward).parameters.values()
+    program.graph_module.meta[POSITIONAL] = [
+        each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
     return program
 
 
@@ -136,6 +160,33 @@ def _distinct(examples: Any) -> Any:
     return pytree.tree_map(own, examples)
 
 
+def _enlarged(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """torch.export cannot vary a size that is 1 in the example, as a batch often is, so such a size is made 2."""
+
+    def enlarge(example: Any, spec: Any) -> Any:
+        if not isinstance(spec, dict | tuple | list):
+            return example
+        specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
+        if isinstance(example, torch.Tensor):
+            for axis, size in specs.items():
+                must_vary = type(size) is Dim or getattr(size, "type", None) is Dim.DYNAMIC.type
+                if must_vary and axis in range(-example.dim(), example.dim()) and example.shape[axis] == 1:
+                    example = torch.cat([example, example], axis)
+        elif type(example) is dict:
+            example = {key: enlarge(item, specs.get(key)) for key, item in example.items()}
+        elif type(example) in (tuple, list):
+            example = type(example)(enlarge(item, specs.get(index)) for index, item in enumerate(example))
+        return example
+
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return args, kwargs
+    bound = inspect.signature(model.forward).bind(*args, **kwargs)
+    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(bound.arguments, dynamic_shapes))
+    bound.arguments.update(enlarge(dict(bound.arguments), specs))
+    given = dict(zip(inspect.signature(model.forward).parameters, bound.args)) | bound.kwargs
+    return bound.args[: len(args)], {name: given[name] for name in kwargs}
+
+
 @contextlib.contextmanager
 def _all_frames_recorded() -> Iterator[None]:
     """torch.export keeps only frames of methods named forward, and so would miss the line inside a helper."""
@@ -198,8 +249,7 @@ def _where(error: BaseException) -> str:
 def _eager_failure(model: torch.nn.Module, args: Any, kwargs: Any) -> Exception | None:
     """Runs the model on copies of all that it might change."""
     try:
-        shared = {id(parameter): parameter for parameter in model.parameters()}
-        model, args, kwargs = copy.deepcopy((model, args, kwargs), shared)
+        model, args, kwargs = copy.deepcopy((model, args, kwargs))
     except Exception:  # Then there is no safe way to tell.
         return None
     try:

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import structure
+from torchkiln.frontend.capture import POSITIONAL
 from torchkiln.frontend.composites import our_composites
 from torchkiln.frontend.control_flow import as_tensor
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Value
@@ -216,6 +217,12 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
         [*names, *by_keyword.context], [*by_position.children(), *by_keyword.children()], strict=True
     ):
         method.arguments[name] = structure.describe(spec, name, leaf)
+    # An example that was given by keyword may later come by position, where the model allows that.
+    order = method.program.graph_module.meta.get(POSITIONAL, [])
+    leading = list(itertools.takewhile(method.arguments.__contains__, order))
+    if leading[: method.positional] == names:
+        method.positional = len(leading)
+        method.arguments = {name: method.arguments[name] for name in leading} | method.arguments
 
 
 def _describe_result(method: TracedMethod, results: list[Any], spec: pytree.TreeSpec) -> list[torch.Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import json
 import os
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.errors import ExportError
 from torchkiln.files import replacing
-from torchkiln.frontend.capture import capture
+from torchkiln.frontend.capture import capture, with_forward
 
 _INDEX_VERSION = 1
 
@@ -85,18 +84,5 @@ class FxProgramsBuilder(FxPrograms):
             raise ExportError(f"a method named {name!r} has already been exported")
         if arg_device:
             raise ExportError("arg_device is not supported: every argument is on the CPU")
-        self.programs[name] = capture(_with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
+        self.programs[name] = capture(with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
         return self.programs[name]
-
-
-def _with_forward(root: torch.nn.Module, function: Callable[..., Any]) -> torch.nn.Module:
-    """A module that shares all of `root`'s members under their own names, and whose forward is `function`."""
-
-    def forward(_self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return function(root, *args, **kwargs)
-
-    forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    twin = type(type(root).__name__, (torch.nn.Module,), {"forward": forward})()
-    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
-        vars(twin)[table] = vars(root)[table]
-    return twin
