@@ -36,9 +36,9 @@ class Lookup(nn.Module):
 
 @pytest.fixture(scope="module")
 def scale():
-    """x * 2 + y, on 2 to 4000 rows. The sizes are dynamic, so it runs on worker threads."""
-    rows = Dim("rows", min=2, max=4000)
-    examples = torch.randn(3, 16), torch.randn(3, 16)
+    """x * 2 + y, on 3 to 40000 rows. A call with many runs on the worker threads, and one with few does not."""
+    rows = Dim("rows", min=3, max=40000)
+    examples = torch.randn(5, 16), torch.randn(5, 16)
     exported = aot.export(lambda x, y: x * 2 + y, *examples, dynamic_shapes=({0: rows}, {0: rows}))
     return torchkiln.load(exported.compile(), threads=2)
 
@@ -86,10 +86,17 @@ def test_any_memory_layout_is_read_rightly(scale, disguise):
     assert_same(scale(disguise(x), y), x * 2 + y)
 
 
+@pytest.mark.parametrize(("rows", "threads"), [(3, 1), (30000, 2)])
+def test_only_large_calls_go_to_the_workers(scale, rows, threads):
+    x = torch.randn(rows, 16)
+    assert_same(scale(x, x), x * 3)
+    assert scale._caller("main").prepare([x, x])[1][0].threads == threads
+
+
 def test_dense_aligned_arguments_are_not_copied(scale):
     x, y = torch.randn(5, 16), _read_only(torch.randn(5, 16))
     dense = scale._caller("main").prepare([x, y])[0]
-    assert dense[0] is x and dense[1] is y
+    assert dense[0][0] is x and dense[1][0] is y
 
 
 _GOOD = torch.zeros(3, 16)
@@ -107,7 +114,7 @@ _GOOD = torch.zeros(3, 16)
         ((_GOOD[0], _GOOD), {}, r"x: expected float32\[rows, 16\], got float32\[16\]"),
         ((_GOOD, _GOOD[:, :15]), {}, r"y: expected .* got float32\[3, 15\]"),
         ((_GOOD, _GOOD[:2]), {}, r"y: .* where rows = 3 \(dimension 0 of x\)"),
-        ((torch.zeros(4001, 16),) * 2, {}, "dimension 0 must be between 2 and 4000"),
+        ((torch.zeros(40001, 16),) * 2, {}, "dimension 0 must be between 3 and 40000"),
         ((_GOOD, None), {}, "y: expected .* got None"),
         ((_GOOD, _GOOD.tolist()), {}, "y: expected .* got a value of type list"),
         ((_GOOD, _GOOD.to_sparse()), {}, "y: expected a dense tensor on the CPU"),
@@ -120,12 +127,12 @@ def test_a_bad_call_names_the_argument(scale, args, kwargs, message):
 
 
 def test_derived_sizes_are_checked():
-    half = Dim("half", min=2, max=9)
-    run = compiled(lambda x: x.reshape(-1, 2).sum(1), torch.randn(6), dynamic_shapes=({0: 2 * half},))
+    half = Dim("half", min=3, max=9)
+    run = compiled(lambda x: x.reshape(-1, 2).sum(1), torch.randn(10), dynamic_shapes=({0: 2 * half},))
     assert_same(run(torch.ones(8)), torch.full((4,), 2.0))
     with pytest.raises(torchkiln.ArgumentError, match=r"must have the form .*2 \* "):
         run(torch.ones(7))
-    with pytest.raises(torchkiln.ArgumentError, match="between 4 and 18"):
+    with pytest.raises(torchkiln.ArgumentError, match="between 6 and 18"):
         run(torch.ones(20))
 
 
@@ -210,7 +217,7 @@ def test_a_whole_state_dict_loads_unless_it_changes_a_compiled_in_weight(lookup)
     run = torchkiln.load(artifact)
     run.load_state_dict(model.state_dict() | {"calls": torch.tensor(7)})
     with pytest.raises(torchkiln.ArgumentError, match="compiled in with other values.*'table.weight'"):
-        run.load_state_dict(Lookup().state_dict(), strict=False)
+        run.load_state_dict({"table.weight": model.table.weight + 1, "calls": torch.tensor(0)}, strict=False)
     assert run.state_dict()["calls"] == 7
 
 
@@ -234,7 +241,7 @@ def test_a_pickle_carries_state_and_shares_none(lookup):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_after_a_fork_a_module_works_or_says_why_not(scale, lookup):
-    stateful, x = torchkiln.load(lookup[1], threads=2), np.ones((3, 16), np.float32)
+    stateful, x = torchkiln.load(lookup[1], threads=2), np.ones((30000, 16), np.float32)
     scale(x, x)
 
     def child():

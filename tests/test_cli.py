@@ -105,7 +105,7 @@ def test_lower_pipes_into_iree_compile(expected):
     mlir = torchkiln("lower model.pt2 -o -").stdout_bytes
     command = [IREE_COMPILE, "-", *DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
     assert b"IREE" in subprocess.run(command, input=mlir, capture_output=True, check=True).stdout
-    assert "torch.aten.linear" in torchkiln("lower model.pt2 --stage torch").stdout
+    assert "torch.aten.linear" in torchkiln("lower model.pt2 - --stage torch").stdout
 
 
 @pytest.mark.parametrize(

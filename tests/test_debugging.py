@@ -34,6 +34,21 @@ def test_compare_agrees_and_changes_nothing():
     assert model[1].num_batches_tracked == 0
 
 
+def test_compare_takes_programs_and_training_steps():
+    class Loss(nn.Linear):
+        def forward(self, x, *, target):
+            return (super().forward(x) - target).square().mean()
+
+    model, x, target = Loss(4, 2), torch.randn(5, 4), torch.randn(5, 2)
+    assert aot.export(torch.export.export(model, (x,), {"target": target})).compare(x.numpy(), target=target).ok
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    comparison = aot.export_training(model, x, kwargs={"target": target}, optimizer=optimizer).compare(x, target=target)
+    assert comparison.ok and [each.name for each in comparison.results][1:] == [
+        "result[1]['weight']",
+        "result[1]['bias']",
+    ]
+
+
 def test_compare_names_the_first_layer_that_diverges():
     model, x = nn.Sequential(nn.Linear(4, 4), Faulty(), nn.Linear(4, 2)).eval(), torch.randn(5, 4)
     comparison = aot.export(model, x).compare(x)

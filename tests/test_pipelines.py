@@ -185,3 +185,15 @@ def test_torch_compile_keeps_aliases_strides_and_changes():
     assert_same(actual, expected)
     assert counter == 1 and [each.stride() for each in actual] == [each.stride() for each in expected]
     assert actual[2].data_ptr() == x[1:].data_ptr()
+
+
+def test_torch_compile_by_name_differentiates_fused_attention():
+    def function(query, key, value, mask):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(query, key, value, mask, enable_gqa=True) + attend(query, query, query, is_causal=True, scale=0.7)
+
+    inputs = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2)]
+    mask = torch.rand(5, 5) > 0.3
+    mask[1] = False
+    results = [run(*inputs, mask) for run in (torch.compile(function, backend="torchkiln"), function)]
+    assert_same(*((result, torch.autograd.grad(result.sin().sum(), inputs)) for result in results))

@@ -165,11 +165,13 @@ def _check_destinations(sources: list[Path], *destinations: Path | None) -> None
 
 @commands.command()
 @_model
-@click.option("-o", "--output", type=click.Path(allow_dash=True), default="-", help="A .mlir or .mlirbc file, or -.")
+@click.argument("destination", default="-", type=click.Path(allow_dash=True))
+@click.option("-o", "--output", type=click.Path(allow_dash=True), help="DESTINATION, as an option.")
 @click.option("--stage", type=click.Choice(["torch", "linalg", "tuned"]), default="linalg", show_default=True)
 @_code_options
-def lower(model: Path, output: str, stage: str, **options: Any) -> None:
-    """Write MODEL, a .pt2 file or torch-dialect MLIR, as MLIR for iree-compile."""
+def lower(model: Path, destination: str, output: str | None, stage: str, **options: Any) -> None:
+    """Write MODEL, a .pt2 file or torch-dialect MLIR, to a .mlir or .mlirbc file, or with - to standard output."""
+    output = output or destination
     _check_destinations([model], None if output == "-" else Path(output))
     exported = _export(model)
     with step("Lowering"):

@@ -69,6 +69,20 @@ class Comparison:
         return "\n".join(str(line) for line in (*self.results, self.first_divergence, self.note) if line)
 
 
+class WithGradients(torch.nn.Module):
+    """In eager, what the `gradients` method of a training export returns."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
+        trainable = {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+        with torch.enable_grad():
+            loss = pytree.tree_leaves(pack(self.model(*args, **kwargs)))[0]
+            return loss, dict(zip(trainable, torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)))
+
+
 def _difference(name: str, actual: Any, expected: Any, tolerance: float | None) -> Difference:
     actual, expected = (
         torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else torch.as_tensor(x).detach()
@@ -145,8 +159,8 @@ def compare(
         note = "the model draws random numbers, and the compiled model's generator is not PyTorch's"
     elif divergence is None:
         note = (
-            "every layer agrees with the captured graph. Either the model has changed since the export, or it does "
-            "something that torch.export cannot see, or the fault shows only with dynamic shapes"
+            "every layer of the forward pass agrees with the captured graph. The model may have changed since the "
+            "export, or do something that torch.export cannot see; or the fault needs dynamic shapes or gradients"
         )
     return Comparison(tuple(results), divergence, note)
 

@@ -239,17 +239,17 @@ class ExportOutput:
 
         `tolerance` is a share of each result's largest magnitude. `artifact` defaults to a fresh `compile()`.
         """
-        from torchkiln.comparison import compare
+        from torchkiln.comparison import WithGradients, compare
 
         names = [each.name for each in self.signature.methods]
-        method = method or (names[0] if len(names) == 1 else "main")
-        _choice("method", method, names)
-        if any(entry.role == "hyperparameter" for entry in self.signature.state):
-            raise ArgumentError("compare takes the result of aot.export; export the model itself to check its forward")
+        is_training = any(entry.role == "hyperparameter" for entry in self.signature.state)
+        method = method or ("gradients" if is_training else names[0] if len(names) == 1 else "main")
+        _choice("method", method, ["gradients"] if is_training else names)
         tensors = self._imported.tensors
         weights = {weight.keys[0]: tensors[f"state{weight.slot}"] for weight in self._external} or None
         program = self._imported.programs[method]
-        return compare(self._model, program, artifact or self.compile(), weights, method, args, kwargs, tolerance)
+        model = WithGradients(self._model) if is_training else self._model
+        return compare(model, program, artifact or self.compile(), weights, method, args, kwargs, tolerance)
 
 
 def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight, ...]:

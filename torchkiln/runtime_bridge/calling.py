@@ -11,10 +11,13 @@ from iree.runtime import _binding as rt
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge import trees
+from torchkiln.runtime_bridge.placement import Placement
 from torchkiln.runtime_bridge.session import Session
 from torchkiln.runtime_bridge.shapes import bind_sizes
 from torchkiln.runtime_bridge.tensors import Port, is_torch, to_numpy, to_torch
 from torchkiln.signature import Method, Tree
+
+Route = tuple[Session, rt.VmFunction]
 
 _REMEMBERED_SHAPES = 256
 
@@ -25,14 +28,14 @@ _SHARED_RESULT_BYTES = 64 << 10
 class Caller:
     """Each line of `call_flat` and `prepare` is paid on every call, and a tiny model's call takes microseconds."""
 
-    def __init__(self, method: Method, session: Session) -> None:
+    def __init__(self, method: Method, placement: Placement) -> None:
         self.method = method
-        self._session = session
-        self._function = session.function(method.name)
+        self._placement = placement
         self._inputs = [Port(spec) for spec in method.inputs]
         self._results = [Port(spec) for spec in method.outputs] + [self._inputs[i] for i in method.mutated_inputs]
-        self._fresh = {int(index) for index in self._function.reflection.get("torchkiln.fresh", "").split(",") if index}
-        self._good_shapes: set[tuple[Any, ...]] = set()
+        fresh = placement.home.function(method.name).reflection.get("torchkiln.fresh", "")
+        self._fresh = {int(index) for index in fresh.split(",") if index}
+        self._routes: dict[tuple[Any, ...], Route] = {}  # for shapes that have passed their checks
         plain = [{"kind": "tensor", "index": index} for index in range(len(method.inputs))]
         is_plain = list(method.arguments.values()) == plain and method.positional == len(plain)
         self._plain_count = len(plain) if is_plain else -1
@@ -47,38 +50,37 @@ class Caller:
         )
         return trees.unflatten(self.method.result, self.call_flat(flat))
 
-    def prepare(self, flat: Sequence[Any]) -> tuple[list[Any], list[rt.HalBufferView], bool]:
-        """The checked inputs in dense memory, views that borrow it, and whether results should be torch's."""
+    def prepare(self, flat: Sequence[Any]) -> tuple[list[tuple[Any, int]], Route, bool]:
+        """The checked inputs in dense memory with their addresses, where to run, and whether results are torch's."""
         torch = sys.modules.get("torch")
         as_torch = torch is not None and not self._has_tensors
-        device = self._session.device
-        dense, views, shapes = [], [], []
+        dense, shapes = [], []
         for port, value in zip(self._inputs, flat):
             if torch is not None and isinstance(value, torch.Tensor):
                 as_torch = True
-                value, address = port.dense_torch(value)
+                dense.append(port.dense_torch(value))
             else:
-                value, address = port.dense_numpy(value)
-            shape = value.shape
-            dense.append(value)
-            shapes.append(shape)
-            views.append(port.borrow(device, address, value.nbytes, shape))
-        if (key := tuple(shapes)) not in self._good_shapes:
-            bind_sizes(self.method, shapes)
-            if len(self._good_shapes) >= _REMEMBERED_SHAPES:
-                self._good_shapes.clear()
-            self._good_shapes.add(key)
-        return dense, views, as_torch
+                dense.append(port.dense_numpy(value))
+            shapes.append(value.shape)
+        if (route := self._routes.get(tuple(shapes))) is None:
+            session = self._placement.session_for(self.method.name, bind_sizes(self.method, shapes))
+            if len(self._routes) >= _REMEMBERED_SHAPES:
+                self._routes.clear()
+            route = self._routes[tuple(shapes)] = session, session.function(self.method.name)
+        return dense, route, as_torch
 
     def call_flat(self, flat: Sequence[Any]) -> list[Any]:
-        session, mutated = self._session, self.method.mutated_inputs
-        _kept_alive, views, as_torch = self.prepare(flat)
+        dense, (session, function), as_torch = self.prepare(flat)
+        views = []
+        for port, (value, address) in zip(self._inputs, dense):
+            views.append(port.borrow(session.device, address, value.nbytes, value.shape))
+        mutated = self.method.mutated_inputs
         if mutated:
             self._check_mutable(flat)
         results: list[Any] = []
         shared: list[np.ndarray] = []
         with session.lock:
-            for index, view in enumerate(session.invoke(self._function, views, len(self._results))):
+            for index, view in enumerate(session.invoke(function, views, len(self._results))):
                 array = self._results[index].array_over(view)
                 # Any other result may be an input, a constant or state, or the same tensor as an earlier one.
                 if (

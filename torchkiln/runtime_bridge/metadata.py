@@ -43,6 +43,11 @@ class Metadata:
     external: tuple[ExternalWeight, ...] = ()
     fixed: dict[str, int] = field(default_factory=dict)  # checksums of the compiled-in weights, beside state
 
+    @property
+    def has_state(self) -> bool:
+        """Whether anything in a loaded module can change."""
+        return len(self.signature.state) > sum(weight.read_only for weight in self.external)
+
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
 

@@ -16,17 +16,13 @@ from torchkiln.runtime_bridge import cpu, profiling, tensor_files, trees
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.calling import Caller
 from torchkiln.runtime_bridge.devices import MAX_THREADS
-from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.placement import Placement
 from torchkiln.runtime_bridge.profile_report import Profile
-from torchkiln.runtime_bridge.session import Session, check_compatible
+from torchkiln.runtime_bridge.session import check_compatible
 from torchkiln.runtime_bridge.state import MODEL_ROLES, State
 from torchkiln.runtime_bridge.tensors import imported_torch, to_numpy
 from torchkiln.runtime_bridge.weights import Weights, find_weights
 from torchkiln.signature import Method
-
-# Below this much work in a call, waking other threads costs more than they save.
-_SMALL_FLOPS = 4_000_000
-_SMALL_BYTES = 1_000_000
 
 
 def load(
@@ -47,15 +43,6 @@ def load(
         hint = "; call its compile() first" if hasattr(artifact, "save_mlir") else ""
         raise ArgumentError(f"load takes an artifact or its path, not a {type(artifact).__name__}{hint}")
     return LoadedModule(artifact, threads, weights)
-
-
-def _is_small(metadata: Metadata) -> bool:
-    return bool(metadata.kernels) and all(
-        all(isinstance(record.flops, int) and isinstance(record.bytes_moved, int) for record in records)
-        and sum(int(record.flops) for record in records) < _SMALL_FLOPS
-        and sum(int(record.bytes_moved) for record in records) < _SMALL_BYTES
-        for records in metadata.kernels.values()
-    )
 
 
 class LoadedMethod:
@@ -85,8 +72,9 @@ class LoadedMethod:
 
     def profile_flat(self, inputs: Sequence[Any], repeat: int = 10) -> Profile:
         module = self._module
-        arrays = [to_numpy(value) for value in module._caller(self.name).prepare(inputs)[0]]
-        return profiling.profile(module.artifact, self.signature, arrays, module._weights, module._workers, repeat)
+        dense, (session, _), _ = module._caller(self.name).prepare(inputs)
+        arrays = [to_numpy(value) for value, _ in dense]
+        return profiling.profile(module.artifact, self.signature, arrays, module._weights, session.threads, repeat)
 
     def __repr__(self) -> str:
         return f"<torchkiln method {self.name}({', '.join(self.signature.arguments)})>"
@@ -108,14 +96,13 @@ class LoadedModule:
     def _start(self) -> None:
         metadata = self.artifact.metadata
         self.threads = int(self._asked_threads or cpu.default_threads())
-        self._workers = 1 if _is_small(metadata) else self.threads
-        session = Session(self.artifact, self._workers, self._weights)
-        self._callers = {method.name: Caller(method, session) for method in metadata.signature.methods}
-        self._live_state = State(metadata, session)
-        self._session = session
+        placement = Placement(self.artifact, self.threads, self._weights)
+        self._callers = {method.name: Caller(method, placement) for method in metadata.signature.methods}
+        self._live_state = State(metadata, placement.home)
+        self._session = placement.home
 
     def _restart_after_fork(self) -> None:
-        if self._live_state.slots():
+        if self.artifact.metadata.has_state:
             raise ExecutionError(
                 "this module has state and was loaded before the process forked. "
                 "Load it in the child process, or pickle it in the parent and send that"

@@ -59,6 +59,7 @@ class Session:
         self, artifact: Artifact, threads: int, weights: Mapping[ExternalWeight, np.ndarray] | None = None
     ) -> None:
         self.lock = threading.RLock()
+        self.threads = threads
         self.forked = False
         self.device: Device = get_device(threads)
         try:

@@ -12,7 +12,7 @@ from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.calling import Caller
 from torchkiln.runtime_bridge.compiling import driver, targets
 from torchkiln.runtime_bridge.metadata import Metadata
-from torchkiln.runtime_bridge.session import Session
+from torchkiln.runtime_bridge.placement import Placement
 from torchkiln.signature import Method, Signature, TensorSpec
 
 _STEPS = 50_000
@@ -72,7 +72,7 @@ def _compiled() -> tuple[Artifact, tuple[int, int]]:
 def measure_peak(threads: int) -> float:
     """GFLOP/s, the best of several tries."""
     artifact, tile = _compiled()
-    caller = Caller(artifact.metadata.signature.methods[0], Session(artifact, threads))
+    caller = Caller(artifact.metadata.signature.methods[0], Placement(artifact, threads, {}))
     rows = np.ones((threads * _GROUPS_PER_THREAD, *tile), np.float32)
     times = []
     for _ in range(20):
