@@ -28,7 +28,7 @@ def _values(dtype: torch.dtype) -> torch.Tensor:
 def samples(op: Any, dtype: torch.dtype) -> Iterator[SampleInput]:
     values = _values(dtype)
     if isinstance(op, UnaryUfuncInfo):
-        usual = next(iter(op.sample_inputs("cpu", dtype, set_seed=False)))
+        usual, *_ = op.sample_inputs("cpu", dtype, set_seed=False)
         yield SampleInput(values, args=usual.args, kwargs=usual.kwargs)
     elif isinstance(op, ReductionOpInfo):
         rows = torch.stack([values, values.roll(1), values.roll(3)], 1)

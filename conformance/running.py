@@ -138,6 +138,8 @@ def _together(trials: Sequence[_Trial], tuned: bool) -> Iterator[Outcome]:
     try:
         batch = kind(trials)
         module = torchkiln.load(batch.exported.compile(tuned=tuned), threads=1)
+        if kind is _Gradients:
+            batch.results(module, 0)  # they share one call, so one sample's error would be everyone's
     except Exception as error:
         if len(trials) == 1:
             yield trials[0].failed(error)

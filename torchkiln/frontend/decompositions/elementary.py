@@ -11,6 +11,8 @@ from torchkiln.frontend.decompositions import decomposition
 
 aten = torch.ops.aten
 
+decomposition(torch.ops.prims.scalar_tensor)(torch.scalar_tensor)
+decomposition(torch.ops.prims.item)(torch.Tensor.item)
 decomposition(aten._is_all_true)(torch.all)
 decomposition(aten._is_any_true)(torch.any)
 decomposition(aten._add_relu)(lambda a, b, alpha=1: torch.add(a, b, alpha=alpha).relu())

@@ -15,13 +15,12 @@ from torchkiln.lowering.functions.floats import (
     copysign,
     in_double,
     is_inf,
-    is_nan,
     is_whole,
     polynomial,
     sqrt,
 )
 from torchkiln.lowering.functions.powers import power
-from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
+from torchkiln.lowering.functions.trigonometry import sin, sin_and_cos_of_pi_times
 from torchkiln.lowering.graph.dtypes import float64
 from torchkiln.lowering.graph.index import Size
 from torchkiln.lowering.graph.scalar import Scalar, const, fma, fold, minimum, scalar, where
@@ -91,12 +90,20 @@ def zeta(s: Scalar, q: Scalar) -> Scalar:
     return where(s.eq(1), INF, where((s < 1) | q.eq(INF), NAN, value))
 
 
+def _trigamma(x: Scalar) -> Scalar:
+    """Like eager's, the reflection rounds pi x, so that the negative poles are large but finite."""
+    value = _positive_zeta(const(2, float64), where(x < 0.5, 1 - x, x).to(float64)).to(x.dtype)
+    sine = sin(x * math.pi)
+    return where(x < 0.5, math.pi**2 / (sine * sine) - value, value)
+
+
 def polygamma(order: int, x: Scalar) -> Scalar:
     if order == 0:
         return digamma(x)
+    if order == 1:
+        return _trigamma(x)
     factor = (-1) ** (order + 1) * (float(math.factorial(order)) if order <= 170 else INF)
-    value = (zeta(const(order + 1, float64), x.to(float64)) * factor).to(x.dtype)
-    return where(x.eq(INF), 0, value) if order == 1 else value
+    return (zeta(const(order + 1, float64), x.to(float64)) * factor).to(x.dtype)
 
 
 def _lower_by_series(a: Scalar, x: Scalar) -> Scalar:
@@ -141,5 +148,5 @@ def incomplete_gamma(a: Scalar, x: Scalar, upper: bool) -> Scalar:
     tail = where(a > 100, _tail_by_quadrature(a, x), tail)
     value = where(below ^ upper, tail, 1 - tail)
     value = where(a.eq(0) | is_inf(x), float(not upper), where(x.eq(0) | is_inf(a), float(upper), value))
-    undefined = (a < 0) | (x < 0) | (a.eq(0) & ~(x > 0)) | (is_inf(a) & is_inf(x)) | is_nan(a + x)
+    undefined = (a < 0) | (x < 0) | (a.eq(0) & ~(x > 0)) | (is_inf(a) & is_inf(x))
     return where(undefined, NAN, value).to(dtype)
