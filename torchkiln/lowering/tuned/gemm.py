@@ -277,11 +277,12 @@ class Multiplier:
     def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
         """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
         panels, width = self.problem.panels, self.problem.tile.width
-        if estimate(panels.numel) * panels.dtype.bytes <= FIRST_CACHE:
+        tiles, line = min(estimate(self.block_tiles), estimate(self.tiles)), LINE // panels.dtype.bytes
+        # A single tile reads one plain stream, which the hardware fetches faster when left alone.
+        if tiles < 2 or estimate(panels.numel) * panels.dtype.bytes <= FIRST_CACHE:
             return
-        tiles, line = max(min(estimate(self.block_tiles), estimate(self.tiles)), 1), LINE // panels.dtype.bytes
         pace = ceildiv(width, tiles)
-        ahead = (start + k) * width + 32 * line if tiles == 1 else (start + span) * width + (turn * span + k) * pace
+        ahead = (start + span) * width + (turn * span + k) * pace
         for offset in range(0, steps * pace, line):
             prefetch(routine, panels, ahead + offset)
 

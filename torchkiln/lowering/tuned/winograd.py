@@ -212,7 +212,12 @@ class Winograd(Planar):
                     places = [(row * self.positions + position) * width for row in rows]
                     totals.each(lambda row, column, total: routine.write(products, [places[row] + column], total))
 
-            each_tile(routine, count, self.tile.height, run)
+            if isinstance(count, int):
+                each_tile(routine, count, self.tile.height, run)
+                return
+            # A block is whole register tiles here. Rows past `count` hold leftovers, and nothing reads their products.
+            with routine.loop(ceildiv(count, self.tile.height)) as turn:
+                run(turn, [turn * self.tile.height + row for row in range(self.tile.height)])
 
     def _transform_output(
         self, routine: Routine, tile: Size, panel: Size, products: Tensor, slot: Size, output: Output
