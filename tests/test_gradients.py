@@ -104,3 +104,17 @@ def test_roi_align():
 @pytest.mark.parametrize("name", NETWORKS)
 def test_recurrent_layers(name):
     assert_gradients_match(NETWORKS[name](), (4, 3, 5))
+
+
+def test_margins_shrinks_segments_and_weight_norm():
+    def rarities(x, length):
+        labels = torch.tensor([[2, 0, -1, 1], [1, 1, 3, 0], [-1, 2, 2, 2]])
+        return (
+            F.hardshrink(x) + F.softshrink(x),
+            F.multi_margin_loss(x, labels[:, 1], p=2, weight=x[0].detach(), reduction="none"),
+            F.multilabel_margin_loss(x, labels),
+            [torch.segment_reduce(x, how, lengths=torch.tensor([2, 1])) for how in ("mean", "max", "prod")],
+            torch._weight_norm(x, length),
+        )
+
+    assert_gradients_match(rarities, (3, 4), (3, 1))

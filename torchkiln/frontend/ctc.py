@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend.control_flow import as_tensor
+from torchkiln.frontend.decompositions import decomposition
 
 _MEAN, _SUM = 1, 2
 
@@ -57,3 +58,9 @@ def ctc_loss(
     if reduction == _MEAN:
         return (losses / lengths.clamp(min=1)).mean()
     return losses.sum() if reduction == _SUM else losses.view(scores.shape[1:-1])
+
+
+@decomposition(torch.ops.aten._ctc_loss)
+def _lowered_losses(scores: Tensor, targets: Tensor, steps: Any, lengths: Any, blank: int = 0, *_: Any) -> Any:
+    """For a program that PyTorch has already decomposed. Its second result is only for PyTorch's own backward op."""
+    return ctc_loss(scores, targets, steps, lengths, blank, reduction=0), None
