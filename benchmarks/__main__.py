@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -141,6 +142,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "overheads": _overheads,
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
+    "quantized": _own_suite("quantized"),
 }
 
 
@@ -166,6 +168,7 @@ def _names(known: Sequence[str] = ()) -> Callable[..., list[str]]:
 @click.option("--publish/--no-publish", default=None, help="Write the docs. By default, unless a subset is chosen.")
 def main(suites: tuple[str, ...], publish: bool | None, **options: object) -> None:
     """Runs SUITES: by default all, or only `main` if models or engines are chosen."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no stopped engine is left behind
     is_subset = bool(options["models"] or options["engines"])
     settings = Settings(publishes=not is_subset if publish is None else publish, **options)  # type: ignore[arg-type]
     if settings.avx2:

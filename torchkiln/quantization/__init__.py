@@ -35,7 +35,9 @@ def quantize(
     Modules in `keep_float`, given by name or themselves, stay as they are with all that they contain.
     """
     if importlib.util.find_spec("torchao") is None:
-        raise _MissingExtra("torchkiln.quantize needs torchao: install torchkiln's `quantize` extra, or `pip install torchao`")
+        raise _MissingExtra(
+            "torchkiln.quantize needs torchao: install torchkiln's `quantize` extra, or `pip install torchao`"
+        )
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"quantize needs an nn.Module, got {type(model).__name__}")
     if mode not in _MODES:

@@ -118,7 +118,11 @@ def _batches(calibration: Any) -> Iterator[Batch]:
             + ("None" if calibration is None else f"a {type(calibration).__name__}")
         )
     for entry in calibration:
-        batch = ((), dict(entry)) if isinstance(entry, Mapping) else (tuple(entry if isinstance(entry, tuple | list) else [entry]), {})
+        batch = (
+            ((), dict(entry))
+            if isinstance(entry, Mapping)
+            else (tuple(entry if isinstance(entry, tuple | list) else [entry]), {})
+        )
         yield pytree.tree_map_only((torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), batch)
 
 
@@ -140,7 +144,9 @@ def _capture(model: torch.nn.Module, batch: Batch) -> torch.fx.GraphModule:
 
 
 def _observed(prepared: torch.fx.GraphModule, observer: torch.nn.Module) -> str:
-    node = next(n for n in prepared.graph.nodes if n.op == "call_module" and prepared.get_submodule(n.target) is observer)
+    node = next(
+        n for n in prepared.graph.nodes if n.op == "call_module" and prepared.get_submodule(n.target) is observer
+    )
     part = "weight" if isinstance(observer, _WeightObserver) else "input"
     return f"the {part} of {_module_path(next(iter(node.users))) or 'the model'}"
 

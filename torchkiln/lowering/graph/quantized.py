@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchkiln.lowering.graph.dtypes import float32, int8, int32, int64, uint8
-from torchkiln.lowering.graph.index import product
+from torchkiln.lowering.graph.index import Var, product, variables_of
 from torchkiln.lowering.graph.known import integer_bounds, precomputed
 from torchkiln.lowering.graph.products import Contraction, convolve
 from torchkiln.lowering.graph.rewrite import Rewriter, substitute
 from torchkiln.lowering.graph.scalar import Scalar, const, loop_variables, node, reduction
 from torchkiln.lowering.graph.tensor import Computed, Constant, Tensor
 
+FEW_CHANNELS = 8  # too few for a copy to run along them
 _LONGEST_SUM = (1 << 31) // (255 * 255)  # terms that cannot overflow an int32
 _ZERO, _ONE, _NO_OFFSET = const(0, int32), const(1.0, float32), const(0.0, float32)
 
@@ -100,12 +101,21 @@ def _is_factor(form: Affine | None, summed: set[object]) -> bool:
     return form is not None and not form.has_offset and summed.isdisjoint(form.scale.variables | form.zero.variables)
 
 
+def _keep_together(codes: Scalar, summed: Var) -> None:
+    """Asks for a layout in which neighbours along `summed` are neighbours in memory."""
+    source = codes.detail
+    if isinstance(source, Computed) and source.order is None and summed.extent >= FEW_CHANNELS:
+        source.order = sorted(range(source.rank), key=lambda axis: summed in variables_of(codes.sizes[axis]))
+
+
 def _matrices(plain: Contraction) -> tuple[IntegerProduct, Affine, Affine] | None:
     right = affine_form(plain.right)
     left = right and affine_form(plain.left)
     if not (left and right and _is_factor(left, set(plain.depth)) and _is_factor(right, set(plain.depth))):
         return None
     right, zero = _signed(right), precomputed(left.zero)
+    for summed in plain.depth[-1:]:
+        _keep_together(left.codes, summed)
     factors = left.codes.to(int32) - zero, right.codes.to(int32)
     sums = Contraction(plain.shape, plain.axes, plain.depth, *factors, plain.column)
     return IntegerProduct(sums, left.codes, zero, right.codes), left, right
@@ -120,6 +130,7 @@ def _convolution(plain: Contraction) -> tuple[IntegerProduct, Affine, Affine] | 
     if not (left and right and _is_factor(left, set(pixels[1:])) and _is_factor(right, set(taps[1:]))):
         return None
     right = _signed(right)
+    _keep_together(left.codes, pixels[1])
     filters = Computed(window.filters.shape, taps, right.codes)
     centred = Computed(window.image.shape, pixels, left.codes.to(int32) - left.zero)
     sums = convolve(replace(window, image=centred, filters=filters), plain.shape, int32)

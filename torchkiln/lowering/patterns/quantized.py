@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from torchkiln.lowering.elementwise import promote_types
 from torchkiln.lowering.functions.floats import at_least, at_most
 from torchkiln.lowering.graph.dtypes import DType, float32, float64, int32
@@ -14,7 +16,7 @@ from torchkiln.lowering.graph.program import require
 from torchkiln.lowering.graph.quantized import affine_form
 from torchkiln.lowering.graph.rewrite import Rewriter
 from torchkiln.lowering.graph.scalar import Scalar, apply, const, maximum, minimum, reduce, reduction, scalar, where
-from torchkiln.lowering.graph.tensor import Computed, Tensor, compute
+from torchkiln.lowering.graph.tensor import Computed, Constant, Tensor, compute
 from torchkiln.lowering.registry import Op, Refused, pattern
 
 _ROUNDING = float(3 << 22)  # adding it to a small float32 leaves the nearest integer in the low bits
@@ -68,7 +70,11 @@ def quantize_per_tensor(op: Op, x: Tensor, scale: Any, zero: Any, low: Any, high
         value = x.at(*at)
         if x.dtype is float32 and (pooled := _largest_code(x, at)):
             code, pooled_zero, pooled_scale = pooled
-            if is_full_range and (code.dtype, pooled_zero, pooled_scale) == (op.dtype, zero.to(int32), step.to(float32)):
+            if is_full_range and (code.dtype, pooled_zero, pooled_scale) == (
+                op.dtype,
+                zero.to(int32),
+                step.to(float32),
+            ):
                 return code
             value = (code.to(int32) - pooled_zero).to(float32) * pooled_scale
         return _rounded(value * inverse, zero, low, high, op.dtype)
@@ -148,6 +154,21 @@ def convert_element_type(op: Op, x: Tensor, *_: Any) -> Tensor:
     return x
 
 
+@pattern("torchkiln.unpack_int4")
+def unpack_int4(op: Op, packed: Tensor, starts: Tensor, steps: Tensor) -> Tensor:
+    if isinstance(packed, Constant) and isinstance(starts, Constant) and isinstance(steps, Constant):
+        halves = np.stack([packed.array & 15, packed.array >> 4], -1).reshape(-1)
+        rows = zip(starts.array, steps.array, strict=True)
+        return Constant(np.stack([halves[start::step][: op.shape[1]] for start, step in rows]))
+
+    def element(row: Size, column: Size) -> Scalar:
+        place = starts.at(row) + steps.at(row) * column
+        byte = packed.at(*unflatten((place >> 1).as_index(), packed.shape))
+        return where((place & 1).eq(0), byte & 15, byte >> 4)
+
+    return compute(op.shape, op.dtype, element)
+
+
 def _ranges(op: Op, x: Tensor, rule: Callable[[Scalar, Scalar], tuple[Any, Any]], kept: int) -> list[Tensor]:
     """The scales and zero points that `rule` gives for the range, with zero included, of all but `kept` axes."""
 
@@ -162,7 +183,9 @@ def _ranges(op: Op, x: Tensor, rule: Callable[[Scalar, Scalar], tuple[Any, Any]]
         require((), lambda: least.at() <= greatest.at(), "a tensor to be quantized holds NaN")
 
     def result(place: int) -> Tensor:
-        return compute(op.shapes[place], op.dtypes[place], lambda *at: rule(least.at(*at[:kept]), greatest.at(*at[:kept]))[place])
+        return compute(
+            op.shapes[place], op.dtypes[place], lambda *at: rule(least.at(*at[:kept]), greatest.at(*at[:kept]))[place]
+        )
 
     return [result(0), result(1)]
 

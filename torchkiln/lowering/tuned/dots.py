@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from iree.compiler import ir
 from torchkiln.errors import ArgumentError
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one, segments, text
-from torchkiln.lowering.graph.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8
+from torchkiln.lowering.graph.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
 from torchkiln.lowering.tuned.machine import Machine
 
 
@@ -22,13 +21,19 @@ def _call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
     return one("llvm.call_intrinsic", result, *operands, intrin=text(f"llvm.{name}"), **bundles)
 
 
+def _in_order(total: Any) -> ir.Value:
+    """Costs nothing, and keeps LLVM from regrouping integer sums into trees that need more registers than there are."""
+    floats = ir.VectorType.get(total.type.shape, ir.F32Type.get())
+    return one("llvm.bitcast", total.type, _call("arithmetic.fence", floats, one("llvm.bitcast", floats, total)))
+
+
 def _vpdpbusd(total: Any, left: Any, right: Any, bits: int) -> ir.Value:
     return _call(f"x86.avx512.vpdpbusd.{bits}", total.type, total, left, right)
 
 
 def _vpmaddwd(total: Any, left: Any, right: Any, bits: int) -> ir.Value:
     name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-    return one("arith.addi", total.type, total, _call(f"x86.{name}", total.type, left, right))
+    return _in_order(one("arith.addi", total.type, total, _call(f"x86.{name}", total.type, left, right)))
 
 
 def _vpmaddubsw(total: Any, left: Any, right: Any, bits: int) -> ir.Value:
@@ -97,19 +102,22 @@ class Dot:
         if self.left is int16:
             right = math.cast(right, int8, int16)
         if self.instruction is None or lanes < 4:
-            return self._emulated(math, left, right, total)
+            return self._emulated(math, *(_recast(math, words, int32, lanes) for words in (left, right)), total)
         return Value(self.instruction(total.ir, left.ir, right.ir, 32 * lanes), lanes)
 
     def _emulated(self, math: Arithmetic, left: Value, right: Value, total: Value) -> Value:
-        wide = float32 if self.weight is bfloat16 else int32
-        factors = math.cast(left, self.left, wide), math.cast(right, int16 if self.left is int16 else self.weight, wide)
-        products = math.apply("mul", wide, *factors).ir
+        bits, wide = self.left.bits, float32 if self.weight is bfloat16 else int32
 
-        def part(first: int) -> Value:
-            mask = ir.DenseI64ArrayAttr.get(list(range(first, left.lanes, self.group)))
-            return Value(one("vector.shuffle", total.ir.type, products, products, mask=mask), total.lanes)
+        def part(words: Value, place: int, dtype: DType) -> Value:
+            on_top = math.apply("shl", int32, words, math.constant(32 - bits * (place + 1), int32))
+            if dtype is bfloat16:
+                return math.bitcast(math.apply("and", int32, on_top, math.constant(-1 << 16, int32)), int32, float32)
+            return math.apply("shr", uint32 if dtype is uint8 else int32, on_top, math.constant(32 - bits, int32))
 
-        return functools.reduce(functools.partial(math.apply, "add", wide), map(part, range(self.group)), total)
+        for place in range(self.group):
+            term = math.apply("mul", wide, part(left, place, self.left), part(right, place, self.weight))
+            total = math.apply("add", wide, total, term)
+        return total if wide is float32 else Value(_in_order(total.ir), total.lanes)
 
 
 def pairs_cannot_saturate(weights: np.ndarray) -> bool:

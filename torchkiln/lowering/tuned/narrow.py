@@ -13,7 +13,7 @@ from torchkiln.lowering.graph.dtypes import BY_NAME, DType, bfloat16, float32, i
 from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, product, smaller
 from torchkiln.lowering.graph.known import axes_of, precomputed
 from torchkiln.lowering.graph.products import Contraction, Window
-from torchkiln.lowering.graph.quantized import IntegerProduct
+from torchkiln.lowering.graph.quantized import FEW_CHANNELS, IntegerProduct
 from torchkiln.lowering.graph.rewrite import substitute
 from torchkiln.lowering.graph.routine import Routine, Statement
 from torchkiln.lowering.graph.scalar import Scalar, const, guard, loop_variables, node, reduction
@@ -32,8 +32,6 @@ from torchkiln.lowering.tuned.tiles import choose_tile
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
-
-_FEW_CHANNELS = 8  # too few for a copy to run along them
 
 
 class _DotMultiplier(Multiplier):
@@ -97,7 +95,9 @@ class _DotGemm:
     def _window_position(self, window: Window) -> tuple[Size, Size, list[Size], Var]:
         """The image, the group and the padded pixel that a term reads, and its channel in that group."""
         (batch, output, *pixel), remaining = self.product.position, iter(self.product.depth)
-        *taps, channel = (Var(1) if n == 1 else next(remaining) for n in (*window.filters.shape[2:], window.filters.shape[1]))
+        *taps, channel = (
+            Var(1) if n == 1 else next(remaining) for n in (*window.filters.shape[2:], window.filters.shape[1])
+        )
         steps = [0 if tap.extent == 1 else tap.index for tap in taps]
         source = [at * s + k * d for at, k, s, d in zip(pixel, steps, window.stride, window.dilation, strict=True)]
         return batch, output // (window.filters.shape[0] // window.groups), source, channel
@@ -133,7 +133,7 @@ class _DotGemm:
             if self._lies_ready(direct, channel, dot):
                 return substitute(direct, {channel: word * dot.group})
         words = ceildiv(inputs, dot.group)
-        if image.shape[1] < _FEW_CHANNELS:
+        if image.shape[1] < FEW_CHANNELS:
 
             def whole(number: Size, which: Size, place: Size, *pixel: Size) -> Scalar:
                 return _word_of([element(number, pixel, which, place * dot.group + i) for i in range(dot.group)], int32)
@@ -155,7 +155,9 @@ class _DotGemm:
             value = _stored_as(substitute(left, dict(zip([*others, summed], at, strict=True))), dot.left)
             return guard(at[-1] < summed.extent, value, const(0, dot.left))
 
-        copy = self._staged(planner, [*extents(others), ceildiv(summed.extent, dot.group) * dot.group], dot.left, element)
+        copy = self._staged(
+            planner, [*extents(others), ceildiv(summed.extent, dot.group) * dot.group], dot.left, element
+        )
         return copy([*(axis.index for axis in others), word * dot.group])
 
     @staticmethod
@@ -169,9 +171,11 @@ class _DotGemm:
         known = constant_view(right, [*(axis for axis in axes_of(right) if axis is not summed), summed])
         dot = self._dot(planner.machine, known and known[1])
         (words,), (word,) = loop_variables([ceildiv(summed.extent, dot.group)])
-        left = self._image_words(planner, window, dot, word) if window else self._matrix_words(planner, summed, dot, word)
+        left = (
+            self._image_words(planner, window, dot, word) if window else self._matrix_words(planner, summed, dot, word)
+        )
         output = self._output(planner, output, right, dot)
-        axes = Arrangement(source, left, [right], shortened(output))
+        axes = Arrangement(source, left, [right], output)
         depth = [axis for axis in (*source.depth, words) if axis is not summed and axis.extent != 1]
         depth.sort(key=lambda axis: -distance(axes.left, axis))
         tile = choose_tile(planner.machine, axes.column.extent)
@@ -183,7 +187,13 @@ class _DotGemm:
         planner.dispatch(routine, [output.buffer], kind_of(source), flops, self.arithmetic)
 
     def _panels(
-        self, planner: TunedPlanner, axes: Arrangement, depth: list[Var], split: tuple[Var, Var], dot: dots.Dot, width: int
+        self,
+        planner: TunedPlanner,
+        axes: Arrangement,
+        depth: list[Var],
+        split: tuple[Var, Var],
+        dot: dots.Dot,
+        width: int,
     ) -> Buffer:
         (right,), (summed, words), columns = axes.rights, split, axes.column.extent
         shape = [*extents(axes.batch), ceildiv(columns, width), *extents(depth), width]
@@ -196,18 +206,26 @@ class _DotGemm:
                 padded = np.zeros((*view.shape[:-1], words.extent * dot.group), dot.weight.numpy)
                 padded[..., : summed.extent] = view
                 joined = padded.view(dot.word.numpy)
-                return pack_panels(joined[..., 0] if place is None else np.moveaxis(joined, -1, place), len(axes.batch), width)
+                return pack_panels(
+                    joined[..., 0] if place is None else np.moveaxis(joined, -1, place), len(axes.batch), width
+                )
 
             return planner.once((key, width, place, dot.weight, dot.word), lambda: Buffer(shape, dot.word, packed))
 
         def element(*at: Size) -> Scalar:
             count = len(axes.batch)
             column = smaller(at[count] * width, columns - width) + at[-1]
-            position = dict(zip([*axes.batch, axes.column, *depth], [*at[:count], column, *at[count + 1 : -1]], strict=True))
+            position = dict(
+                zip([*axes.batch, axes.column, *depth], [*at[:count], column, *at[count + 1 : -1]], strict=True)
+            )
             steps = [position.get(words, 0) * dot.group + part for part in range(dot.group)]
-            values = (substitute(right, {**position, summed: smaller(k, summed.extent - 1)}).to(dot.weight) for k in steps)
+            values = (
+                substitute(right, {**position, summed: smaller(k, summed.extent - 1)}).to(dot.weight) for k in steps
+            )
             zero = const(0, dot.weight)
-            return _word_of([guard(k < summed.extent, value, zero) for k, value in zip(steps, values, strict=True)], dot.word)
+            return _word_of(
+                [guard(k < summed.extent, value, zero) for k, value in zip(steps, values, strict=True)], dot.word
+            )
 
         return planner.temporary(shape, dot.word, element, "pack").buffer
 
@@ -228,7 +246,7 @@ class IntegerGemm(_DotGemm):
         """The kernel sums the codes as they are stored; the zero point times the weights' sum comes off afterwards."""
         zero = self.padding + {(int8, uint8): 128, (uint8, int8): -128}.get((self.reads_often[0].dtype, dot.left), 0)  # type: ignore[union-attr]
         if zero is const(0, int32):
-            return output
+            return shortened(output)
         depth = list(self.product.depth)
         kept = [axis for axis in axes_of(right) if axis not in depth]
         position = [axis.index for axis in kept]
@@ -243,7 +261,7 @@ class IntegerGemm(_DotGemm):
 
             sums = planner.temporary(extents(kept), int32, element, "sum of weights").at(position)
         correction = precomputed(zero * sums) if zero.op == "const" else zero * sums
-        return with_element(output, output.element - planner.addressed(correction))
+        return shortened(with_element(output, output.element - planner.addressed(correction)))
 
 
 class Bfloat16Gemm(_DotGemm):

@@ -1,22 +1,71 @@
-"""Shortening what follows an integer product, which is often more work than the product itself."""
+"""Shortening what follows an integer product, which is often more work than the product itself.
+
+Scale, bias, residual, ReLU and the next quantization's scale and limits become one multiply-add for each integer
+operand, and one clamp.
+"""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
+from torchkiln.lowering.graph.dtypes import float32
 from torchkiln.lowering.graph.rewrite import Rewriter
-from torchkiln.lowering.graph.scalar import Scalar, fma
+from torchkiln.lowering.graph.scalar import Scalar, apply, const, fma
+from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.output import Output
+
+_LARGEST_TABLE = 1 << 16
 
 
 def _is_scaled_integer(value: Scalar) -> bool:
-    return value.op == "mul" and value.args[0].op == "cast" and value.args[0].args[0].dtype.is_integer
+    if value.op != "mul":
+        return False
+    number = value.args[0].args[0] if value.args[0].op == "sub" else value.args[0]
+    return number.op == "cast" and number.args[0].dtype.is_integer
+
+
+def _times(value: Scalar, factor: float) -> Scalar | None:
+    """`value * factor` at no further cost, by scaling its constants."""
+    if value.op == "const":
+        return const(value.detail * factor, float32)
+    if value.op == "load":
+        table = value.detail
+        if not (isinstance(table, Buffer) and table.data and table.numel <= _LARGEST_TABLE):
+            return None
+        scaled = table.data() * np.float32(factor)
+        return Buffer(table.dims, float32, lambda: scaled).stored(*value.sizes) if np.isfinite(scaled).all() else None
+    if value.op in ("mul", "fma"):
+        first, *rest = value.args
+        parts = [_times(part, factor) for part in rest]
+        return None if None in parts else apply(value.op, first, *parts)
+    return None
+
+
+def _one_clamp(value: Scalar) -> Scalar:
+    """For min(max(x * factor, low), high) as quantization writes it, which sends NaN to `low`."""
+    inner, high = value.args
+    if inner.op != "fast_max" or inner.args[0].op != "mul":
+        return value
+    (x, factor), low = inner.args[0].args, inner.args[1]
+    if any(number.op != "const" for number in (factor, low, high)) or not 0 < factor.detail < math.inf:
+        return value
+    least, greatest = low.detail, high.detail
+    while x.op in ("fast_min", "fast_max") and x.args[0].op == "const" and not math.isnan(x.args[0].detail):
+        limit = min(max(x.args[0].detail * factor.detail, least), greatest)
+        least, greatest = (least, limit) if x.op == "fast_min" else (limit, greatest)
+        x = x.args[1]
+    scaled = _times(x, factor.detail)
+    return apply("fast_min", apply("fast_max", x * factor if scaled is None else scaled, least), greatest)
 
 
 def _shorter(value: Scalar) -> Scalar:
-    if value.op == "add" and value.dtype.is_float:
+    if value.op == "add" and value.dtype is float32:
         for term, other in (value.args[::-1], value.args):
             if _is_scaled_integer(term):
                 return fma(*term.args, other)
-    return value
+    return _one_clamp(value) if value.op == "fast_min" and value.dtype is float32 else value
 
 
 def shortened(output: Output) -> Output:

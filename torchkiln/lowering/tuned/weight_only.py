@@ -99,7 +99,9 @@ class WeightOnlyGemm:
         scales_late = is_plain and greatest - least > 15 and form.scale.variables.isdisjoint(source.depth)
         if scales_late:
             output = with_element(output, output.element * planner.addressed(precomputed(form.scale)))
-        axes = Arrangement(source, planner.addressed(source.left), [form.codes, form.zero, form.scale, form.offset], output)
+        axes = Arrangement(
+            source, planner.addressed(source.left), [form.codes, form.zero, form.scale, form.offset], output
+        )
         nest = Nest(source.depth, [axes.left, *axes.rights]).split()
         left, codes, *tables = nest.values
         grouped = frozenset().union(*(table.variables for table in tables))
@@ -116,13 +118,23 @@ class WeightOnlyGemm:
         if not scales_late:
             decoding = self._with_tables(planner, decoding, key, axes, outer, tables, bias, tile.width)
         inner = Nest(depth[len(outer) :], [left]).merge()
-        problem = Problem(axes.batch, axes.rows, axes.column, [*outer, *inner.axes], inner.values[0], panels, tile, axes.output)
+        problem = Problem(
+            axes.batch, axes.rows, axes.column, [*outer, *inner.axes], inner.values[0], panels, tile, axes.output
+        )
         unpacker = _Unpacker(problem, planner.machine, decoding)
         kind = f"{kind_of(source)}, int{decoding.bits} weights"
-        planner.dispatch(unpacker.routine(), [output.buffer], kind, 2 * unpacker.multiply_adds, cycles=panels.numel // 4)
+        planner.dispatch(
+            unpacker.routine(), [output.buffer], kind, 2 * unpacker.multiply_adds, cycles=panels.numel // 4
+        )
 
     def _panels(
-        self, planner: TunedPlanner, axes: Arrangement, codes: Scalar, depth: Sequence[Var], width: int, bias: int | None
+        self,
+        planner: TunedPlanner,
+        axes: Arrangement,
+        codes: Scalar,
+        depth: Sequence[Var],
+        width: int,
+        bias: int | None,
     ) -> tuple[Any, Buffer]:
         found = constant_view(codes, [*axes.batch, axes.column, *depth])
         assert found is not None
@@ -135,7 +147,9 @@ class WeightOnlyGemm:
             halves = (view - view.dtype.type(bias)).view(np.uint8).reshape(*view.shape[: len(leading)], steps)
             return pack_panels(halves[..., 0::2] | halves[..., 1::2] << 4, len(axes.batch), width)
 
-        shape, dtype = ([*leading, steps, width], codes.dtype) if bias is None else ([*leading, steps // 2, width], uint8)
+        shape, dtype = (
+            ([*leading, steps, width], codes.dtype) if bias is None else ([*leading, steps // 2, width], uint8)
+        )
         return key, planner.once(key, lambda: Buffer(shape, dtype, packed))
 
     def _with_tables(
