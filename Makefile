@@ -36,7 +36,7 @@ conformance: $(call needs,test)
 	$(RUN) -m conformance --table docs/operators.md $(ARGS)
 
 .PHONY: models
-models: $(call needs,models)
+models: $(call needs,test)
 	$(RUN) -m conformance.models --table docs/models.md $(ARGS)
 
 .PHONY: large
@@ -44,3 +44,7 @@ large: $(call needs,models)
 	$(RUN) -m benchmarks.large layers
 	$(RUN) -m benchmarks.large layers --external
 	$(RUN) -m benchmarks.large table
+
+.PHONY: neon
+neon: $(call needs,test)
+	$(RUN) -m conformance.neon $(ARGS)
