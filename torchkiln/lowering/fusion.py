@@ -152,6 +152,7 @@ class Fusion:
                 self.recipes[node] = recipe
             values = self.expressions(node)
             shapes = [getattr(owner, "shape", ()) for owner in (node, *getattr(node, "outputs", ()))]
+            shapes += [[getattr(variable, "extent", 0) for variable in value.variables] for value in values]
             symbols = [atom.index for size in sizes_in(values) for atom in atoms_of(size) if isinstance(atom, Symbol)]
             whole = self._whole_operands(node) + _size_sources([*symbols, *(s for shape in shapes for s in shape)])
             self.stored.update(whole)

@@ -237,9 +237,9 @@ class Planner(abc.ABC):
             start = self.layout(initial) if initial else None
             if initial and (initial in read or not self._is_ours(initial, routine)):
                 start = Layout(self.copy(initial), tuple(range(initial.rank)))
-            buffer = self.allocate(output, start and start.order).buffer
+            buffer = self.allocate(output, start.order if start else None).buffer
             if 0 not in output.shape:
-                placed.outputs[buffer] = start and start.buffer
+                placed.outputs[buffer] = start.buffer if start else None
         placed.body = map_values(routine.body, self.addressed)
         if 0 in routine.shape:
             self.steps.append(Alias(placed.outputs))

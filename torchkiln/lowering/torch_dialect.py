@@ -66,10 +66,10 @@ def literal_key(operation: ir.Operation) -> str | None:
 def inline_literal(operation: ir.Operation) -> np.ndarray:
     described = tensor_type(operation.results[0])
     assert described is not None
-    shape, dtype = described
+    shape, dtype = [size or 0 for size in described[0]], described[1]
     value: Any = operation.attributes["value"]
     if 0 in shape:
-        return np.empty(shape, dtype.numpy)  # type: ignore[arg-type]
+        return np.empty(shape, dtype.numpy)
     if value.is_splat and not dtype.is_complex:
-        return np.full(shape, value.get_splat_value().value).astype(dtype.numpy)  # type: ignore[type-var]
-    return np.array(list(value) if dtype is dtypes.bool_ else value).astype(dtype.numpy).reshape(shape)  # type: ignore[arg-type]
+        return np.full(shape, value.get_splat_value().value).astype(dtype.numpy)
+    return np.array(list(value) if dtype is dtypes.bool_ else value).astype(dtype.numpy).reshape(shape)

@@ -9,7 +9,17 @@ from typing import Any
 from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import Value
-from torchkiln.lowering.emit.builder import as_index, as_int64, function, index_constant, integer, make, one, text
+from torchkiln.lowering.emit.builder import (
+    as_index,
+    as_int64,
+    function,
+    index_constant,
+    integer,
+    make,
+    one,
+    segments,
+    text,
+)
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import Applied, Atom, Symbol, Var, ordered_terms, product, unflatten
@@ -133,7 +143,7 @@ class _Kernel(Expressions):
         small = tensor.numel * tensor.dtype.bytes <= _LARGEST_ON_STACK
         space = None if small else ir.Attribute.parse("#iree_codegen.workgroup_local")
         memref = ir.MemRefType.get([tensor.numel], self.math.type(self._in_memory(tensor.dtype)), memory_space=space)
-        sizes = ir.DenseI32ArrayAttr.get([0, 0])
+        sizes = segments(0, 0)
         return one(
             "memref.alloca" if small else "memref.alloc", memref, alignment=integer(64), operandSegmentSizes=sizes
         )

@@ -34,7 +34,7 @@ def rebuilt(old: Scalar, args: tuple[Scalar, ...], sizes: tuple[Size, ...]) -> S
 
 
 class Rewriter:
-    """Rebuilds expressions bottom up: variables become `mapping`'s sizes, and each rebuilt node goes through `visit`."""
+    """Rebuilds expressions bottom up: variables become `mapping`'s sizes, and each node then goes through `visit`."""
 
     def __init__(self, mapping: Mapping[Any, Size], visit: Callable[[Scalar], Scalar] | None = None) -> None:
         self.mapping, self.visit = mapping, visit

@@ -70,7 +70,7 @@ def attention(
     weights = compute(shape, dtype, lambda *at: exp(scores.at(*at) - tops.at(*at[:-1])))
     totals = compute(rows, dtype, lambda *row: reduce("add", [keys], lambda j: weights.at(*row, j)))
     mixed = contract(
-        op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], *j, at[-1]))
+        op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], j[0], at[-1]))
     )
     plain = compute(op.shape, dtype, element)
     if dtype is not dtypes.float32 or 0 in (*op.shape, keys, features):

@@ -15,7 +15,8 @@ from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.graph.tensor import Computed
 from torchkiln.lowering.tuned.depthwise import Depthwise
-from torchkiln.lowering.tuned.gemm import Gemm, Multiplier
+from torchkiln.lowering.tuned.gemm import Gemm
+from torchkiln.lowering.tuned.multiplier import Multiplier
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.tiles import Tile, choose_tile
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution: a run of pixels by one vector of channels, with each input loaded once for each row of taps."""
+"""Depthwise convolution: a run of pixels by one vector of channels, loading each input once for a row of taps."""
 
 from __future__ import annotations
 

@@ -1,12 +1,9 @@
-"""Matrix products and direct convolutions: rows of any addresses, times packed panels."""
+"""Matrix products and direct convolutions: how each becomes a Problem for the multiplier."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import (
@@ -16,296 +13,53 @@ from torchkiln.lowering.graph.index import (
     clamp,
     estimate,
     flatten,
-    larger,
-    named,
     product,
     smaller,
-    stride_of,
-    unflatten,
     variables_of,
 )
 from torchkiln.lowering.graph.products import Contraction
 from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
-from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, reduction
+from torchkiln.lowering.graph.scalar import Scalar, reduction
 from torchkiln.lowering.graph.tensor import Node
 from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.multiplier import Multiplier, Problem, extents
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels
-from torchkiln.lowering.tuned.reductions import distance
-from torchkiln.lowering.tuned.tiles import FIRST_CACHE, LINE, Accumulators, Tile, choose_tile, each_tile, prefetch
+from torchkiln.lowering.tuned.reductions import IRREGULAR, distance
+from torchkiln.lowering.tuned.tiles import Tile, choose_tile
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
 
 _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
-_TASK = 384  # steps of a tile in one position of the routine
 _LONG_DEPTH = 2048
-_FEW_RESULTS = 1 << 17
+_TASKS = 32
 _FAR = 64  # values between two steps
 _WORTH_A_COPY = 48  # columns
-_SHORT_DEPTH = 32  # steps that are written out
-
-
-def extents(axes: Sequence[Var]) -> list[Size]:
-    return [axis.extent for axis in axes]
-
-
-@dataclass
-class Problem:
-    """out[batch, rows, column] = the sum over depth of left[batch, rows, depth] * panels[batch, panel, depth, lane]."""
-
-    batch: list[Var]
-    rows: list[Var]
-    column: Var
-    depth: list[Var]
-    left: Scalar
-    panels: Buffer
-    tile: Tile
-    output: Output
-    parts: int = 1  # if more, the last batch axis counts parts of the panels' depth
-
-
-class _Place(NamedTuple):
-    batch: Sequence[Size]
-    panel: Size
-    chunk: Size
-    slot: Size  # the tile's number in its task
-    turn: Size  # and in its block
-
-
-class Multiplier:
-    """Builds the routine for a Problem. Other arithmetic overrides `right` and `multiply_add`."""
-
-    def __init__(self, problem: Problem, machine: Machine) -> None:
-        self.problem, self.machine = problem, machine
-        self.rows, self.depth = product(extents(problem.rows)), product(extents(problem.depth))
-        self.panels = ceildiv(problem.column.extent, problem.tile.width)
-        self.tiles = ceildiv(self.rows, problem.tile.height)
-
-    @property
-    def multiply_adds(self) -> Size:
-        return product(extents(self.problem.batch)) * self.rows * self.problem.column.extent * self.depth
-
-    def right(self, address: Size) -> Scalar:
-        return self.problem.panels.stored(address).to(dtypes.float32)
-
-    def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
-        return fma(left, right, total)
-
-    def _block_tiles(self) -> int:
-        """How many tiles of rows stay in a cache while the panels pass by."""
-        problem, cache = self.problem, self.machine.cache
-        depth, tiles = estimate(self.depth), max(estimate(self.tiles), 1)
-        read = sum(estimate(load.detail.numel) for load in loads_in([problem.left]))
-        rows = max(estimate(self.rows * product(extents(problem.batch))), 1)
-        tile_bytes = 4 * problem.tile.height * max(min(depth, read // rows), 1)
-        weights = depth * estimate(problem.column.extent) * problem.panels.dtype.bytes
-        if weights <= cache // 8:
-            most = clamp(FIRST_CACHE // (tile_bytes + 4 * problem.tile.height * estimate(problem.column.extent)), 2, 16)
-        else:
-            most = clamp(cache // 2 // tile_bytes, 24 if weights > cache else 4, 48)
-        if self.chunks != 1:  # a task is then a whole block
-            most = clamp(tiles * estimate(self.panels) // 24, 6, min(most, 24))
-        return ceildiv(tiles, ceildiv(tiles, most)) if isinstance(self.tiles, int) else most
-
-    def routine(self) -> Routine:
-        """A position is a few tiles of one panel. Where the depth is long, it passes over them a chunk at a time."""
-        problem, tile = self.problem, self.problem.tile
-        slowest, *faster = problem.depth or [Var(1)]
-        step_bytes = estimate(product(extents(faster))) * tile.width * problem.panels.dtype.bytes
-        is_long = estimate(slowest.extent) * step_bytes > self.machine.cache // 4 and estimate(self.tiles) > 1
-        self.chunk = slowest.extent
-        if is_long:
-            self.chunk = max(self.machine.cache // 8 // step_bytes, 1)
-            if isinstance(slowest.extent, int):
-                self.chunk = next(
-                    n for n in range(self.chunk, 0, -1) if slowest.extent % n == 0 or n <= self.chunk // 2 + 1
-                )
-        self.chunks = ceildiv(slowest.extent, self.chunk) if is_long else 1
-        most = self._block_tiles()
-        blocks = ceildiv(self.tiles, most)
-        self.block_tiles = most if isinstance(self.tiles, int) else named(ceildiv(self.tiles, larger(blocks, 1)))
-        group = most if self.chunks != 1 else clamp(_TASK // max(estimate(self.depth), 1), 1, most)
-        group = ceildiv(most, ceildiv(most, group))
-        # The groups of a convolution share their rows' cache lines, so they go inside.
-        inside = len(problem.batch) == problem.parts == 1 and any(
-            distance(problem.left, problem.batch[0]) < distance(problem.left, axis) for axis in problem.rows[-1:]
-        )
-        outer = [blocks, *extents(problem.batch)] if inside else [*extents(problem.batch), blocks]
-        routine = Routine([*outer, self.panels, ceildiv(self.block_tiles, group)])
-        *batch, panel, part = routine.position
-        block = batch.pop(0 if inside else -1)
-        first = block * self.block_tiles + part * group
-        count = smaller(smaller(group, self.block_tiles - part * group), self.tiles - first)
-        self.partial = Private([group * tile.height * tile.width], problem.output.element.dtype)
-        with routine.loop(self.chunks) as chunk:
-
-            def run(turn: Size, rows: list[Size]) -> None:
-                self._tile(routine, _Place(batch, panel, chunk, turn, part * group + turn), rows)
-
-            each_tile(routine, self.rows, tile.height, run, first, count)
-        return routine
-
-    def run_panel(self, routine: Routine, panel: Size, first: Size, count: Size) -> None:
-        """Computes `count` rows from `first` of one panel, inside another kernel."""
-        self.chunk, self.chunks = (self.problem.depth or [Var(1)])[0].extent, 1
-        first, count, height = routine.index(first), routine.index(count), self.problem.tile.height
-        self.block_tiles = self.tiles
-        if estimate(self.problem.rows[-1].extent) < height:
-            height = self.problem.rows[-1].extent
-        with routine.loop(ceildiv(count, height)) as turn:
-            start = routine.index(first + smaller(turn * height, count - height))
-            self._tile(routine, _Place([], panel, 0, 0, turn), [start + row for row in range(height)])
-
-    def _position(self, at: _Place, row: Size) -> dict[Any, Size]:
-        indices = [*at.batch, *unflatten(row, extents(self.problem.rows))]
-        return dict(zip([*self.problem.batch, *self.problem.rows], indices, strict=True))
-
-    def _tile(self, routine: Routine, at: _Place, rows: list[Size]) -> None:
-        problem, tile = self.problem, self.problem.tile
-
-        def partial(row: Size, column: Size) -> Size:
-            return (at.slot * tile.height + row) * tile.width + column
-
-        lines = itertools.product(rows, range(0, tile.width, LINE // problem.output.place.dtype.bytes))
-        places = [{**self._position(at, row), problem.column: at.panel * tile.width + offset} for row, offset in lines]
-        problem.output.prefetch(routine, places, problem.column)
-        with routine.lanes(tile.lanes) as lane:
-            totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
-            if self.chunks == 1:
-                self._multiply(routine, totals, at, rows)
-                self._write(routine, totals, at, rows)
-                return
-            with routine.when(at.chunk > 0):
-                totals.set([routine.read(self.partial, partial(*place)) for place in totals.places])
-            self._multiply(routine, totals, at, rows)
-            with routine.when(at.chunk < self.chunks - 1):
-                totals.each(lambda row, column, total: routine.write(self.partial, [partial(row, column)], total))
-            with routine.otherwise():
-                self._write(routine, totals, at, rows)
-
-    def _multiply(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
-        problem, width = self.problem, self.problem.tile.width
-        axes = problem.depth or [Var(1)]
-        counts = [smaller(self.chunk, axes[0].extent - at.chunk * self.chunk), *extents(axes[1:])]
-        span = self.chunk * product(counts[1:])
-        place, sizes = list(at.batch), extents(problem.batch)
-        before_panel = len(place) - (problem.parts > 1)
-        place.insert(before_panel, at.panel)
-        sizes.insert(before_panel, self.panels)
-        start = flatten(place, sizes) * self.depth + at.chunk * span
-        lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
-
-        def innermost(slow: Sequence[Size]) -> None:
-            done = flatten([*slow, 0], extents(axes))
-
-            def left(row: int, k: Size) -> Scalar:
-                first, *rest = *slow, k
-                return substitute(lefts[row], dict(zip(axes, [at.chunk * self.chunk + first, *rest], strict=True)))
-
-            def ahead(k: Size, steps: int) -> None:
-                self._prefetch(routine, start, span, at.turn, done + k, steps)
-                self._prefetch_rows(routine, lefts[0], len(rows), k, steps)
-
-            def right(k: Size, column: Size) -> Scalar:
-                return self.right((start + done + k) * width + column)
-
-            totals.add_products(counts[-1], left, right, ahead, self.multiply_add)
-
-        def nest(slow: list[Size]) -> None:
-            rest = counts[len(slow) :]
-            if len(rest) == 1:
-                innermost(slow)
-            elif isinstance(steps := product(rest), int) and steps <= _SHORT_DEPTH:
-                for index in range(rest[0]):
-                    nest([*slow, index])
-            else:
-                with routine.loop(rest[0]) as index:
-                    nest([*slow, index])
-
-        nest([])
-
-    def _write(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
-        problem, tile, columns = self.problem, self.problem.tile, self.problem.column.extent
-
-        def write(number: Size, offset: Size, total: Scalar) -> None:
-            row = smaller(rows[0] + number, rows[-1])
-            position, first = (
-                self._position(at, rows[number] if isinstance(number, int) else row),
-                at.panel * tile.width,
-            )
-            if isinstance(columns, int) and columns < tile.width:
-                spilled = Private([tile.lanes], total.dtype)
-                routine.write(spilled, [totals.lane], total)
-                for start in (0, columns - tile.lanes // 2):
-                    with routine.lanes(tile.lanes // 2) as lane:
-                        problem.output.write(
-                            routine, {**position, problem.column: start + lane}, routine.read(spilled, start + lane)
-                        )
-                return
-            if isinstance(columns, int):
-                problem.output.write(
-                    routine, {**position, problem.column: smaller(first, columns - tile.width) + offset}, total
-                )
-                return
-            with routine.when(first + tile.width <= columns):
-                problem.output.write(routine, {**position, problem.column: first + offset}, total)
-            with routine.otherwise():
-                spilled, first = Private([tile.lanes], total.dtype), first + offset - totals.lane
-                routine.write(spilled, [totals.lane], total)
-                with routine.loop(smaller(tile.lanes, columns - first)) as one:
-                    problem.output.write(routine, {**position, problem.column: first + one}, routine.read(spilled, one))
-
-        totals.each(write, unrolled=problem.output.is_light and isinstance(columns, int) and columns >= tile.width)
-
-    def _prefetch_rows(self, routine: Routine, left: Scalar, height: int, k: Size, steps: int) -> None:
-        """Where rows follow one another in memory, a tile fetches the next tile's."""
-        problem = self.problem
-        (load, *others), rows = loads_in([left]) or [None], problem.rows
-        if load is None or others or not rows or len(problem.depth) != 1 or self.chunks != 1:
-            return
-        general = loads_in([problem.left])[0].sizes[0]
-        step, line = stride_of(general, problem.depth[0]), LINE // load.dtype.bytes
-        if isinstance(step, int) and step > 0 and stride_of(general, rows[-1]) == step * self.depth:
-            ahead = Rewriter({problem.depth[0]: 0}).size(load.sizes[0]) + (self.depth + k) * height * step
-            for offset in range(0, steps * height * step, line):
-                prefetch(routine, load.detail, ahead + offset, 3)
-
-    def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
-        """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
-        panels, width = self.problem.panels, self.problem.tile.width
-        tiles, line = min(estimate(self.block_tiles), estimate(self.tiles)), LINE // panels.dtype.bytes
-        # A single tile reads one plain stream, which the hardware fetches faster when left alone.
-        if tiles < 2 or estimate(panels.numel) * panels.dtype.bytes <= FIRST_CACHE:
-            return
-        pace = ceildiv(width, tiles)
-        ahead = (start + span) * width + (turn * span + k) * pace
-        for offset in range(0, steps * pace, line):
-            prefetch(routine, panels, ahead + offset)
 
 
 def _parts_of_depth(problem: Problem) -> int:
     """A small result of a long sum, such as a filter's gradient, has too few tiles to share among the workers."""
-    results = product(extents([*problem.batch, *problem.rows, problem.column]))
-    depth, slowest = product(extents(problem.depth)), problem.depth[0].extent if problem.depth else 1
+    batch, rows, depth = (product(extents(axes)) for axes in (problem.batch, problem.rows, problem.depth))
     if not isinstance(depth, int) or depth < _LONG_DEPTH:
         return 1
-    wanted = min(_FEW_RESULTS // max(estimate(results), 1), 4 * depth // _LONG_DEPTH, 32)
-    return max(parts for parts in range(1, max(wanted, 1) + 1) if slowest % parts == 0)
+    tasks = batch * ceildiv(rows, 6 * problem.tile.height) * ceildiv(problem.column.extent, problem.tile.width)
+    enough = _TASKS if depth < 4 * _LONG_DEPTH else 8 * _TASKS  # a very long sum also gains from parts that fit a cache
+    wanted = clamp(min(enough // max(estimate(tasks), 1), 4 * depth // _LONG_DEPTH), 1, _TASKS)
+    return max(parts for parts in range(1, wanted + 1) if problem.depth[0].extent % parts == 0)
 
 
 def _with_depth_split(problem: Problem, parts: int) -> tuple[Problem, tuple[Scalar, Scalar]]:
-    """The problem with a batch axis for the parts, and the place and value that add them up. Panels stay as they are."""
+    """The problem with a batch axis for the parts, and the place and value that add them up."""
     slowest, *faster = problem.depth
     part, rest, output = Var(parts), Var(slowest.extent // parts), problem.output
     left = substitute(problem.left, {slowest: part.index * rest.extent + rest.index})
     axes = [part, *problem.batch, *problem.rows, problem.column]
     place = Buffer(extents(axes), output.element.dtype).stored(flatten([axis.index for axis in axes], extents(axes)))
-    total = reduction("add", [part], [parts], place)
-    value = Rewriter({}, lambda inner: total if inner is output.element else inner)(output.value)
+    value = with_element(output, reduction("add", [part], [parts], place)).value
     partial = Output(place, output.element, output.element)
     split = dataclasses.replace(
         problem, batch=[*problem.batch, part], depth=[rest, *faster], left=left, output=partial, parts=parts
@@ -322,10 +76,7 @@ class Gemm:
     def match(cls, node: Node, machine: Machine) -> Gemm | None:
         if not isinstance(node, Contraction) or node.dtype is not dtypes.float32:
             return None
-        nest = Nest([node.axes[node.column]], [node.left]).split()
-        if not nest.axes or nest.axes[-1] in nest.values[0].variables or estimate(nest.axes[-1].extent) < 3:
-            return None
-        if estimate(node.numel * product(extents(node.depth))) < _SMALLEST:
+        if not has_columns(node) or estimate(node.numel * product(extents(node.depth))) < _SMALLEST:
             return None
         rows = product(axis.extent for axis in node.axes if axis not in node.right.variables)
         # Packing at run time costs more than it saves on one or two rows.
@@ -334,8 +85,7 @@ class Gemm:
 
     @property
     def kind(self) -> str:
-        window = self.product.window
-        return f"conv {'x'.join(map(str, window.filters.shape[2:]))}" if window else "matmul"
+        return kind_of(self.product)
 
     def build(self, planner: TunedPlanner, output: Output) -> None:
         problem = self.problem(planner, output)
@@ -348,15 +98,10 @@ class Gemm:
             planner.fill([*problem.batch[:-1], *problem.rows, problem.column], *sums, "sum of parts")
 
     def problem(self, planner: TunedPlanner, output: Output, tile: Tile | None = None) -> Problem:
-        source = self.product
-        left, right = self._left(planner), planner.resolved(source.right)
-        columns = Nest([source.axes[source.column]], [left], [right, output.place, output.value]).split()
-        *groups, column = columns.axes
-        depth = Nest(source.depth, columns.values, columns.followers).split()
-        (left,), (right, place, value) = depth.values, depth.followers
-        others = [*(a for n, a in enumerate(source.axes) if n != source.column and a.extent != 1), *groups]
-        batch = [axis for axis in others if axis in right.variables]
-        rows = [axis for axis in others if axis not in batch]
+        axes = Arrangement(self.product, self._left(planner), [planner.resolved(self.product.right)], output)
+        batch, rows, column = axes.batch, axes.rows, axes.column
+        depth = Nest(self.product.depth, [axes.left], axes.rights).split()
+        (left,), (right,) = depth.values, depth.followers
         depth.axes.sort(key=lambda axis: -distance(left, axis))
         is_narrow = isinstance(column.extent, int) and column.extent < planner.machine.lanes
         tile = tile or choose_tile(
@@ -364,15 +109,14 @@ class Gemm:
         )
         panels = self.panels(planner, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
-        output = Output(place, value, output.element)
-        return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, output)
+        return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, axes.output)
 
     def _left(self, planner: TunedPlanner) -> Scalar:
         """The left operand on buffers. If each step of the sum would land in another cache line, it is a copy."""
         source = self.product
         left, loads, depth = planner.addressed(source.left), loads_in([source.left]), set(source.depth)
         nearest = min((distance(left, axis) for axis in depth), default=0)
-        if len(loads) != 1 or not _FAR <= nearest < 1 << 40 or estimate(source.shape[source.column]) < _WORTH_A_COPY:
+        if len(loads) != 1 or not _FAR <= nearest < IRREGULAR or estimate(source.shape[source.column]) < _WORTH_A_COPY:
             return left
         (load,) = loads
         used = [variables_of(index) for index in load.sizes]

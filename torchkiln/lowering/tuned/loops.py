@@ -95,14 +95,12 @@ class _Schedule:
     def _transposed_axes(self) -> list[Var]:
         """Where the lanes read far apart: the axes that step through what they read, which then go innermost."""
         loads = loads_in(self.values[1::2])
-        if self.vector_axis is None or not loads:
+        if (lanes := self.vector_axis) is None or not loads:
             return []
-        far = max(
-            loads, key=lambda load: (reductions.distance(load, self.vector_axis) > 1, estimate(load.detail.numel))
-        )
+        far = max(loads, key=lambda load: (reductions.distance(load, lanes) > 1, estimate(load.detail.numel)))
         gap = reductions.distance(far, self.vector_axis)
         near = [axis for axis in self.axes if 0 < reductions.distance(far, axis) < _LINE]
-        if gap == 1 << 40 or gap <= 1 or not near or near[-1] is self.vector_axis:
+        if gap == reductions.IRREGULAR or gap <= 1 or not near or near[-1] is self.vector_axis:
             return []
         axis = min(near, key=lambda axis: reductions.distance(far, axis))
         place = self.axes.index(axis)
@@ -199,9 +197,3 @@ def with_vector_loops(source: Routine, lanes: int) -> Routine:
     routine.axes, routine.outputs = source.axes, source.outputs
     _with_vector_loops(routine, source.body, lanes)
     return routine
-
-
-def in_workgroups(source: Routine, lanes: int) -> Routine:
-    from torchkiln.lowering import workgroups
-
-    return workgroups.in_workgroups(source, workgroups.routine_cycles(source))

@@ -46,7 +46,7 @@ class Output:
         return sum(value.op != "const" for value in walk([self.value])) <= 14
 
     def prefetch(self, routine: Routine, positions: Sequence[Mapping[Any, Size]], along: Var) -> None:
-        """Asks for the lines of the result and of a residual, where they lie too far apart for the hardware to foresee."""
+        """Asks for the lines of the result and of a residual, which lie too far apart for the hardware."""
         for load in loads_in([self.place, self.value]):
             is_large = isinstance(load.detail, Buffer) and estimate(load.detail.numel) * load.dtype.bytes > FIRST_CACHE
             if is_large and distance(load, along) == 1 and len(load.variables) > 1 and len(loads_in([load])) == 1:

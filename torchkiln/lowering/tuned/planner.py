@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from torchkiln.lowering.fusion import is_plain, natural_order
+from torchkiln.lowering.fusion import Recipe, is_plain, natural_order
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size, Var, estimate, product, stride_of, total, variables_of
 from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, walk
@@ -93,7 +93,8 @@ class TunedPlanner(Planner):
         epilogue = self.fusion.epilogues.get(tensor)
         source = epilogue.product if epilogue else tensor
         if bottleneck := Bottleneck.match(self, tensor):
-            self.layouts[tensor] = self.fusion.recipes[self.fusion.sole_reader(tensor)] = bottleneck  # type: ignore[assignment]
+            self.layouts[tensor] = cast(Layout, bottleneck)
+            self.fusion.recipes[bottleneck.depthwise.product] = cast(Recipe, bottleneck)
             return
         recipe: Any = self.fusion.recipes.get(source)
         if recipe is None:

@@ -9,6 +9,7 @@ from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in, subst
 from torchkiln.lowering.graph.scalar import Scalar, apply, node, reduction
 from torchkiln.lowering.tuned.axes import Nest
 
+IRREGULAR = 1 << 40  # the distance of steps that are not even
 _UNROLLED = 9  # terms of a reduction that are written out
 _SHORTEST_PART = 256  # terms
 
@@ -19,7 +20,7 @@ def distance(value: Scalar, axis: Var) -> int:
     if not moved:
         return 0
     step = stride_of(max(moved, key=lambda load: estimate(load.detail.numel)).sizes[0], axis)
-    return 1 << 40 if step is None else abs(estimate(step))
+    return IRREGULAR if step is None else abs(estimate(step))
 
 
 def is_rectangular(value: Scalar) -> bool:
