@@ -136,6 +136,14 @@ def test_derived_sizes_are_checked():
         run(torch.ones(20))
 
 
+def test_a_size_may_be_a_product_of_later_ones():
+    shapes = ({0: Dim.AUTO}, {0: Dim.AUTO, 1: Dim.AUTO})
+    run = compiled(lambda flat, grid: flat + grid.flatten(), torch.ones(12), torch.ones(3, 4), dynamic_shapes=shapes)
+    assert_same(run(torch.ones(10), torch.ones(2, 5)), torch.full((10,), 2.0))
+    with pytest.raises(torchkiln.ArgumentError, match="dimension 1 of grid"):
+        run(torch.ones(11), torch.ones(2, 5))
+
+
 def test_structure_and_dtypes_survive():
     @dataclasses.dataclass
     class Answer:

@@ -16,7 +16,7 @@ from torch.export import Dim
 
 import torchkiln
 from tests.support import assert_same
-from torchkiln import aot, dynamo
+from torchkiln import aot
 from torchkiln.frontend.mlir_reader import read_torch_mlir
 
 TOOLS = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -161,7 +161,7 @@ def test_torch_compile_trains_with_dynamic_shapes(monkeypatch):
     monkeypatch.setattr(aot, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
     eager = Model()
     ours = copy.deepcopy(eager)
-    run = torch.compile(ours, backend=dynamo.backend, dynamic=True)
+    run = torch.compile(ours, backend="torchkiln", dynamic=True)
     for batch in (5, 9, 3):
         x = torch.randn(batch, 6)
         results = [model(x) for model in (run, eager)]
@@ -180,7 +180,7 @@ def test_torch_compile_keeps_aliases_strides_and_changes():
         return y, y.t().view(-1)[1:], x[1:, ::2]
 
     x, counter = torch.randn(3, 4), torch.zeros(())
-    actual = torch.compile(function, backend=dynamo.backend, options={"threads": 1})(x, counter)
+    actual = torch.compile(function, backend="torchkiln", options={"threads": 1})(x, counter)
     expected = function(x, torch.zeros(()))
     assert_same(actual, expected)
     assert counter == 1 and [each.stride() for each in actual] == [each.stride() for each in expected]

@@ -34,14 +34,9 @@ def _worker_flags(threads: int, restore: bool = False) -> list[str]:
     return [f"--{name}={values[restore]}" for name, values in flags.items()]
 
 
-def _driver_name(threads: int) -> str:
-    """One thread means the caller's own."""
-    return "local-sync" if threads == 1 else "local-task"
-
-
 def tool_flags(threads: int) -> list[str]:
-    """Flags that give IREE's command-line tools a device like ours."""
-    flags = [f"--device={_driver_name(threads)}", f"--device_allocator={ALLOCATOR}", *_worker_flags(threads)]
+    """A device like ours for IREE's profiler. It always has workers, because local-sync may record no events."""
+    flags = ["--device=local-task", f"--device_allocator={ALLOCATOR}", *_worker_flags(threads)]
     if cores := _cores_to_pin(threads):
         flags.append(f"--task_topology_cpu_ids={','.join(str(core[0]) for core in cores)}")
     return flags
@@ -80,7 +75,7 @@ class Device:
         # The flags are process-wide, and read when a driver is created.
         rt.parse_flags(*_worker_flags(threads))
         try:
-            self._driver = rt.create_hal_driver(_driver_name(threads))
+            self._driver = rt.create_hal_driver("local-sync" if threads == 1 else "local-task")
         finally:
             rt.parse_flags(*_worker_flags(threads, restore=True))
         if cores := _cores_to_pin(threads):

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
-from torchkiln.signature import Method, Size
+from torchkiln.signature import Method, Size, TensorSpec
 from torchkiln.size_expressions import evaluate, symbols_in
+
+
+def _mismatch(spec: TensorSpec, shape: Sequence[int], cause: str = "") -> ArgumentError:
+    return ArgumentError(f"{spec.name}: expected {describe_spec(spec)}, got {spec.dtype}{list(shape)}{cause}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _linear_form(size: Size) -> tuple[str, int, int] | None:
+    """The symbol, factor and offset of a size `factor * symbol + offset`."""
+    names = symbols_in(size)
+    if len(names) != 1:
+        return None
+    offset, one, two = (evaluate(size, dict.fromkeys(names, value)) for value in range(3))
+    return (min(names), one - offset, offset) if two - one == one - offset > 0 else None
 
 
 def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -20,25 +35,26 @@ def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int
         return ", ".join(f"{name} = {symbols[name]} ({origins[name]})" for name in sorted(symbols_in(size)))
 
     for spec, shape in zip(method.inputs, shapes, strict=True):
-        mismatch = f"{spec.name}: expected {describe_spec(spec)}, got {spec.dtype}{list(shape)}"
         if len(shape) != len(spec.shape):
-            raise ArgumentError(mismatch)
-        for dimension, (size, actual) in enumerate(zip(spec.shape, shape, strict=True)):
-            for name in symbols_in(size) - symbols.keys():
-                offset = evaluate(size, {**symbols, name: 0})
-                step = evaluate(size, {**symbols, name: 1}) - offset
-                symbols[name], remainder = divmod(actual - offset, step)
-                origins[name] = f"dimension {dimension} of {spec.name}"
-                if remainder:
-                    raise ArgumentError(f"{mismatch}: dimension {dimension} must have the form {size}")
-                low, high = method.ranges.get(name, (0, None))
-                if symbols[name] < low or (high is not None and symbols[name] > high):
-                    allowed = f"at least {low * step + offset}"
-                    if high is not None:
-                        allowed = f"between {low * step + offset} and {high * step + offset}"
-                    raise ArgumentError(f"{mismatch}: dimension {dimension} must be {allowed}")
+            raise _mismatch(spec, shape)
+        for dimension, (size, actual) in enumerate(zip(spec.shape, shape)):
+            if (form := _linear_form(size)) is None or form[0] in symbols:
+                continue
+            name, step, offset = form
+            symbols[name], remainder = divmod(actual - offset, step)
+            origins[name] = f"dimension {dimension} of {spec.name}"
+            if remainder:
+                raise _mismatch(spec, shape, f": dimension {dimension} must have the form {size}")
+            low, high = method.ranges.get(name, (0, None))
+            if symbols[name] < low or (high is not None and symbols[name] > high):
+                allowed = f"at least {low * step + offset}"
+                if high is not None:
+                    allowed = f"between {low * step + offset} and {high * step + offset}"
+                raise _mismatch(spec, shape, f": dimension {dimension} must be {allowed}")
+    for spec, shape in zip(method.inputs, shapes):
+        for size, actual in zip(spec.shape, shape):
             if evaluate(size, symbols) != actual:
-                raise ArgumentError(mismatch if isinstance(size, int) else f"{mismatch}, where {explain(size)}")
+                raise _mismatch(spec, shape, "" if isinstance(size, int) else f", where {explain(size)}")
     for guard in method.guards:
         if symbols_in(guard) <= symbols.keys() and not _holds(guard, symbols):
             raise ArgumentError(f"the export holds only if {guard}, but {explain(guard)}")
