@@ -90,7 +90,7 @@ def test_reports(expected):
     assert "float32[33, 4]" in torchkiln(f"bench model.vmfb --size {symbol}=33 --seconds 0").stdout
     assert json.loads(torchkiln("bench model.vmfb named.npz --seconds 0 --threads 1 --json").stdout)["threads"] == 1
     profile = json.loads(torchkiln("profile model.vmfb --trace trace.json --json").stdout)
-    assert any(kernel["module_path"] == "linear" for kernel in profile["kernels"])
+    assert any(kernel["source"].startswith(__file__) for kernel in profile["kernels"])
     with open("trace.json") as trace:
         assert len(json.load(trace)["traceEvents"]) == len(profile["kernels"])
 

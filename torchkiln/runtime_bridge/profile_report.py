@@ -26,8 +26,7 @@ class KernelTime:
 
     @property
     def gflops(self) -> float:
-        # A kernel that ran beside another ends soon after it, but has been busy for longer.
-        return self.flops / max(self.seconds, self.busy_seconds, 1e-9) / 1e9
+        return self.flops / max(self.seconds, 1e-9) / 1e9
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +72,7 @@ class Profile:
         return [_summed(group, *key) for key, group in groups.items()]
 
     def _cells(self, kernel: KernelTime) -> list[str]:
-        span = max(kernel.seconds, kernel.busy_seconds, 1e-9)
+        span = max(kernel.seconds, 1e-9)
         share = self.share_of_peak(kernel)
         return [
             f"{kernel.seconds * 1e3:.3f}",

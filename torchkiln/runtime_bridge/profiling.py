@@ -108,21 +108,42 @@ def _record(folder: Path, flags: list[str], threads: int, calls: int) -> list[Ev
     lines = run("iree-profile", "export", "--format=ireeperf-jsonl", "--output=-", "profile").splitlines()
     events = [json.loads(line) for line in lines if '"host_execution_event"' in line]
     events = [event for event in events if event["op"] in ("dispatch", "copy", "fill", "update")]
-    return sorted(events, key=lambda event: event["end_host_time_ns"])
+    return sorted(events, key=lambda event: (event["submission_id"], event["command_index"]))
 
 
 def _name(event: Event) -> str:
     return event["key"] or event["op"]
 
 
+def _end(events: list[Event]) -> int:
+    return max(event["end_host_time_ns"] for event in events)
+
+
+def _overlapping(call: list[Event]) -> list[list[Event]]:
+    groups: list[list[Event]] = []
+    for event in sorted(call, key=lambda event: event["start_host_time_ns"]):
+        if groups and event["start_host_time_ns"] < _end(groups[-1]):
+            groups[-1].append(event)
+        else:
+            groups.append([event])
+    return groups
+
+
 def _attribute(call: list[Event], threads: int) -> Iterator[tuple[tuple[str, int], tuple[float, float]]]:
-    """Each dispatch gets the time since the one before it ended, so barriers count and overlaps count once."""
+    """Dispatches that ran together share the time since the ones before them ended, by how busy each was."""
+    seconds = {}
+    groups = _overlapping(call)
+    for before, group in zip([[], *groups], groups):
+        follows = before and before[0]["submission_id"] == group[0]["submission_id"]
+        span = _end(group) - (_end(before) if follows else group[0]["start_host_time_ns"])
+        weights = [event["tile_duration_sum_ns"] or event["duration_ns"] or 1 for event in group]
+        seconds.update(
+            (event["event_id"], span * 1e-9 * weight / sum(weights)) for event, weight in zip(group, weights)
+        )
     seen: collections.Counter[str] = collections.Counter()
-    for before, event in zip([None, *call], call):
-        follows = before is not None and before["submission_id"] == event["submission_id"]
-        start = before["end_host_time_ns"] if before and follows else event["start_host_time_ns"]
-        busy = event["tile_duration_sum_ns"] / threads
-        yield (_name(event), seen[_name(event)]), ((event["end_host_time_ns"] - start) * 1e-9, busy * 1e-9)
+    for event in call:
+        busy = event["tile_duration_sum_ns"] * 1e-9 / threads
+        yield (_name(event), seen[_name(event)]), (seconds[event["event_id"]], busy)
         seen[_name(event)] += 1
 
 
