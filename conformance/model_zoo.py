@@ -13,12 +13,15 @@ import torchvision
 import transformers
 from torch.export import Dim
 
+from conformance import quantizing
+
 
 @dataclass
 class Subject:
     model: torch.nn.Module
     calls: list[dict[str, Any]]  # keyword arguments; the first call is the export's example
     dynamic_shapes: dict[str, Any] | None = None
+    float_model: torch.nn.Module | None = None  # what a quantized model was made from
 
 
 @dataclass
@@ -44,7 +47,7 @@ def _with_decoder(inputs: dict[str, Any]) -> dict[str, Any]:
     return {**inputs, "decoder_input_ids": torch.randint(5, 100, (len(next(iter(inputs.values()))), 5))}
 
 
-def _randomized(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.nn.Module:
+def randomized(model: torch.nn.Module, inputs: dict[str, Any]) -> torch.nn.Module:
     """Initializers set many parameters to 0 or 1, which would hide whole branches from the comparison."""
     with torch.no_grad():
         for parameter in model.parameters():
@@ -67,7 +70,7 @@ def _pretrained(name: str, cls: str, *calls: Callable[[], dict[str, Any]], dynam
 
 
 def _random(library: str, name: str, create: Callable[[], Any], inputs: Callable[[], dict[str, Any]]) -> None:
-    ZOO[f"{library}/{name}"] = Entry("random", lambda: Subject(_randomized(create(), inputs()), [inputs()]))
+    ZOO[f"{library}/{name}"] = Entry("random", lambda: Subject(randomized(create(), inputs()), [inputs()]))
 
 
 def _small_transformer(kind: str, cls: str, settings: dict[str, Any]) -> torch.nn.Module:
@@ -148,3 +151,17 @@ for _kind, _cls, _settings, _inputs in [
     ("clip", "AutoModel", {"text_config": _TEXT, "vision_config": _ENCODER}, lambda: {**_text(), **_pixels()}),
 ]:
     _random("transformers", _kind, functools.partial(_small_transformer, _kind, _cls, _settings), _inputs)
+
+
+def _quantized(name: str, reference: bool) -> Subject:
+    model = timm.create_model(name)
+    inputs = _images("x", model.default_cfg["input_size"][-1])
+    model = randomized(model, inputs)
+    quantizer = quantizing.xnnpack_quantizer(is_per_channel=True)
+    converted = quantizing.converted(model, (inputs["x"],), quantizer, reference=reference)
+    return Subject(converted, [inputs], float_model=model)
+
+
+for _name in "resnet50_clip beit_base_patch16_224 caformer_b36 deit3_base_patch16_384 vit_base_patch14_dinov2".split():
+    for _form in ("int8", "int8-reference"):
+        ZOO[f"{_form}/{_name}"] = Entry("random", functools.partial(_quantized, _name, _form != "int8"))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import torchkiln
+from conformance import quantizing
 from conformance.isolation import Outcome, isolated, summary
 from conformance.model_zoo import ZOO
 from torchkiln import aot
@@ -30,7 +31,8 @@ host, and compares every tensor of the result with eager PyTorch's, key-value ca
 The error is the largest difference in any result, over the largest magnitude in that result. A model matches if it is
 at most {TOLERANCE:g}. Models with random weights have noise added to the parameters that start as constants, and the
 transformers among them are scaled down to two layers. all-MiniLM-L6-v2 is compiled once, with a dynamic batch and
-length, and is called with four shapes.
+length, and is called with four shapes. An int8 model matches if it is at most 25% further from its float model than
+PyTorch's own run of it.
 
 """
 
@@ -59,6 +61,8 @@ def _error(actual: torch.Tensor | None, expected: torch.Tensor) -> float:
 def _check(name: str) -> Outcome:
     torch.manual_seed(0)
     subject = ZOO[name].build()
+    if subject.float_model is not None:
+        return Outcome(name, *quantizing.judged(subject.model, subject.float_model, *subject.calls[0].values()))
     start = time.perf_counter()
     exported = aot.export(subject.model, kwargs=subject.calls[0], dynamic_shapes=subject.dynamic_shapes)
     run = torchkiln.load(exported.compile())
@@ -114,7 +118,7 @@ def main() -> int:
             with options.log.open("a") as log:
                 print(json.dumps(dataclasses.asdict(result)), file=log)
     if options.table:
-        options.table.write_text(_page([results[name] for name in chosen]))
+        options.table.write_text(_page([results.get(name, Outcome(name, "not run")) for name in ZOO]))
     return int(any(results[name].verdict != "matches" for name in chosen))
 
 

@@ -101,7 +101,7 @@ class Irregular(nn.Module):
         self.first, self.tied, self.frozen, self.unused, self.teacher = (nn.Linear(5, 5) for _ in range(5))
         self.tied.weight = self.first.weight
         self.frozen.requires_grad_(False)
-        self.norm = nn.BatchNorm1d(5)
+        self.norm = nn.Sequential(nn.BatchNorm1d(5), nn.BatchNorm1d(5).eval())
 
     def forward(self, x, labels):
         with torch.no_grad():

@@ -21,6 +21,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    if tensor._is_zerotensor():  # Autograd makes these, which have no memory.
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     if tensor.dtype == torch.bfloat16 or dtype_name(tensor.dtype).startswith("float8"):
         return tensor.view(_SAME_WIDTH[tensor.itemsize]).numpy().view(getattr(ml_dtypes, dtype_name(tensor.dtype)))
