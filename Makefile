@@ -48,3 +48,4 @@ large: $(call needs,models)
 .PHONY: neon
 neon: $(call needs,test)
 	$(RUN) -m conformance.neon $(ARGS)
+	$(RUN) -m conformance.neon_dots

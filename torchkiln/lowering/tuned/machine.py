@@ -18,7 +18,7 @@ class Machine:
 def machine_for(architecture: str, features: frozenset[str]) -> Machine | None:
     """None for a target that gets the portable linalg."""
     if architecture == "x86_64" and "avx512f" in features:
-        return Machine(16, 32, ((6, 4), (8, 3), (8, 2), (10, 1)), 1 << 20, features)
+        return Machine(16, 32, ((8, 3), (6, 4), (8, 2), (10, 1)), 1 << 20, features)
     if architecture == "x86_64" and {"avx2", "fma"} <= features:
         return Machine(8, 16, ((6, 2), (4, 3), (10, 1)), 1 << 19, features)
     if architecture == "aarch64":
