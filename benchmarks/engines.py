@@ -126,8 +126,12 @@ def _prepare_iree(job: Job, workload: Workload) -> None:
 
     from torchkiln.runtime_bridge.compiling.targets import DEVICE_FLAGS, IREE_COMPILE
 
+    for module in workload.model.modules():
+        module._non_persistent_buffers_set.clear()  # Its importer finds only those in the state dict.
+    table = torch.export.default_decompositions()
+    table.update(torch._decomp.get_decompositions([torch.ops.aten._native_batch_norm_legit_no_training]))
     importer = FxImporter()
-    importer.import_frozen_program(torch.export.export(workload.model, workload.inputs).run_decompositions())
+    importer.import_frozen_program(torch.export.export(workload.model, workload.inputs).run_decompositions(table))
     source = job.folder / "iree.mlirbc"
     with open(source, "wb") as file:
         importer.module_op.write_bytecode(file)
@@ -136,8 +140,10 @@ def _prepare_iree(job: Job, workload: Workload) -> None:
         if name != "im2col" or workload.inputs[0].dim() == 4:
             output = job.folder / f"iree-{name}.vmfb"
             with contextlib.suppress(subprocess.TimeoutExpired):
-                subprocess.run([IREE_COMPILE, source, "-o", output, *common, *flags], capture_output=True, timeout=300)
+                subprocess.run([IREE_COMPILE, source, "-o", output, *common, *flags], timeout=300)
     source.unlink()
+    if not any(job.folder.glob("iree-*.vmfb")):
+        raise RuntimeError("IREE compiles it with none of the flag sets")
 
 
 def _load_iree(job: Job, inputs: list[np.ndarray]) -> Variants:

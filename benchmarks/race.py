@@ -44,7 +44,7 @@ class Result:
 
 def _child(connection: Connection, job: Job, function: Callable[..., None], *args: Any) -> None:
     """Libraries log to a file, and an exception goes to the parent."""
-    log = os.open(job.folder / "log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    log = os.open(job.folder / "log.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
     os.dup2(log, 1)
     os.dup2(log, 2)
     try:
