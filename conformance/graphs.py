@@ -42,9 +42,9 @@ a.index_select(d, torch.arange(a.shape[d]).flip(0) // 2); a.slice_scatter(b.narr
 _ABRUPT = """a > b; a == b; a <= 1; torch.where(a > 0, a, b); a.masked_fill(b > 1, 2); a.argmax(d); a.min(d).indices
 a.any(d); a.floor(); a // 2; a % 3; a & b; a ^ b; a >> 1; a.long().to(t); a.float(); a.float(); a.double()
 a.gather(d, b.long().abs() % a.shape[d]); a[b.long().flatten()[:5] % a.shape[0]]; a[a > 0]; a.sign(); a.bfloat16()"""
-_ROUNDING = """a.softmax(d); a.log_softmax(d); a.tanh(); F.gelu(a); F.silu(a); a.sin(); a.mean(d); a.var(d, correction=0)
+_ROUNDING = """a.softmax(d); a.log_softmax(d); a.tanh(); F.gelu(a); F.silu(a); a.sin(); a.mean(d)
 F.layer_norm(a, a.shape[d:]); a / (b.abs() + 1); a - a.mean(d, keepdim=True); F.avg_pool2d(a, 2); a.norm(dim=d)
-F.scaled_dot_product_attention(a / 8, b / 8, b)"""
+F.scaled_dot_product_attention(a / 8, b / 8, b); a.var(d, correction=0)"""
 _STEPS = {
     step.strip(): kind
     for kind, steps in {"smooth": _SMOOTH, "abrupt": _ABRUPT, "rounding": _ROUNDING}.items()

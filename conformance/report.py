@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from conformance.cases import DTYPES, Case
+from conformance.cases import DTYPES, Case, pairs
 from conformance.isolation import Outcome
 from conformance.running import COUNTED
 
@@ -18,9 +18,11 @@ _INTRODUCTION = """\
 # Operators
 
 `make conformance` writes this page. It draws seeded samples from the operator database (OpInfo) of PyTorch {version},
-for each op and each dtype that eager supports on a CPU. Each is exported, compiled for the host, called, and compared
+for the dtypes that eager supports on a CPU. Each is exported, compiled for the host, called, and compared
 with eager in dtype, shape, values and changes to its arguments. Gradients come from `export_training` and are compared
-with autograd's. [Adding an op](adding-an-op.md) shows how to run a part of it.
+with autograd's. The run behind this page covers {ops} ops, and {drawn} of the {possible} pairs of op and dtype, so a
+dtype that is missing from an op's row was not drawn, unless it is listed as unsupported.
+[Adding an op](adding-an-op.md) shows how to run a part of it.
 
 - Integers and bools must be equal. Floats must be within the tolerances of `tests/support.py`, or no further from the
   float64 result than 4 times eager's own largest error.
@@ -91,7 +93,9 @@ def page(outcomes: Sequence[Outcome]) -> str:
     header = ["Right", *(verdict.capitalize() for verdict in ("right samples", *COUNTED[1:])), "Not counted"]
     suites = _grouped(outcomes, "suite")
     by_dtype = _grouped(suites["values"], "dtype")
-    lines = [_INTRODUCTION.format(version=torch.__version__.split("+")[0]), "## Totals", ""]
+    drawn = {(case.op, case.dtype) for case in (Case.named(outcome.case) for outcome in outcomes)}
+    coverage = {"ops": len(dict(drawn)), "drawn": len(drawn), "possible": len(list(pairs("values", ["*"], DTYPES)))}
+    lines = [_INTRODUCTION.format(version=torch.__version__.split("+")[0], **coverage), "## Totals", ""]
     lines += _table(["Suite", *header], (_totals(title, suites[s]) for s, title in _TITLES.items() if suites[s]))
     lines += _table(["Results by dtype", *header], (_totals(d, by_dtype[d]) for d in DTYPES if by_dtype[d]))
     lines += ["## What is not supported", "", *_table(["Op", "Dtypes", "Outcome", "Reason"], _failure_rows(outcomes))]

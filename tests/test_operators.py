@@ -16,6 +16,7 @@ INF, NAN = math.inf, math.nan
 FLOATS = {
     "clamp": lambda x, y: (x.clamp(-1, 2), x.clamp(y), x.clamp(2, 1), x.clamp(max=NAN), x.relu()),
     "extremes": lambda x, y: (torch.maximum(x, y), torch.fmin(x, y), x.amax(1), x.argmin(1), *x.max(0)),
+    "places": lambda x, y: (x.argmax(), x.double().argmin(0), y.half().argmax(1), (x * 0).nan_to_num().argmax(1)),
     "division": lambda x, y: (x // y, x % y, torch.div(x, y, rounding_mode="trunc")),
     "power": lambda x, y: (x**y, x**2, x**-0.5, 2**y),
     "atan2": lambda x, y: (torch.atan2(x, y), torch.hypot(x, y), torch.copysign(x, y)),
@@ -33,7 +34,15 @@ INTEGERS = {
     "shifts": lambda u, i: (u >> 3, i >> (i % 11), u << (u % 11), u >> (u % 11)),
     "power": lambda u, i: (i**3, i ** (i % 7 - 2), u**u),
     "wide unsigned": lambda u, i: (i.to(torch.uint32).double(), i.to(torch.uint64).float(), i.to(torch.uint16).long()),
-    "reductions": lambda u, i: (u.argmax(), u.amin(0), (u > 99).all(1), i.any(), u.float().var(0)),
+    "reductions": lambda u, i: (
+        u.argmax(),
+        u.argmin(1),
+        i.long().argmin(0),
+        u.amin(0),
+        (u > 99).all(1),
+        i.any(),
+        u.float().var(0),
+    ),
     "gathers": lambda u, i: (u[i[0].long() % 3 - 3], u.gather(1, i.long() % 11), u.take(i.long() % 33)),
 }
 # Of x, float32 [2, 4, height, width], exported with both of those dynamic.

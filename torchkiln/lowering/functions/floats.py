@@ -8,7 +8,7 @@ from typing import Any
 
 from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.scalar import Scalar, apply, const, fma
+from torchkiln.lowering.graph.scalar import Scalar, apply, const, fma, where
 
 INF, NAN = math.inf, math.nan
 
@@ -52,6 +52,12 @@ def integer_type(x: Scalar) -> DType:
 
 def bits_of(x: Scalar) -> Scalar:
     return x.bitcast(integer_type(x))
+
+
+def ordinal(x: Scalar) -> Scalar:
+    """Counts floats from zero, as an integer of their width. Unlike floats, these keep subnormal numbers apart."""
+    integer = dtypes.BY_NAME[f"int{x.dtype.bits}"]
+    return where(x.bitcast(integer) < 0, integer.lowest - x.bitcast(integer), x.bitcast(integer))
 
 
 def is_nan(x: Scalar) -> Scalar:

@@ -18,6 +18,8 @@ from torchkiln.lowering.registry import Op, pattern
 
 @pattern("aten._softmax", "aten._safe_softmax", "aten._log_softmax")
 def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
+    if 0 in x.shape:
+        return x  # eager then accepts integers too
     over, x = Over(x.shape, axis), cast(x, op.dtype)
     peak = over.reduce("max", op.dtype, x.at)
     grown = compute(x.shape, peak.dtype, lambda *at: exp(x.at(*at) - peak.at(*at)))

@@ -97,10 +97,9 @@ for _name in ("lt", "le", "gt", "ge"):
 pointwise("aten.eq", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.eq(b))
 pointwise("aten.ne", promote="common", complex_=True, round_numbers=True)(lambda a, b: a.ne(b))
 
-for _name, _rule in {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}.items():
-    pointwise(f"aten.bitwise_{_name}", f"aten.logical_{_name}")(_rule)
-    if _name != "not":
-        pointwise(f"aten.__{_name}__")(_rule)
+for _name in ("and", "or", "xor"):
+    pointwise(f"aten.bitwise_{_name}", f"aten.logical_{_name}", f"aten.__{_name}__")(getattr(operator, f"__{_name}__"))
+pointwise("aten.bitwise_not", "aten.logical_not")(operator.invert)
 
 
 def _shift_fits(count: Scalar) -> Scalar:
@@ -210,13 +209,8 @@ def lerp(start: Any, end: Any, weight: Any) -> Any:
 def nextafter(op: Op, start: Tensor, toward: Tensor) -> list[Tensor]:
     integer = dtypes.BY_NAME[f"int{op.dtype.bits}"]
 
-    def ordered(x: Scalar) -> Scalar:
-        """Counts floats from zero. Comparing these is right for subnormal numbers too."""
-        bits = x.to(op.dtype).bitcast(integer)
-        return where(bits < 0, integer.lowest - bits, bits)
-
     def rule(a: Scalar, b: Scalar) -> Scalar:
-        here, there = ordered(a), ordered(b)
+        here, there = floats.ordinal(a.to(op.dtype)), floats.ordinal(b.to(op.dtype))
         step = where(here < there, here + 1, here - 1)
         bits = where((step < 0) | (here < 0), integer.lowest - step, step)
         bits = where(here.eq(there), b.to(op.dtype).bitcast(integer), bits)

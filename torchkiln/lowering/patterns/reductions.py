@@ -7,10 +7,10 @@ from typing import Any
 
 from torchkiln.lowering.functions import complex_math
 from torchkiln.lowering.functions.exponential import exp, log
-from torchkiln.lowering.functions.floats import is_inf, is_nan, sqrt
+from torchkiln.lowering.functions.floats import is_inf, is_nan, ordinal, sqrt
 from torchkiln.lowering.functions.powers import magnitude, power
 from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, flatten, interval, unflatten
+from torchkiln.lowering.graph.index import Size, flatten, unflatten
 from torchkiln.lowering.graph.program import require
 from torchkiln.lowering.graph.scalar import Complex, Scalar, fold, maximum, scalar, where
 from torchkiln.lowering.graph.tensor import Tensor, cast, compute
@@ -66,15 +66,35 @@ def _extreme(op: Op, x: Tensor, over: Over) -> Tensor:
     return over.reduce("max" if op.packet.endswith("max") else "min", x.dtype, x.at)
 
 
-def _first_place(x: Tensor, over: Over, best: Tensor) -> Tensor:
-    """Where `best` first occurs. If it is NaN, that is the first NaN."""
-    dtype = dtypes.int32 if interval(over.count)[1] < 1 << 31 else dtypes.int64
+def _first_place(op: Op, x: Tensor, over: Over) -> Tensor:
+    """Where the extreme, or NaN, first occurs.
 
-    def place(*at: Size) -> Scalar:
-        found = x.at(*at).eq(best.at(*at)) | is_nan(x.at(*at))
-        return where(found, scalar(flatten([at[axis] for axis in over.axes], over.extents), dtype), over.count - 1)
+    It takes one pass, since fusion may compute `x` once for each reader, and two sums need not round alike.
+    """
+    is_max = op.packet.endswith("max")
 
-    return over.reduce("min", dtype, place)
+    def merit(*at: Size) -> Scalar:
+        value = x.at(*at)
+        if not value.dtype.is_float:
+            return (value if is_max else ~value).to(dtypes.int64)
+        order = ordinal(value)
+        return where(is_nan(value), order.dtype.highest, order if is_max else -order).to(dtypes.int64)
+
+    def in_order(*outer: Size) -> Scalar:
+        def step(i: Size, best: Scalar, place: Scalar) -> list[Scalar]:
+            new = merit(*over.joined(outer, unflatten(i, over.extents)))
+            return [maximum(new, best), where(new > best, i, place)]
+
+        return fold(over.count, [scalar(dtypes.int64.lowest), scalar(0)], step)[1]
+
+    if x.dtype.bits == 64 or x.dtype in (dtypes.int32, dtypes.uint32):
+        return compute(over.shape, dtypes.int64, in_order)
+    require((), lambda: over.count <= 1 << 32, f"{op.packet} takes at most 2^32 elements")
+
+    def packed(*at: Size) -> Scalar:
+        return (merit(*at) << 32) - flatten([at[axis] for axis in over.axes], over.extents)
+
+    return over.map(lambda best: -best & 0xFFFFFFFF, over.reduce("max", dtypes.int64, packed))
 
 
 @pattern("aten.amax", "aten.amin", "aten.max.default", "aten.min.default")
@@ -87,7 +107,7 @@ def extreme(op: Op, x: Tensor, axes: Any = None, *_: Any) -> Tensor:
 def extreme_and_place(op: Op, x: Tensor, axis: int | None, *_: Any) -> list[Tensor]:
     over = Over(x.shape, axis)
     best = _extreme(op, x, over)
-    return [over.result(result, op.shape) for result in (best, _first_place(x, over, best))]
+    return [over.result(result, op.shape) for result in (best, _first_place(op, x, over))]
 
 
 @pattern("aten.argmax", "aten.argmin")
