@@ -65,8 +65,10 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
     if not isinstance(model, torch.nn.Module):
         if not inspect.isroutine(model):
             raise ExportError(f"expected an nn.Module, a function or an ExportedProgram, got {describe(model)}")
-        owner = getattr(model, "__self__", None)
-        model = with_forward(owner, model.__func__) if isinstance(owner, torch.nn.Module) else _Function(model)
+        if inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module):
+            model = with_forward(model.__self__, model.__func__)
+        else:
+            model = _Function(model)
     model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
     args, kwargs = _examples(model, args, kwargs)
     assigned: list[attributes.Name] = []

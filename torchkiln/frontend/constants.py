@@ -52,15 +52,13 @@ class Constants:
         return self._keys[memory][0]
 
     def store(self, key: str, tensor: torch.Tensor) -> None:
-        array = to_numpy(tensor)
-        name = self._model_storages.get(tensor.untyped_storage()._cdata)
-        if name is not None and tensor.is_contiguous():
-            if array.nbytes <= self._budget:
-                self._budget -= array.nbytes
-                array = array.copy()
-            else:
-                self._watched.append((name, array, _checksum(array)))
-        self.tensors[key] = array
+        name = self._model_storages.get(tensor.untyped_storage()._cdata) if tensor.is_contiguous() else None
+        if name is not None and tensor.nbytes <= self._budget:
+            self._budget -= tensor.nbytes
+            name, tensor = None, tensor.detach().clone()
+        array = self.tensors[key] = to_numpy(tensor)
+        if name is not None:
+            self._watched.append((name, array, _checksum(array)))
 
     def check_unchanged(self) -> None:
         for name, array, checksum in self._watched:

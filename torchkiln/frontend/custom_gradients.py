@@ -11,11 +11,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from torchkiln.errors import ExportError
-
-Tensor = torch.Tensor
 
 # By the number that stands for each call of a torch.autograd.Function in the exported graph.
 _calls: dict[int, Callable[[list[Tensor]], list[Tensor]]] = {}
@@ -58,7 +57,7 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: Any) -> Iterator[type]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend.methods import Held, Holdings
-
-Tensor = torch.Tensor
 
 
 class Optimizer:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchkiln.errors import ExportError
@@ -19,7 +20,6 @@ from torchkiln.frontend.methods import Held, Holdings, trace_method
 from torchkiln.frontend.optimizers import Optimizer
 from torchkiln.frontend.tracing import current_recorder
 
-Tensor = torch.Tensor
 Forward = Callable[[], list[Any]]
 
 

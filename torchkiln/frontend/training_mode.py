@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 def warn_if_training(model: Any, programs: Iterable[ExportedProgram]) -> None:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    if any(module.training and _reads_mode(type(module)) for module in modules) or any(map(_trains, programs)):
+    if any(module.training and _reads_mode(module.__class__) for module in modules) or any(map(_trains, programs)):
         warnings.warn(
             "the model is in training mode, and is compiled that way: dropout is active and batch norms update their "
             "statistics, as in eager. For inference, call model.eval() before exporting.",

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchkiln.frontend.control_flow import while_loop
 from torchkiln.frontend.decompositions import decomposition
-
-Tensor = torch.Tensor
 
 
 @decomposition("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")

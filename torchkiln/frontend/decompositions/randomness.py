@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchkiln.frontend.control_flow import while_loop
 from torchkiln.frontend.decompositions import decomposition
 from torchkiln.frontend.generator import random_bits
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
