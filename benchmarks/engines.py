@@ -129,7 +129,8 @@ def _prepare_iree(job: Job, workload: Workload) -> None:
     for module in workload.model.modules():
         module._non_persistent_buffers_set.clear()  # Its importer finds only those in the state dict.
     table = torch.export.default_decompositions()
-    table.update(torch._decomp.get_decompositions([torch.ops.aten._native_batch_norm_legit_no_training]))
+    batch_norms = [torch.ops.aten._native_batch_norm_legit, torch.ops.aten._native_batch_norm_legit_no_training]
+    table.update(torch._decomp.get_decompositions(batch_norms))
     importer = FxImporter()
     importer.import_frozen_program(torch.export.export(workload.model, workload.inputs).run_decompositions(table))
     source = job.folder / "iree.mlirbc"
