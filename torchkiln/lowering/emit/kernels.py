@@ -220,7 +220,7 @@ class _Kernel(Expressions):
             case "hoist":
                 self.hoist(values)
             case "prefetch":
-                flags = {"isWrite": ir.BoolAttr.get(False), "isDataCache": ir.BoolAttr.get(True)}
+                flags = {"isWrite": ir.BoolAttr.get(bool(values[2].detail)), "isDataCache": ir.BoolAttr.get(True)}
                 place = [self.memory[values[0].detail], self._index(values[0].sizes[0])]
                 make("memref.prefetch", place, localityHint=integer(values[1].detail, 32), **flags)
             case "loop":

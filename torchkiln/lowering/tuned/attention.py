@@ -38,7 +38,7 @@ class FusedAttention:
     def match(cls, node: Node, machine: Machine) -> FusedAttention | None:
         if not isinstance(node, Attention) or estimate(node.shape[-2]) < 4:
             return None
-        fits = all(isinstance(n, int) and n <= _MOST_FEATURES for n in (node.features.extent, node.shape[-1]))
+        fits = all(isinstance(n, int) and 1 < n <= _MOST_FEATURES for n in (node.features.extent, node.shape[-1]))
         return cls(node) if fits else None
 
     def build(self, planner: TunedPlanner, output: Output) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import Applied, Size, Var, atoms_of, named, stride_of, variables_of
+from torchkiln.lowering.graph.index import Applied, Size, Var, atoms_of, ceildiv, clamp, named, stride_of, variables_of
 from torchkiln.lowering.graph.rewrite import Rewriter, sizes_in, walk
 from torchkiln.lowering.graph.scalar import Scalar
 
@@ -44,6 +44,11 @@ class Nest:
             self.substitute({axis: outer.index * period + inner.index})
         return self
 
+    def unroll(self) -> None:
+        """Repeats the values for each step of the innermost axis, which goes away."""
+        axis = self.axes.pop()
+        self.values = [value for step in range(axis.extent) for value in map(Rewriter({axis: step}), self.values)]
+
     def _joins(self, outer: Var, inner: Var) -> bool:
         for size in sizes_in(self.values):
             if outer in variables_of(size) or inner in variables_of(size):
@@ -70,6 +75,6 @@ def segments(axis: Var, values: Sequence[Scalar]) -> list[tuple[int, int]]:
         if value.op == "le" and value.args[1].op == "index" and value.variables == {axis}:
             slack = value.args[1].sizes[0]
             step = stride_of(slack, axis)
-            if step in (1, -1) and isinstance(offset := slack - step * axis.index, int):
-                cuts.add(min(max(-offset if step == 1 else offset + 1, 0), axis.extent))
+            if isinstance(step, int) and isinstance(offset := slack - step * axis.index, int):
+                cuts.add(clamp(ceildiv(-offset, step) if step > 0 else offset // -step + 1, 0, axis.extent))
     return [(start, end - start) for start, end in itertools.pairwise(sorted(cuts))]

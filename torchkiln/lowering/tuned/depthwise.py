@@ -73,7 +73,7 @@ class Depthwise(Planar):
         lanes = min(self.lanes, 1 << (channels.bit_length() - 1))
         first = routine.index(smaller(number * run, width - run) if isinstance(width, int) else number * run)
         if channels < self.channels:
-            lines = itertools.product(range(run, 2 * run), range(0, channels, LINE // 4))
+            lines = itertools.product(range(2 * run, 3 * run), range(0, channels, LINE // 4))
             ahead = [self.position(batch, start + offset, row, first + step) for step, offset in lines]
             output.prefetch(routine, ahead, self.product.axes[1])
         with routine.loop(ceildiv(channels, lanes)) as block, routine.lanes(lanes) as lane:

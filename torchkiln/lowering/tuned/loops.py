@@ -15,7 +15,7 @@ from torchkiln.lowering.graph.index import (
     stride_of,
     unflatten,
 )
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, walk
+from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in, walk
 from torchkiln.lowering.graph.routine import Routine, Statement, map_values, values_in
 from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.tuned import reductions
@@ -59,6 +59,9 @@ class _Schedule:
         nest = Nest(axes, values).split()
         nest.axes.sort(key=lambda axis: -reductions.distance(nest.values[0], axis) or -(1 << 50))
         nest.merge()
+        if len(nest.axes) > 1 and nest.axes[-1].extent in (2, 3) and estimate(nest.axes[-2].extent) >= lanes:
+            if not any(map(has_loop, nest.values)):
+                nest.unroll()  # such as the parts of a complex number; the axis outside makes longer vectors
         self.values, self.repeatable = reductions.in_memory_order(nest.values), repeatable
         self.axes = nest.axes or [Var(1)]
         self.vector_axis = self._vector_axis()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,12 +26,14 @@ from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, const, fma
 from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.reductions import distance
 from torchkiln.lowering.tuned.tiles import FIRST_CACHE, LINE, Accumulators, Tile, each_tile, prefetch
 
 _TASK = 384  # steps of a tile in one position of the routine
+_FINDING_ROWS = 16  # steps that a tile could do in the time
 _SHORT_DEPTH = 32  # steps that are written out
 
 
@@ -69,7 +71,35 @@ class Multiplier:
         self.problem, self.machine = problem, machine
         self.rows, self.depth = product(extents(problem.rows)), product(extents(problem.depth))
         self.panels = ceildiv(problem.column.extent, problem.tile.width)
+        self.line = self._line()
         self.tiles = ceildiv(self.rows, problem.tile.height)
+        if self.line:
+            self.tiles = self.rows // self.line * ceildiv(self.line, problem.tile.height)
+
+    def _line(self) -> int:
+        """The length of an image's lines, if tiles should not cross them; else 0.
+
+        Within a line, rows lie at fixed distances, which saves a division and a register for each.
+        """
+        problem, height = self.problem, self.problem.tile.height
+        if len(problem.rows) < 2 or len(Nest(problem.rows, [problem.left]).merge().axes) < 2:
+            return 0
+        length = problem.rows[-1].extent
+        if not isinstance(length, int) or length < height:
+            return 0
+        waste = ceildiv(length, height) * height / length - 1
+        return length if waste * estimate(self.depth) < _FINDING_ROWS else 0
+
+    def _each_tile(self, routine: Routine, run: Callable[[Size, list[Size]], None], first: Size, count: Size) -> None:
+        height = self.problem.tile.height
+        if not self.line:
+            each_tile(routine, self.rows, height, run, first, count)
+            return
+        line, start, per_line = Var(self.rows // self.line), Var(self.line - height + 1), ceildiv(self.line, height)
+        with routine.loop(count) as turn:
+            routine.let(line, (first + turn) // per_line)
+            routine.let(start, smaller((first + turn) % per_line * height, self.line - height))
+            run(turn, [line.index * self.line + start.index + row for row in range(height)])
 
     @property
     def multiply_adds(self) -> Size:
@@ -132,19 +162,24 @@ class Multiplier:
             def run(turn: Size, rows: list[Size]) -> None:
                 self._tile(routine, _Place(batch, panel, chunk, turn, part * group + turn), rows)
 
-            each_tile(routine, self.rows, tile.height, run, first, count)
+            self._each_tile(routine, run, first, count)
         return routine
 
     def run_panel(self, routine: Routine, panel: Size, first: Size, count: Size) -> None:
-        """Computes `count` rows from `first` of one panel, inside another kernel."""
+        """Computes `count` rows from `first`, whole lines of an image, for one panel inside another kernel."""
         self.chunk, self.chunks = (self.problem.depth or [Var(1)])[0].extent, 1
-        first, count, height = routine.index(first), routine.index(count), self.problem.tile.height
-        self.block_tiles = self.tiles
-        if estimate(self.problem.rows[-1].extent) < height:
-            height = self.problem.rows[-1].extent
+        self.block_tiles, height = self.tiles, min(self.problem.tile.height, self.problem.rows[-1].extent)
+
+        def run(turn: Size, rows: list[Size]) -> None:
+            self._tile(routine, _Place([], panel, 0, 0, turn), rows)
+
+        if self.line:
+            self._each_tile(routine, run, *(size // self.line * ceildiv(self.line, height) for size in (first, count)))
+            return
+        first, count = routine.index(first), routine.index(count)
         with routine.loop(ceildiv(count, height)) as turn:
             start = routine.index(first + smaller(turn * height, count - height))
-            self._tile(routine, _Place([], panel, 0, 0, turn), [start + row for row in range(height)])
+            run(turn, [start + row for row in range(height)])
 
     def _position(self, at: _Place, row: Size) -> dict[Any, Size]:
         indices = [*at.batch, *unflatten(row, extents(self.problem.rows))]

@@ -51,7 +51,9 @@ class Output:
             is_large = isinstance(load.detail, Buffer) and estimate(load.detail.numel) * load.dtype.bytes > FIRST_CACHE
             if is_large and distance(load, along) == 1 and len(load.variables) > 1 and len(loads_in([load])) == 1:
                 for position in positions:
-                    prefetch(routine, load.detail, Rewriter(position).size(load.sizes[0]), 3)
+                    prefetch(
+                        routine, load.detail, Rewriter(position).size(load.sizes[0]), 3, to_write=load is self.place
+                    )
 
     def write(self, routine: Routine, position: Mapping[Any, Size], element: Scalar) -> None:
         rewrite = Rewriter(position, lambda value: element if value is self.element else value)

@@ -45,8 +45,10 @@ def choose_tile(machine: Machine, columns: Size, widest: int = 64) -> Tile:
     return Tile(rows, width, min(machine.lanes, 1 << (width.bit_length() - 1)))
 
 
-def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2) -> None:
-    routine.add(Statement("prefetch", (buffer.stored(address), const(locality, dtypes.int32))))
+def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2, to_write: bool = False) -> None:
+    """`locality` 3 asks for the first cache, and 2 for the second. Any address is harmless."""
+    hints = const(locality, dtypes.int32), const(to_write, dtypes.bool_)
+    routine.add(Statement("prefetch", (buffer.stored(address), *hints)))
 
 
 def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], None], unroll: int = UNROLL) -> None:

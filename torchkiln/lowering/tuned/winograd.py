@@ -181,7 +181,7 @@ class Winograd(Planar):
                     place = start + (i * across.size + j) * self.plane + channel
                     routine.write(target, [place], value)
                     if isinstance(target, Buffer):
-                        prefetch(routine, target, place - lane + _AHEAD, 3)
+                        prefetch(routine, target, place - lane + _AHEAD, 3, to_write=True)
 
     def _multiply(
         self, routine: Routine, inputs: Tensor, first: Size, count: Size, panel: Size, products: Tensor
