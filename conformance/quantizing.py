@@ -42,7 +42,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def judged(graph: Any, float_model: Any, x: torch.Tensor) -> tuple[str, str]:
-    """A verdict and its figures. One code that rounds the other way changes all later ones, so results are not equal."""
+    """A verdict and its figures. A code that rounds the other way changes later ones, so results differ."""
     actual = torchkiln.load(aot.export(graph, x).compile())(x)
     with torch.no_grad():
         expected = float_model(x)

@@ -65,7 +65,6 @@ def conv(function=F.conv2d, **options):
     return functools.partial(function, **options)
 
 
-@functools.cache
 def integer_layers():
     torch.manual_seed(0)
     unsigned = functools.partial(codes, dtype=torch.uint8)
@@ -82,8 +81,7 @@ def integer_layers():
         (Layer(conv(padding=1, stride=2, groups=21), codes(21, 1, 3, 3), 9), unsigned(2, 21, 9, 11)),
     ]
     layers, inputs = zip(*cases)
-    model = Together(layers)
-    return aot.export(model, list(inputs)), list(inputs), model(list(inputs))
+    return Together(layers), list(inputs)
 
 
 def emulate(monkeypatch, architecture, features):
@@ -95,13 +93,13 @@ def emulate(monkeypatch, architecture, features):
 
 @pytest.mark.parametrize("variant", ["host", "portable", "vnni", "sdot"])
 def test_integer_products_are_exact(variant, monkeypatch):
-    exported, inputs, expected = integer_layers()
+    model, inputs = integer_layers()
     if variant == "vnni":
         emulate(monkeypatch, "x86_64", {*AVX512, "avx512vnni"})
     if variant == "sdot":
         emulate(monkeypatch, "aarch64", {"neon", "dotprod"})
-    artifact = exported.compile(tuned=variant != "portable", cache=False)
-    assert_same(torchkiln.load(artifact)(inputs), expected, rtol=0, atol=0)
+    artifact = aot.export(model, inputs).compile(tuned=variant != "portable", cache=False)
+    assert_same(torchkiln.load(artifact)(inputs), model(inputs), rtol=0, atol=0)
     if variant != "portable":
         assert [dtype for _, dtype in products_of(artifact)] == ["int8"] * len(inputs)
 
@@ -203,13 +201,17 @@ def float_arguments():
     return torch.randn(2, 3, 9, 9), torch.randn(1, 18, 5, 7), torch.randn(7, 33), torch.randn(33, 18)
 
 
+@torch.no_grad()
+def with_rounded_factors(model, arguments):
+    rounded = {name: x.bfloat16().float() for name, x in model.named_parameters() if name.endswith("weight")}
+    return torch.func.functional_call(model, rounded, tuple(x.bfloat16().float() for x in arguments))
+
+
 def test_bf16_rounds_the_factors_and_nothing_else(monkeypatch):
     model, arguments = Floats(), float_arguments()
     emulate(monkeypatch, "x86_64", {*AVX512, "avx512bf16"})
     artifact = aot.export(model, args=arguments).compile(precision="bf16", cache=False)
-    for layer in model.children():
-        layer.weight.data = layer.weight.bfloat16().float()
-    assert_same(torchkiln.load(artifact)(*arguments), model(*(x.bfloat16().float() for x in arguments)))
+    assert_same(torchkiln.load(artifact)(*arguments), with_rounded_factors(model, arguments))
     assert [dtype for _, dtype in products_of(artifact)] == ["bfloat16"] * 4
 
 

@@ -61,3 +61,11 @@ def test_updates_in_place_do_not_share_memory():
         return added, steps + x, made.index_put((rows,), made * 2), x.index_put((rows,), x + 1)
 
     assert_matches_eager(updates, torch.randn(3, 4), torch.tensor([2, 1, 0]), portable=True)
+
+
+def test_a_reduction_that_reads_no_tensor():
+    def sums(x):
+        table = (torch.arange(17.0).unsqueeze(1) * 3 + torch.arange(3.0)).double()
+        return x * table.square().sum(1), nn.functional.interpolate(x[None, None, :10], (17, 9), mode="bilinear", antialias=True)
+
+    assert_matches_eager(sums, torch.randn(12, 17, dtype=torch.float64), portable=True)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+from transformers.pytorch_utils import Conv1D
 
 import torchkiln
 from conformance.model_zoo import randomized
@@ -138,35 +139,30 @@ def test_each_quantization_op():
     assert_matches_eager(model, x, *parameters)
 
 
-SMALL_MEMBERS = {
-    "resnet50_clip": {},
-    "beit_base_patch16_224": {"embed_dim": 48, "depth": 1, "num_heads": 3, "img_size": 48},
-    "caformer_b36": {"depths": (1, 1, 1, 1), "dims": (16, 16, 32, 32)},
-    "deit3_base_patch16_384": {"embed_dim": 48, "depth": 1, "num_heads": 3, "img_size": 48},
-    "vit_base_patch14_dinov2": {"embed_dim": 48, "depth": 1, "num_heads": 3, "img_size": 42},
-}
-
-
-def small_member(name):
-    if name != "resnet50_clip":
-        options = SMALL_MEMBERS[name]
-        return timm.create_model(name, num_classes=100, **options), options.get("img_size", 64)
-    config = copy.deepcopy(timm.models.byobnet.model_cfgs[name])
+def small_members():
+    """Each timm family's own blocks, fewer and narrower, with the size of its images."""
+    config = copy.deepcopy(timm.models.byobnet.model_cfgs["resnet50_clip"])
     for blocks in config.blocks:
         blocks.d, blocks.c = 1, 64
-    config.stem_chs, config.head_hidden_size = (8, 8, 16), 100
-    return timm.models.byobnet.ByobNet(config, num_classes=100, img_size=64), 64
+    config.stem_chs, config.head_hidden_size = (8, 8, 16), 64
+    yield timm.models.byobnet.ByobNet(config, num_classes=100, img_size=64), 64
+    mixers = [timm.models.metaformer.SepConv, timm.models.metaformer.Attention]
+    norms = [timm.models.metaformer.LayerNorm2dNoBias, timm.models.metaformer.LayerNormNoBias]
+    options = {"depths": [1, 1], "dims": [16, 32], "norm_layers": norms, "num_classes": 100}
+    yield timm.models.metaformer.MetaFormer(token_mixers=mixers, **options), 32
+    for name, size in [("beit_base_patch16_224", 48), ("deit3_base_patch16_384", 48), ("vit_base_patch14_dinov2", 42)]:
+        yield timm.create_model(name, num_classes=100, embed_dim=48, depth=1, num_heads=3, img_size=size), size
 
 
 @pytest.mark.parametrize("reference", [False, True], ids=["qdq", "reference"])
 def test_timm_families_are_as_accurate_as_in_pytorch(reference):
-    members, sizes = zip(*map(small_member, SMALL_MEMBERS))
+    members, sizes = zip(*small_members())
     inputs = [torch.randn(4, 3, size, size) for size in sizes]
     model = Together(randomized(member, {"x": x}) for member, x in zip(members, inputs))
     graph = converted(model, (inputs,), xnnpack_quantizer(is_per_channel=True), reference=reference)
     results, products = compile_and_run(graph, inputs)
-    for name, ours, theirs, exact in zip(SMALL_MEMBERS, results, graph(inputs), model(inputs), strict=True):
-        assert relative_error(ours, exact) <= 1.25 * relative_error(theirs, exact), name
+    for member, ours, theirs, exact in zip(members, results, graph(inputs), model(inputs), strict=True):
+        assert relative_error(ours, exact) <= 1.25 * relative_error(theirs, exact), type(member).__name__
     assert {dtype for kind, dtype in products if kind.startswith(("conv", "depthwise"))} == {"int8"}
 
 
@@ -174,7 +170,7 @@ def test_quantize_leaves_the_model_and_its_kept_modules_alone():
     model = Network().train()
     before = copy.deepcopy(model.state_dict())
     batches = ((torch.randn(size, 3, 24, 24),) for size in (1, 4, 3))
-    result = torchkiln.quantize(model, batches, keep_float=["part", model.block[2]]).eval()
+    result = nn.Sequential(torchkiln.quantize(model, batches, keep_float=["part", model.block[2]])).eval()
     assert model.training
     assert_same(model.state_dict(), before, rtol=0, atol=0)
     x = torch.randn(5, 3, 20, 28)
@@ -209,6 +205,24 @@ def test_modes_without_calibration(mode, product, error, size):
     assert len(run.artifact.map_memory()) < size * model[0].weight.nbytes
 
 
+def test_a_language_model_with_tied_and_transposed_weights():
+    class LanguageModel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = nn.Embedding(8192, 64), nn.Linear(64, 8192, bias=False)
+            self.layer = nn.TransformerEncoderLayer(64, 4, 72, batch_first=True)
+            self.transposed, self.head.weight = Conv1D(64, 64), self.table.weight
+
+        def forward(self, tokens):
+            return self.head(self.transposed(self.layer(self.table(tokens))))
+
+    model, tokens = LanguageModel().eval(), torch.randint(8192, (1, 5))
+    run = assert_matches_eager(torchkiln.quantize(model, mode="weight_int4"), tokens)
+    assert relative_error(run(tokens), model(tokens)) < 0.2
+    assert [kind for kind, _ in products_of(run.artifact)].count("matmul, int4 weights") == 4
+    assert len(run.artifact.map_memory()) < 0.5 * model.table.weight.nbytes
+
+
 @pytest.mark.parametrize(
     ("calibration", "options", "message"),
     [
@@ -230,6 +244,11 @@ def test_modes_without_calibration(mode, product, error, size):
 def test_bad_arguments_to_quantize(calibration, options, message):
     with pytest.raises(torchkiln.ArgumentError, match=message):
         torchkiln.quantize(nn.Sequential(nn.Linear(4, 4)), calibration, **options)
+
+
+def test_static_quantization_refuses_other_floats():
+    with pytest.raises(torchkiln.ArgumentError, match="0 works in torch.bfloat16"):
+        torchkiln.quantize(nn.Sequential(nn.Linear(4, 4)).bfloat16(), [(torch.ones(2, 4).bfloat16(),)])
 
 
 def test_without_torchao_the_error_says_what_to_install(monkeypatch):

@@ -35,12 +35,16 @@ def quantize_layers(model: torch.nn.Module, mode: str, kept: frozenset[str], gro
     for path, module in list(model.named_modules()):
         if path and path not in kept and _is_transposed_linear(module):
             model.set_submodule(path, _as_linear(module))
-    # These modules read their layers' weights directly, which a quantized weight does not allow.
-    closed = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
-    hidden = {inner for module in model.modules() if isinstance(module, closed) for inner in module.modules()}
-    for path, module in list(model.named_modules()):
-        if isinstance(module, torch.nn.Linear) and path not in kept and module not in hidden:
+    # It reads its output layer's weight directly, which a quantized weight does not allow.
+    hidden = {module.out_proj for module in model.modules() if isinstance(module, torch.nn.MultiheadAttention)}
+    modules = {path: module for path, module in model.named_modules() if path not in kept and module not in hidden}
+    weights = {module.weight for module in modules.values() if isinstance(module, torch.nn.Linear)}
+    for path, module in modules.items():
+        if isinstance(module, torch.nn.Linear):
             if not module.weight.isfinite().all():
                 raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
             ao.quantize_(module, _config(mode, module.in_features, group_size))
+        elif type(module) is torch.nn.Embedding and module.weight in weights and module.max_norm is None:
+            # A float table would be stored beside the layer that it was tied to.
+            ao.quantize_(module, _config("weight_int8", module.embedding_dim, group_size), lambda *_: True)
     return model

@@ -39,7 +39,7 @@ class _ActivationObserver(pt2e.HistogramObserver):
 
 
 class _WeightObserver(pt2e.PerChannelMinMaxObserver):
-    """Also keeps the sum of each pair of neighbouring weights in range, so that AVX2's byte multiply cannot saturate."""
+    """Also keeps each sum of two neighbouring weights in range, so that AVX2's byte multiply cannot saturate."""
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         if not weight.isfinite().all():
@@ -91,11 +91,14 @@ class _Quantizer(annotations.Quantizer):
                 continue
             x_place, weight_place, axis = _PRODUCTS[_packet(node)]
             x, weight = node.args[x_place], node.args[weight_place]
-            example = x.meta.get("val")
-            if x in varying and weight not in varying and getattr(example, "dtype", None) == torch.float32:
-                _annotate(node, {x: _ACTIVATION, weight: _WEIGHTS[axis]})
-                if _packet(node) in _CONVOLUTIONS:
-                    self._keep_narrow(x)
+            if x not in varying or weight in varying:
+                continue
+            if (dtype := x.meta["val"].dtype) != torch.float32:
+                where = _module_path(node) or "the model"
+                raise ArgumentError(f"static quantization needs float32 layers, but {where} works in {dtype}")
+            _annotate(node, {x: _ACTIVATION, weight: _WEIGHTS[axis]})
+            if _packet(node) in _CONVOLUTIONS:
+                self._keep_narrow(x)
         return model
 
     def _keep_narrow(self, x: torch.fx.Node) -> None:
@@ -170,10 +173,14 @@ def quantize_graph(model: torch.nn.Module, calibration: Any, kept: frozenset[str
         if isinstance(module, _ActivationObserver) and module.min_val > module.max_val:
             raise ArgumentError(f"the calibration data is empty: no value reached {_observed(prepared, module)}")
     quantized = convert_pt2e(prepared)
+    # torchao's own versions always raise, though scripts and enclosing modules call them by habit.
+    quantized.train = types.MethodType(_train, quantized)
+    quantized.eval = types.MethodType(torch.nn.Module.eval, quantized)
     quantized.training = False
-    quantized.eval = types.MethodType(_unchanged, quantized)  # torchao's raises, though scripts call it by habit
     return quantized
 
 
-def _unchanged(module: torch.nn.Module) -> torch.nn.Module:
+def _train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+    if mode:
+        raise ArgumentError("a statically quantized model cannot be trained")
     return module

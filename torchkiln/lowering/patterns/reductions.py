@@ -76,7 +76,8 @@ def _first_place(op: Op, x: Tensor, over: Over) -> Tensor:
     def merit(*at: Size) -> Scalar:
         value = x.at(*at)
         if not value.dtype.is_float:
-            return (value if is_max else ~value).to(dtypes.int64)
+            order = (value if is_max else ~value).to(dtypes.int64)
+            return order ^ dtypes.int64.lowest if value.dtype is dtypes.uint64 else order
         order = ordinal(value)
         return where(is_nan(value), order.dtype.highest, order if is_max else -order).to(dtypes.int64)
 

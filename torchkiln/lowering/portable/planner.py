@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torchkiln.lowering.graph.index import Var, estimate, product, variables_of
 from torchkiln.lowering.graph.products import Contraction
+from torchkiln.lowering.graph.rewrite import loads_in
 from torchkiln.lowering.graph.routine import Routine
 from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.graph.tensor import Computed, Node, Tensor
@@ -17,9 +18,16 @@ _LARGEST_FACTOR = 1 << 27  # elements
 
 
 class PortablePlanner(Planner):
+    def __init__(self) -> None:
+        super().__init__()
+        self._from_positions: set[Tensor] = set()
+
     def store(self, tensor: Computed) -> None:
         buffer, value = self.allocate(tensor).buffer, self.resolved(tensor.body)
-        if value.op != "reduce" or any(map(variables_of, value.sizes)):
+        if all(load.detail in self._from_positions for load in loads_in([value])):
+            self._from_positions.add(tensor)
+        # IREE's vectorizer miscompiles a linalg reduction that reads no tensor, so that one becomes a loop.
+        if value.op != "reduce" or any(map(variables_of, value.sizes)) or tensor in self._from_positions:
             self.steps.append(Generic(buffer, tensor.axes, (), None, value, tensor.origin))
             return
         reduced, (body,) = list(value.binds), value.args

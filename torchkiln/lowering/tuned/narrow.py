@@ -22,8 +22,8 @@ from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned import dots
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest
-from torchkiln.lowering.tuned.gemm import Multiplier, Problem, extents
 from torchkiln.lowering.tuned.machine import Machine
+from torchkiln.lowering.tuned.multiplier import Multiplier, Problem, extents
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels
 from torchkiln.lowering.tuned.reductions import distance
