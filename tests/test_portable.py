@@ -66,6 +66,8 @@ def test_updates_in_place_do_not_share_memory():
 def test_a_reduction_that_reads_no_tensor():
     def sums(x):
         table = (torch.arange(17.0).unsqueeze(1) * 3 + torch.arange(3.0)).double()
-        return x * table.square().sum(1), nn.functional.interpolate(x[None, None, :10], (17, 9), mode="bilinear", antialias=True)
+        return x * table.square().sum(1), nn.functional.interpolate(
+            x[None, None, :10], (17, 9), mode="bilinear", antialias=True
+        )
 
     assert_matches_eager(sums, torch.randn(12, 17, dtype=torch.float64), portable=True)
