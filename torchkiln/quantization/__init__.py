@@ -65,7 +65,7 @@ def _paths_within(model: torch.nn.Module, chosen: Iterable[str | torch.nn.Module
     inside: set[torch.nn.Module] = set()
     for entry in [chosen] if isinstance(chosen, str | torch.nn.Module) else chosen:
         module = modules.get(entry) if isinstance(entry, str) else entry
-        if not any(module is candidate for candidate in modules.values()):
+        if module is None or not any(module is candidate for candidate in modules.values()):
             shown = repr(entry) if isinstance(entry, str) else f"a {type(entry).__name__}"
             raise ArgumentError(f"keep_float has {shown}, which is not among the model's named_modules()")
         inside.update(module.modules())

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 from torchao.quantization import pt2e
-from torchao.quantization.pt2e import quantizer as annotations
+from torchao.quantization.pt2e import quantizer as marking
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torchkiln.errors import ArgumentError, ExportError
@@ -50,11 +50,11 @@ class _WeightObserver(pt2e.PerChannelMinMaxObserver):
         return super().forward(weight)
 
 
-_ACTIVATION = annotations.QuantizationSpec(
+_ACTIVATION = marking.QuantizationSpec(
     torch.uint8, _ActivationObserver.with_args(eps=_SMALLEST_SCALE), 0, 255, torch.per_tensor_affine
 )
 _WEIGHTS = [
-    annotations.QuantizationSpec(
+    marking.QuantizationSpec(
         torch.int8, _WeightObserver.with_args(eps=_SMALLEST_SCALE), -127, 127, torch.per_channel_symmetric, axis
     )
     for axis in (0, 1)
@@ -70,12 +70,12 @@ def _module_path(node: torch.fx.Node) -> str:
 
 
 def _annotate(node: torch.fx.Node, inputs: dict[torch.fx.Node, Any], output: Any = None) -> None:
-    annotation = annotations.QuantizationAnnotation(inputs, output, _annotated=True)
+    annotation = marking.QuantizationAnnotation(inputs, output, _annotated=True)
     earlier = node.meta.setdefault("quantization_annotation", annotation)
     earlier.input_qspec_map.update(inputs)
 
 
-class _Quantizer(annotations.Quantizer):
+class _Quantizer(marking.Quantizer):
     """Quantizes what a product reads, and leaves its result in float for whatever is fused after it."""
 
     def __init__(self, kept: frozenset[str]) -> None:
@@ -108,7 +108,7 @@ class _Quantizer(annotations.Quantizer):
             if is_addend and _module_path(user) not in self._kept:
                 _annotate(user, {x: _ACTIVATION})
         if _packet(x) is aten.max_pool2d and _module_path(x) not in self._kept:
-            _annotate(x, {x.args[0]: _ACTIVATION}, annotations.SharedQuantizationSpec((x.args[0], x)))
+            _annotate(x, {x.args[0]: _ACTIVATION}, marking.SharedQuantizationSpec((x.args[0], x)))
 
     def validate(self, model: torch.fx.GraphModule) -> None:
         """Any annotation that `annotate` makes can be run."""

@@ -131,7 +131,7 @@ def _overlapping(call: list[Event]) -> list[list[Event]]:
 
 def _attribute(call: list[Event], threads: int) -> Iterator[tuple[tuple[str, int], tuple[float, float]]]:
     """Dispatches that ran together share the time since the ones before them ended, by how busy each was."""
-    seconds = {}
+    seconds: dict[int, float] = {}
     groups = _overlapping(call)
     for before, group in zip([[], *groups], groups):
         follows = before and before[0]["submission_id"] == group[0]["submission_id"]

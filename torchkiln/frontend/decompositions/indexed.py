@@ -87,7 +87,8 @@ def _bag_rows(gradient: Tensor, tokens: Tensor, offsets: Tensor) -> tuple[Tensor
 
 @decomposition(aten._embedding_bag_backward)
 def embedding_bag_backward(gradient: Tensor, tokens: Tensor, offsets: Tensor, *rest: Any) -> Tensor:
-    _, sizes, winners, count, by_frequency, mode, is_sparse, weights, padding = (*rest, -1)[:9]
+    settings: Any = (*rest, -1)[:9]
+    _, sizes, winners, count, by_frequency, mode, is_sparse, weights, padding = settings
     if is_sparse or by_frequency:
         raise NotImplementedError("a bag's gradient can be neither sparse nor scaled by frequency")
     sizes = sizes[: gradient.shape[0]].unsqueeze(1)

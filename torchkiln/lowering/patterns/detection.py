@@ -82,8 +82,8 @@ class _Bins:
             )
             with routine.when((y >= -1) & (y <= self.plane[0]) & (x >= -1) & (x <= self.plane[1])):
                 pairs = itertools.product(self._neighbours(y, self.plane[0]), self._neighbours(x, self.plane[1]))
-                share = 1 / (grid[0] * grid[1])
-                yield [tuple(map(routine.bind, (scalar(i), scalar(j), a * b * share))) for (i, a), (j, b) in pairs]
+                share, bind = 1 / (grid[0] * grid[1]), routine.bind
+                yield [(bind(scalar(i)), bind(scalar(j)), bind(a * b * share)) for (i, a), (j, b) in pairs]
 
 
 @pattern("torchvision.roi_align")

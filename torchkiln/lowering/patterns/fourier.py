@@ -102,7 +102,8 @@ def _bluestein(lines: Tensor) -> Tensor:
     """The transform as a convolution with a chirp, taken at a length that is a power of two."""
     outer, length, dtype = lines.shape[:-1], lines.shape[-1], dtypes.complex128
     bits = bit_length(scalar(2 * length - 1))
-    padded, passes = size_from(scalar(1) << bits), {4: bits >> 1, 2: bits & 1}
+    padded = size_from(scalar(1) << bits)
+    passes: dict[int, Any] = {4: bits >> 1, 2: bits & 1}
     if isinstance(padded, int):
         passes = _small_factors(padded) or {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.lowering.graph import dtypes
@@ -84,7 +84,7 @@ def _sliding(op: Op, x: Tensor, pooled: Sequence[Size], *settings: Any, counts_p
     lists = [list(each) if isinstance(each, (list, tuple)) else [each] for each in settings]
     kernel, stride, padding, dilation = (each * count if len(each) == 1 else each for each in lists)
     rows = zip(x.shape[-count:], pooled[-count:], kernel, stride or kernel, padding, dilation, strict=True)
-    return [Sliding(*row, counts_padding=counts_padding) for row in rows]
+    return [replace(Sliding(*row), counts_padding=counts_padding) for row in rows]
 
 
 def _adaptive(op: Op, x: Tensor, pooled: Sequence[Size]) -> list[Axis]:

@@ -141,7 +141,8 @@ def grid_sample_backward(op: Op, gradient: Tensor, x: Tensor, grid: Tensor, mode
         each = [axis.taps(routine.bind(c), mode) for axis, c in zip(axes, coordinates([batch, *point]), strict=True)]
         for combination in itertools.product(*each):
             pixel, weights = zip(*combination, strict=True)
-            place, weight = [routine.bind(scalar(i)) for i in indices(pixel)], routine.bind(math.prod(weights))
+            place = [routine.bind(scalar(i)) for i in indices(pixel)]
+            weight = routine.bind(math.prod(weights[1:], start=weights[0]))
             with routine.when(inside(pixel)), routine.loop(channels, independent=True) as c:
                 total = routine.read(sums, batch, *place, c) + weight * gradient.at(batch, c, *point)
                 routine.write(sums, (batch, *place, c), total)

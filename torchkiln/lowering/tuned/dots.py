@@ -102,7 +102,7 @@ class Dot:
         if self.left is int16:
             right = math.cast(right, int8, int16)
         if self.instruction is None or lanes < 4:
-            return self._emulated(math, *(_recast(math, words, int32, lanes) for words in (left, right)), total)
+            return self._emulated(math, _recast(math, left, int32, lanes), _recast(math, right, int32, lanes), total)
         return Value(self.instruction(total.ir, left.ir, right.ir, 32 * lanes), lanes)
 
     def _emulated(self, math: Arithmetic, left: Value, right: Value, total: Value) -> Value:

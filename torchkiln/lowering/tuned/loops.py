@@ -101,7 +101,7 @@ class _Schedule:
         if (lanes := self.vector_axis) is None or not loads:
             return []
         far = max(loads, key=lambda load: (reductions.distance(load, lanes) > 1, estimate(load.detail.numel)))
-        gap = reductions.distance(far, self.vector_axis)
+        gap = reductions.distance(far, lanes)
         near = [axis for axis in self.axes if 0 < reductions.distance(far, axis) < _LINE]
         if gap == reductions.IRREGULAR or gap <= 1 or not near or near[-1] is self.vector_axis:
             return []

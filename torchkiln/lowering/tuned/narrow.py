@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -59,7 +60,7 @@ class _DotMultiplier(Multiplier):
 def _word_of(parts: Sequence[Scalar], word: DType) -> Scalar:
     bits = parts[0].dtype.bits
     placed = (part.bitcast(BY_NAME[f"uint{bits}"]).to(uint32) << place * bits for place, part in enumerate(parts))
-    return functools.reduce(Scalar.__or__, placed).to(word)
+    return functools.reduce(operator.or_, placed).to(word)
 
 
 def _stored_as(value: Scalar, dtype: DType) -> Scalar:

@@ -64,7 +64,7 @@ def _shorter(value: Scalar) -> Scalar:
     if value.op == "add" and value.dtype is float32:
         for term, other in (value.args[::-1], value.args):
             if _is_scaled_integer(term):
-                return fma(*term.args, other)
+                return fma(term.args[0], term.args[1], other)
     return _one_clamp(value) if value.op == "fast_min" and value.dtype is float32 else value
 
 
