@@ -49,6 +49,8 @@ def restrict_small_sizes(graph: Graph, symbols: Symbols) -> None:
 def _may_differ(node: Node) -> bool:
     if isinstance(node.op, str) or node.refusal or not node.results:
         return False
+    if "backward" in node.op.name():
+        return False  # its forward op decides, and some of eager's backward kernels divide by an empty size
     return node.op.overloadpacket not in _UNIFORM and torch.Tag.pointwise not in node.op.tags
 
 

@@ -46,8 +46,7 @@ def find_weights(metadata: Metadata, weights: Weights | None) -> dict[ExternalWe
             found[weight] = port.dense_numpy(array)[0]
             copied += array.nbytes * (found[weight] is not array)
         else:
-            found[weight] = aligned_empty(array.shape, array.dtype)
-            found[weight][...] = array
+            found[weight] = _aligned_copy(array)
     if problems:
         more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []
         raise ArtifactError("\n  ".join(["the weights do not fit the artifact:", *problems[:8], *more]))
@@ -58,6 +57,12 @@ def find_weights(metadata: Metadata, weights: Weights | None) -> dict[ExternalWe
             stacklevel=5,
         )
     return found
+
+
+def _aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _typed(value: Any, port: Port) -> np.ndarray | None:
@@ -77,8 +82,10 @@ def by_scope(found: Mapping[ExternalWeight, np.ndarray]) -> dict[str, dict[str, 
 
 
 def parameter_module(instance: rt.VmInstance, found: Mapping[ExternalWeight, np.ndarray]) -> rt.VmModule:
+    # IREE uses the memory that it is given, also for a weight that the model changes.
+    own = {weight: array if weight.read_only else _aligned_copy(array) for weight, array in found.items()}
     providers = []
-    for scope, arrays in by_scope(found).items():
+    for scope, arrays in by_scope(own).items():
         index = rt.ParameterIndex()
         for key, array in arrays.items():
             index.add_buffer(key, as_bytes(array))
