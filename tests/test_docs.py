@@ -32,7 +32,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=_name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([\w./-]+)#?([\w-]*)\)", page.read_text()):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*\w)#?([\w-]*)\)", page.read_text()):
         assert (target := page.parent / file).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Seeded random convolutions and products, with random neighbours to fuse, against eager."""
+"""Seeded random convolutions, products and attention, with random neighbours to fuse, against eager."""
 
 import random
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
-from tests.support import assert_matches_eager
+import torchkiln
+from tests.support import assert_matches_eager, assert_same, compiled
 from tests.tuned_cases import Each
 
 AFTER = [
@@ -38,7 +40,30 @@ def _convolutions(rng):
     rank, channels = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 3, 7, 16, 20, 48])
     first = _convolution(rng, channels, rank)
     x = torch.randn(rng.randint(1, 3), channels, *(rng.randint(1, [90, 30, 7][rank - 1]) for _ in range(rank)))
+    if rng.random() < 0.3:
+        return first, x
     return nn.Sequential(first, nn.Hardswish(), _convolution(rng, first.out_channels, rank)), x
+
+
+def _common_convolution(rng):
+    """The forms that have kernels of their own: depthwise, Winograd, and the pair of a mobile network."""
+    channels, taps, stride = rng.choice([16, 20, 48]), rng.choice([3, 3, 5]), rng.choice([1, 1, 2])
+    padding, groups = rng.choice([0, taps // 2, taps // 2]), rng.choice([1, channels])
+    layers = [nn.Conv2d(channels, channels, 1), nn.ReLU6()] * (rng.random() < 0.5)
+    layers.append(nn.Conv2d(channels, channels, taps, stride, padding, groups=groups))
+    return nn.Sequential(*layers), torch.randn(rng.randint(1, 3), channels, rng.randint(3, 40), rng.randint(3, 40))
+
+
+def _attention(rng):
+    features, outputs = rng.choice([2, 5, 16, 24, 64]), rng.choice([2, 7, 32, 80, 256])
+    step, kind = rng.choice([1, 1, 2]), rng.choice(["plain", "causal", "masked", "biased"])
+
+    def attend(x):
+        query, (key, value) = x[..., :features], x[:, :, ::step, features:].split([features, outputs], -1)
+        masks = {"masked": key[..., None, :, 0] > -1, "biased": query[..., :1] * key[..., None, :, 1]}
+        return F.scaled_dot_product_attention(query, key, value, masks.get(kind), is_causal=kind == "causal")
+
+    return attend, torch.randn(rng.randint(1, 2), 3, rng.choice([4, 17, 37, 64, 130, 300]), 2 * features + outputs)
 
 
 def _products(rng):
@@ -60,7 +85,7 @@ class Then(nn.Module):
 
 def random_layer(rng):
     while True:
-        layer, x = rng.choice([_convolutions, _convolutions, _products])(rng)
+        layer, x = rng.choice([_convolutions, _convolutions, _common_convolution, _products, _attention])(rng)
         try:
             if 0 < layer(x).numel() < 1e6:
                 return Then(layer, rng.choice(AFTER)), x
@@ -74,3 +99,24 @@ def test_random_layers(seed):
     torch.manual_seed(seed)
     layers, args = zip(*(random_layer(rng) for _ in range(4)), strict=True)
     assert_matches_eager(Each(*layers), *args, atol=1e-4)  # sums of up to 7000 terms, in another order than eager's
+
+
+def _free_axes(layer, x):
+    return [0, *range(2, x.dim())] if isinstance(layer.first, nn.Module) and x.dim() > 3 else [0, x.dim() - 2]
+
+
+@pytest.mark.parametrize("seed", range(3, 6))
+def test_random_layers_at_other_sizes(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    layer, x = random_layer(rng)
+    run = compiled(layer, x, dynamic_shapes=(dict.fromkeys(_free_axes(layer, x), Dim.AUTO),))
+    free = [axis for axis, size in enumerate(run.main.signature.inputs[0].shape) if not isinstance(size, int)]
+    assert_same(run(x), layer(x), atol=1e-4)
+    for _ in range(6):
+        x = torch.randn([size + rng.randint(0, 2 + 3 * axis) * (axis in free) for axis, size in enumerate(x.shape)])
+        try:
+            actual = run(x)
+        except torchkiln.ArgumentError:  # PyTorch's trace assumed something of the sizes, and the call says so
+            continue
+        assert_same(actual, layer(x), atol=1e-4)

@@ -91,9 +91,10 @@ class Depthwise(Planar):
         batch, channel, row, first = at
         run, stride, dilation, taps = len(totals.cells), self.stride[1], self.dilation[1], self.taps[1]
         left = first * stride - self.padding[1]
-        # How far the last run of a row reaches beyond the image.
-        beyond = (self.pixels[1] - 1) * stride + (taps - 1) * dilation + 1 - self.padding[1] - self.extent[1]
         span = (run - 1) * stride + (taps - 1) * dilation + 1
+        # How far a run may reach beyond the image. The last one of a fixed row ends with that row.
+        beyond = (self.pixels[1] - 1) * stride + (taps - 1) * dilation + 1 - self.padding[1] - self.extent[1]
+        beyond = beyond if isinstance(self.pixels[1], int) and isinstance(beyond, int) else span
         with routine.loop(self.taps[0]) as tap_row:
             source = row * self.stride[0] + tap_row * self.dilation[0] - self.padding[0]
             with routine.when(self.inside(0, source)):
@@ -104,7 +105,7 @@ class Depthwise(Planar):
                     if not uses:
                         continue
                     value = self.pixel(batch, channel, source, left + offset)
-                    if offset < self.padding[1] or not isinstance(beyond, int) or offset >= span - beyond:
+                    if offset < self.padding[1] or offset >= span - beyond:
                         value = guard(self.inside(1, left + offset), value, 0)
                     for step, tap in uses:
                         sums[step] = routine.bind(fma(value, factors[tap], sums[step]))
