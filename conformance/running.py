@@ -166,6 +166,7 @@ def _together(trials: Sequence[_Trial], tuned: bool) -> Iterator[Outcome]:
 
 def run(cases: Sequence[Case], tuned: bool) -> Iterator[Outcome]:
     """An outcome for each case. All must be of one suite."""
+    torch.set_num_threads(1)  # after a fork, autograd's threads would race to make the pool anew
     trials = []
     for case in cases:
         try:

@@ -13,7 +13,7 @@ from torchkiln.errors import ExportError
 
 # Up to this many bytes of the model's tensors are copied. The rest are shared with the model, and watched.
 _COPY_BUDGET = 128 << 20
-_SAME_WIDTH = {1: torch.uint8, 2: torch.int16}
+_SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -24,7 +24,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor._is_zerotensor():  # Autograd makes these, which have no memory.
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    if tensor.dtype == torch.bfloat16 or dtype_name(tensor.dtype).startswith("float8"):
+    if tensor.dtype in (torch.bfloat16, torch.complex32) or dtype_name(tensor.dtype).startswith("float8"):
         return tensor.view(_SAME_WIDTH[tensor.itemsize]).numpy().view(getattr(ml_dtypes, dtype_name(tensor.dtype)))
     return tensor.numpy()
 

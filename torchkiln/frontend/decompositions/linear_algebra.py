@@ -191,6 +191,8 @@ def matrix_exp(a: Tensor) -> Tensor:
     """Halves the matrix until 16 terms of the series suffice, and squares their sum as often."""
     if statically_known_true(a.shape[-1] <= 1):
         return a.exp()
+    if a.dtype in (torch.float16, torch.bfloat16):
+        raise NotImplementedError("eager gives NaN for a half-precision matrix on a CPU; convert it to float32")
     a = _widened(a)
     norm = a.abs().sum(-2, keepdim=True).amax(-1, keepdim=True)
     halvings = torch.where(norm.isfinite(), (norm * 2).log2().ceil().clamp(0, 1100), 0)
