@@ -73,7 +73,6 @@ def each_tile(
     run: Callable[[Size, list[Size]], None],
     first: Size = 0,
     count: Size = None,
-    may_overlap: bool = True,
 ) -> None:
     """Calls `run(turn, rows_of_the_tile)` for the tiles that cover range(rows), or for `count` of them from `first`.
 
@@ -86,7 +85,7 @@ def each_tile(
             run(turn, [smaller(tile * height + row, rows - 1) for row in range(height)])
             return
         low, taller = divmod(rows, tiles)
-        if may_overlap and taller and tiles * (low + 1) < 1.012 * rows:  # cheaper than a second copy of the code
+        if taller and tiles * (low + 1) < 1.012 * rows:  # an overlap costs less than a second copy of the code
             run(turn, [smaller(tile * (low + 1), rows - low - 1) + row for row in range(low + 1)])
             return
         with routine.when(taller > 0 and tile < taller):
