@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from torchkiln.lowering.graph import dtypes
@@ -30,11 +30,21 @@ from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.reductions import distance
-from torchkiln.lowering.tuned.tiles import FIRST_CACHE, LINE, Accumulators, Tile, each_tile, prefetch
+from torchkiln.lowering.tuned.tiles import (
+    FIRST_CACHE,
+    LINE,
+    UNROLL,
+    Accumulators,
+    Tile,
+    each_tile,
+    prefetch,
+    prefetch_share,
+)
 
 _TASK = 384  # steps of a tile in one position of the routine
 _FINDING_ROWS = 16  # steps that a tile could do in the time
 _SHORT_DEPTH = 32  # steps that are written out
+_MOST_STREAMS, _SHORTEST_STREAM = 8, 8 << 10  # a core reads several streams up to 1.7 times as fast as one; bytes
 
 
 def extents(axes: Sequence[Var]) -> list[Size]:
@@ -75,6 +85,21 @@ class Multiplier:
         self.tiles = ceildiv(self.rows, problem.tile.height)
         if self.line:
             self.tiles = self.rows // self.line * ceildiv(self.line, problem.tile.height)
+        self.streams = 1
+        if estimate(self.tiles) == 1 and isinstance(self.depth, int) and problem.depth:
+            self._read_in_streams()
+
+    def _read_in_streams(self) -> None:
+        """A single tile waits for memory, so it takes turns on several parts of its panel."""
+        problem = self.problem
+        panel_bytes = estimate(problem.panels.numel) * problem.panels.dtype.bytes // max(estimate(self.panels), 1)
+        most = min(panel_bytes // max(estimate(product(extents(problem.batch))), 1) // _SHORTEST_STREAM, _MOST_STREAMS)
+        if most > 1 and len(problem.depth) == 1 and self.depth % UNROLL == 0:
+            run, step = Var(self.depth // UNROLL), Var(UNROLL)
+            left = substitute(problem.left, {problem.depth[0]: run.index * UNROLL + step.index})
+            self.problem = problem = replace(problem, depth=[run, step], left=left)
+        if most > 1 and len(problem.depth) > 1:
+            self.streams = max(count for count in range(1, most + 1) if problem.depth[0].extent % count == 0)
 
     def _line(self) -> int:
         """The length of an image's lines, if tiles should not cross them; else 0.
@@ -240,6 +265,9 @@ class Multiplier:
             rest = counts[len(slow) :]
             if len(rest) == 1:
                 innermost(slow)
+            elif not slow and self.streams > 1:
+                with routine.loop(rest[0] // self.streams) as index, routine.loop(self.streams) as stream:
+                    nest([stream * (rest[0] // self.streams) + index])
             elif isinstance(steps := product(rest), int) and steps <= _SHORT_DEPTH:
                 for index in range(rest[0]):
                     nest([*slow, index])
@@ -293,11 +321,9 @@ class Multiplier:
     def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
         """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
         panels, width = self.problem.panels, self.problem.tile.width
-        tiles, line = min(estimate(self.block_tiles), estimate(self.tiles)), LINE // panels.dtype.bytes
-        # A single tile reads one plain stream, which the hardware fetches faster when left alone.
-        if tiles < 2 or estimate(panels.numel) * panels.dtype.bytes <= FIRST_CACHE:
-            return
-        pace = ceildiv(width, tiles)
-        ahead = (start + span) * width + (turn * span + k) * pace
-        for offset in range(0, steps * pace, line):
-            prefetch(routine, panels, ahead + offset)
+        tiles = min(estimate(self.block_tiles), estimate(self.tiles))
+        # A single tile reads plain streams, which the hardware fetches faster when left alone.
+        if tiles > 1 and estimate(panels.numel) * panels.dtype.bytes > FIRST_CACHE:
+            prefetch_share(
+                routine, panels, (start + span) * width, turn * span + k, steps, span * tiles, ceildiv(width, tiles)
+            )

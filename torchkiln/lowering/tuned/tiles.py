@@ -51,6 +51,15 @@ def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2,
     routine.add(Statement("prefetch", (buffer.stored(address), *hints)))
 
 
+def prefetch_share(
+    routine: Routine, buffer: Tensor, start: Size, step: Size, steps: int, total: Size, pace: int
+) -> None:
+    """Of `total` steps that each fetch `pace` elements from `start` on, does `steps`. Several streams come faster."""
+    streams = ceildiv(steps * pace * buffer.dtype.bytes, LINE)
+    for stream in range(streams):
+        prefetch(routine, buffer, start + (stream * total + step) * ceildiv(pace, streams))
+
+
 def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], None], unroll: int = UNROLL) -> None:
     """Calls `body(first, steps)` for runs of steps that together cover range(count)."""
     if isinstance(count, int) and count < 2 * unroll:

@@ -23,7 +23,15 @@ from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels
-from torchkiln.lowering.tuned.tiles import LINE, Accumulators, any_lane, choose_tile, each_tile, prefetch
+from torchkiln.lowering.tuned.tiles import (
+    LINE,
+    Accumulators,
+    any_lane,
+    choose_tile,
+    each_tile,
+    prefetch,
+    prefetch_share,
+)
 from torchkiln.lowering.tuned.transforms import BY_FOUR, BY_TWO, NONE, Transform
 from torchkiln.lowering.tuned.windows import Planar, window_of
 
@@ -187,7 +195,7 @@ class Winograd(Planar):
         self, routine: Routine, inputs: Tensor, first: Size, count: Size, panel: Size, products: Tensor
     ) -> None:
         width, line = self.tile.width, LINE // 4
-        pace = ceildiv(width, ceildiv(self.block, self.tile.height))
+        tiles = ceildiv(self.block, self.tile.height)
         with routine.loop(self.positions) as position:
             start = (panel * self.positions + position) * self.channels
 
@@ -195,9 +203,10 @@ class Winograd(Planar):
                 starts = [first + position * self.plane + row * self.pitch for row in rows]
 
                 def ahead(k: Size, steps: int) -> None:
-                    for offset in range(0, steps * pace, line):
-                        place = (start + max(self.channels, 128)) * width + (turn * self.channels + k) * pace
-                        prefetch(routine, self.weights, place + offset)
+                    later, step = (start + max(self.channels, 128)) * width, turn * self.channels + k
+                    prefetch_share(
+                        routine, self.weights, later, step, steps, tiles * self.channels, ceildiv(width, tiles)
+                    )
                     for offset in range(0, steps * len(rows) * isinstance(inputs, Buffer), line):
                         prefetch(routine, inputs, starts[0] + len(rows) * (self.pitch + k) + offset, 3)
 
