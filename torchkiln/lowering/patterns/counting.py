@@ -15,7 +15,7 @@ from torchkiln.lowering.patterns.scans import running_sum
 from torchkiln.lowering.patterns.scatter import scatter_into
 from torchkiln.lowering.patterns.selection import count_true, true_places
 from torchkiln.lowering.patterns.sorting import Ordering, by_value, sort_key, sorted_places
-from torchkiln.lowering.registry import Op, pattern
+from torchkiln.lowering.registry import Op, Refused, pattern
 
 _MOST_BINS = 1 << 40
 
@@ -37,6 +37,8 @@ def _by_rows(rows: Tensor) -> Ordering:
 
 def _unique(op: Op, x: Tensor, axis: int | None, consecutive: bool) -> list[Tensor]:
     """The distinct slices along `axis`, or elements; which of them each one is; and how often each occurs."""
+    if axis is not None and len(op.shape) != x.rank:
+        raise Refused("torch.export records a wrong shape for a negative dim; count it from the front")
     slices = flat(x) if axis is None else moved(x, axis, 0)
     length, others = slices.shape[0], slices.shape[1:]
     rows = reshape(slices, [length, product(others)])

@@ -48,6 +48,8 @@ class _Unpacker(Multiplier):
     def __init__(self, problem: Problem, machine: Machine, decoding: _Decoding) -> None:
         super().__init__(problem, machine)
         self.decoding = decoding
+        if decoding.bits == 4:  # its panels are so short that one prefetched stream is faster
+            self.streams = 1
 
     def right(self, address: Size) -> Scalar:
         width, decoding = self.problem.tile.width, self.decoding
@@ -67,7 +69,7 @@ class _Unpacker(Multiplier):
 
     def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
         width, per_byte = self.problem.tile.width, 8 // self.decoding.bits
-        for offset in range(0, steps * width // per_byte, LINE):
+        for offset in range(0, steps * width // per_byte if self.streams == 1 else 0, LINE):
             prefetch(routine, self.problem.panels, (start + k) // per_byte * width + _AHEAD + offset)
 
 
