@@ -167,14 +167,10 @@ def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
 
     from torchkiln import aot
 
-    inputs, dynamic = workload.inputs, None
-    if name == "dynamic":
-        # torch.export fixes a dimension whose example is 1.
-        inputs = tuple(torch.cat([tensor, tensor]) for tensor in inputs)
-        dynamic = ({axis: torch.export.Dim.DYNAMIC for axis in workload.free_axes},)
+    dynamic = (dict.fromkeys(workload.free_axes, torch.export.Dim.DYNAMIC),) if name == "dynamic" else None
     with memory.Peak() as peak:
         start = time.perf_counter()
-        exported = aot.export(workload.model, args=inputs, dynamic_shapes=dynamic)
+        exported = aot.export(workload.model, args=workload.inputs, dynamic_shapes=dynamic)
         middle = time.perf_counter()
         artifact = exported.compile(target=_cpu(job), cache=False)
         seconds = {"export_seconds": middle - start, "compile_seconds": time.perf_counter() - middle}

@@ -28,7 +28,7 @@ from torchkiln.errors import ExportError
 from torchkiln.frontend import attributes, containers
 from torchkiln.frontend.composites import our_composites
 from torchkiln.frontend.replay import is_users_file
-from torchkiln.frontend.symbols import assume
+from torchkiln.frontend.symbols import assume, set_example
 
 POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
 _WEIGHTED = re.compile("linear$|conv|mm$|matmul|mv$|dot|einsum|_norm$|lstm|gru|rnn|prelu")
@@ -84,14 +84,15 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
                 packed = _distinct(containers.pack(packed, keep_registered=dynamic_shapes is not None))
                 for context in (containers.packed_calls(model), _all_frames_recorded(), _size_tests_recorded()):
                     stack.enter_context(context)
-            packed = _enlarged(model, packed[0], packed[1], dynamic_shapes)
-            program = torch.export.export(model, *packed, dynamic_shapes=dynamic_shapes, strict=strict)
+            enlarged = _enlarged(model, packed[0], packed[1], dynamic_shapes)
+            program = torch.export.export(model, *enlarged, dynamic_shapes=dynamic_shapes, strict=strict)
     except ExportError:
         raise
     except Exception as error:
         raise _explain(error, model, args, kwargs) from error
     if any(map(_mixes_dtypes, program.graph.nodes)) and (failure := _eager_failure(model, args, kwargs)):
         raise ExportError(_misfit(model, args, kwargs, f"{failure}{_where(failure)}")) from failure
+    _tune_for_given_sizes(program, packed)
     if assigned:
         attributes.refuse_hidden_state(model, args, kwargs, assigned)
     parameters = inspect.signature(model.forward).parameters.values()
@@ -109,10 +110,14 @@ def _mixes_dtypes(node: torch.fx.Node) -> bool:
     return len({example.dtype for example in examples if isinstance(example, torch.Tensor)} - {torch.bool}) > 1
 
 
+def _user_inputs(program: ExportedProgram) -> list[Any]:
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+
+
 def _restore_guards(program: ExportedProgram) -> None:
     """A program that was loaded from a file has its guards only as Python code."""
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    examples = [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    examples = _user_inputs(program)
     fake_mode = detect_fake_mode(examples)
     if not program._guards_code or (fake_mode and fake_mode.shape_env and fake_mode.shape_env.guards):
         return
@@ -187,6 +192,13 @@ def _enlarged(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: An
     bound.arguments.update(enlarge(dict(bound.arguments), specs))
     given = dict(zip(inspect.signature(model.forward).parameters, bound.args)) | bound.kwargs
     return bound.args[: len(args)], {name: given[name] for name in kwargs}
+
+
+def _tune_for_given_sizes(program: ExportedProgram, examples: Any) -> None:
+    for traced, given in zip(_user_inputs(program), pytree.tree_leaves(examples), strict=False):
+        if isinstance(traced, torch.Tensor) and isinstance(given, torch.Tensor):
+            for size, number in zip(traced.shape, given.shape, strict=False):
+                set_example(size, number)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from iree.compiler import ir
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from torchkiln.frontend.constants import Constants
 from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Node, Value
@@ -116,7 +115,7 @@ class _Function:
             attributes = {} if slot is None else {"torchkiln.state": _i64(slot)}
             if value is not None and self._is_dynamic(value):
                 attributes["torchkiln.shape"] = _strings(self._symbols.shape(value))
-                attributes["torchkiln.example_shape"] = _strings([optimization_hint(size) for size in value.shape])
+                attributes["torchkiln.example_shape"] = _strings([self._symbols.example(size) for size in value.shape])
             return ir.DictAttr.get(attributes)
 
         attributes = {

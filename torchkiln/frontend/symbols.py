@@ -10,7 +10,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, optimization_hint
 from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -101,6 +101,7 @@ def depends_on_data(symbol: Any) -> bool:
 class _Assumptions:
     exported_guards: int  # how many of the ShapeEnv's guards torch.export made
     further: list[Any] = field(default_factory=list)
+    examples: dict[Any, int] = field(default_factory=dict)  # the user's, which the trace may have enlarged
 
 
 def _assumptions(shape_env: ShapeEnv) -> _Assumptions:
@@ -112,6 +113,11 @@ def assume(condition: Any, outcome: bool = True) -> None:
     if isinstance(condition, torch.SymBool) and getattr(condition.node, "shape_env", None) is not None:
         expression = condition.node.expr
         _assumptions(condition.node.shape_env).further.append(expression if outcome else sympy.Not(expression))
+
+
+def set_example(size: Any, number: int) -> None:
+    if isinstance(size, torch.SymInt) and getattr(size.node, "shape_env", None) is not None:
+        _assumptions(size.node.shape_env).examples[size.node.expr] = number
 
 
 class Symbols:
@@ -155,6 +161,10 @@ class Symbols:
             return size
         expression = self.expression(size)
         return int(expression) if expression.is_Integer else self.text(expression)
+
+    def example(self, size: Any) -> int:
+        """What the kernels are tuned for."""
+        return self._assumptions.examples.get(self.expression(size)) or optimization_hint(size)
 
     def shape(self, value: Value) -> tuple[Size, ...]:
         return tuple(map(self.size, value.shape))
