@@ -86,6 +86,17 @@ def test_batch_norm_activation_and_residual_need_no_kernels_of_their_own():
     assert kinds(Block().eval(), torch.randn(1, 8, 8, 32)) == {"conv 1x1"}
 
 
+def test_written_out_attention_stores_no_scores_unless_they_are_needed():
+    model, args = CASES["written_out_attention"]()
+    assert kinds(model, *args) == {"attention", "transpose"}
+
+    def with_weights(x):
+        weights = (x @ x.mT).softmax(-1)
+        return weights @ x, weights
+
+    assert "attention" not in kinds(with_weights, torch.randn(2, 16, 8))
+
+
 def test_long_sums_stay_accurate():
     x = torch.full((3, 1 << 22), 0.1)
     whole, rows = compiled(lambda t: (t.sum(), t.sum(1)), x)(x)

@@ -56,11 +56,13 @@ def _common_convolution(rng):
 
 def _attention(rng):
     features, outputs = rng.choice([2, 5, 16, 24, 64]), rng.choice([2, 7, 32, 80, 256])
-    step, kind = rng.choice([1, 1, 2]), rng.choice(["plain", "causal", "masked", "biased"])
+    step, kind = rng.choice([1, 1, 2]), rng.choice(["plain", "causal", "masked", "biased", "written out"])
 
     def attend(x):
         query, (key, value) = x[..., :features], x[:, :, ::step, features:].split([features, outputs], -1)
         masks = {"masked": key[..., None, :, 0] > -1, "biased": query[..., :1] * key[..., None, :, 1]}
+        if kind == "written out":
+            return (query @ key.mT / 4 + masks["biased"]).softmax(-1) @ value
         return F.scaled_dot_product_attention(query, key, value, masks.get(kind), is_causal=kind == "causal")
 
     return attend, torch.randn(rng.randint(1, 2), 3, rng.choice([4, 17, 37, 64, 130, 300]), 2 * features + outputs)

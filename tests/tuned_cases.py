@@ -87,6 +87,39 @@ def attention():
     )
 
 
+def _written_out(q, k, v, change):
+    return change(q @ k.mT).softmax(-1) @ v
+
+
+@case
+def written_out_attention():
+    table, causal = torch.randn(3, 21, 40), torch.ones(21, 40).tril()
+    keys, values = (2, 3, 40, 20), (2, 3, 40, 24)
+
+    def flat(q, k, v):
+        weights = torch.bmm(q.flatten(0, 1) * 0.2, k.flatten(0, 1).mT).unflatten(0, (2, 3)) + table
+        return torch.bmm(weights.softmax(-1).flatten(0, 1), v.mT.flatten(0, 1))
+
+    def with_rows_left_empty(q, k, v, m):
+        return _written_out(q, k, v, lambda s: s.masked_fill(m < 1.9, -torch.inf))
+
+    def capped(q, k, v):
+        return _written_out(q, k, v, lambda s: (s / 9).tanh().mul(9).masked_fill(causal == 0, -1e9))
+
+    return _each(
+        (flat, (2, 3, 21, 20), keys, (2, 3, 24, 40)),
+        (with_rows_left_empty, (2, 3, 21, 20), keys, values, (2, 1, 21, 40)),
+        (capped, (2, 3, 21, 20), keys, values),
+        (
+            lambda q, k, v, m: _written_out(q, k, v, lambda s: s / 4 + F.pad(m, (3, 0))),
+            (2, 3, 21, 20),
+            keys,
+            values,
+            (21, 37),
+        ),
+    )
+
+
 @case
 def loops():
     return _each(

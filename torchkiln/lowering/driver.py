@@ -183,7 +183,8 @@ class _Converter:
             texts = texts or [None] * len(results)
         types = [tensor_type(result) for result in results]
         shapes = tuple(self._shape(kind[0], text) if kind else () for kind, text in zip(types, texts, strict=True))
-        op = Op(packet, overload, shapes, tuple(kind and kind[1] for kind in types))
+        is_shared = any(len(list(result.uses)) > 1 for result in results)
+        op = Op(packet, overload, shapes, tuple(kind and kind[1] for kind in types), is_shared)
         if packet.startswith("higher_order.") and "torchkiln.callees" in operation.attributes:
             made: Any = self._control_flow(op, attribute_of(operation, "torchkiln.callees"), operands)
         elif lower := find_pattern(packet, overload):

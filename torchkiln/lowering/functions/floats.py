@@ -89,11 +89,6 @@ def polynomial(x: Scalar, coefficients: Sequence[float] | Mapping[int, Sequence[
     return value
 
 
-def power_of_two(n: Scalar, like: Scalar) -> Scalar:
-    """2^n, for an integer n that is the exponent of a normal number."""
-    return ((n.to(integer_type(like)) + exponent_bias(like)) << fraction_bits(like)).bitcast(like.dtype)
-
-
 def upper_half(x: Scalar) -> Scalar:
     """x cut to half of its digits, so that the product of two such is exact."""
     return (bits_of(x) & -(1 << by_width(x, 12, 27))).bitcast(x.dtype)

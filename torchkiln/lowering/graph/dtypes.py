@@ -14,7 +14,6 @@ class DType:
     name: str
     kind: str  # "bool", "unsigned", "signed", "float" or "complex"
     bits: int
-    code: int  # the torch dialect's number for it
     spelling: str  # as an element type of the torch dialect
 
     def __repr__(self) -> str:
@@ -65,24 +64,23 @@ class DType:
         return 1 if self.kind == "bool" else (1 << (self.bits - (self.kind == "signed"))) - 1
 
 
-bool_ = DType("bool", "bool", 8, 11, "i1")
-uint8 = DType("uint8", "unsigned", 8, 0, "ui8")
-uint16 = DType("uint16", "unsigned", 16, 27, "ui16")
-uint32 = DType("uint32", "unsigned", 32, 28, "ui32")
-uint64 = DType("uint64", "unsigned", 64, 29, "ui64")
-int8 = DType("int8", "signed", 8, 1, "si8")
-int16 = DType("int16", "signed", 16, 2, "si16")
-int32 = DType("int32", "signed", 32, 3, "si32")
-int64 = DType("int64", "signed", 64, 4, "si64")
-float16 = DType("float16", "float", 16, 5, "f16")
-bfloat16 = DType("bfloat16", "float", 16, 15, "bf16")
-float32 = DType("float32", "float", 32, 6, "f32")
-float64 = DType("float64", "float", 64, 7, "f64")
-complex32 = DType("complex32", "complex", 32, 8, "complex<f16>")
-complex64 = DType("complex64", "complex", 64, 9, "complex<f32>")
-complex128 = DType("complex128", "complex", 128, 10, "complex<f64>")
+bool_ = DType("bool", "bool", 8, "i1")
+uint8 = DType("uint8", "unsigned", 8, "ui8")
+uint16 = DType("uint16", "unsigned", 16, "ui16")
+uint32 = DType("uint32", "unsigned", 32, "ui32")
+uint64 = DType("uint64", "unsigned", 64, "ui64")
+int8 = DType("int8", "signed", 8, "si8")
+int16 = DType("int16", "signed", 16, "si16")
+int32 = DType("int32", "signed", 32, "si32")
+int64 = DType("int64", "signed", 64, "si64")
+float16 = DType("float16", "float", 16, "f16")
+bfloat16 = DType("bfloat16", "float", 16, "bf16")
+float32 = DType("float32", "float", 32, "f32")
+float64 = DType("float64", "float", 64, "f64")
+complex32 = DType("complex32", "complex", 32, "complex<f16>")
+complex64 = DType("complex64", "complex", 64, "complex<f32>")
+complex128 = DType("complex128", "complex", 128, "complex<f64>")
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, DType))
-BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 BY_SPELLING = {dtype.spelling: dtype for dtype in ALL}

@@ -109,18 +109,3 @@ def convolve(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
     if isinstance(result, Contraction):
         result.window = window
     return result
-
-
-class Attention(Computed):
-    """softmax(scale * query @ key^T + bias) @ value; a row with no key left is zero.
-
-    The operands are expressions of `axes` [..., query, output feature], of `keys` and of `features`.
-    `bias` is -inf where a key is masked. With `causal`, query i sees keys 0 to i.
-    """
-
-    def __init__(
-        self, plain: Computed, keys: Var, features: Var, operands: Sequence[Scalar], scale: Scalar, causal: bool
-    ) -> None:
-        super().__init__(plain.shape, plain.axes, plain.body)
-        self.keys, self.features, self.scale, self.causal = keys, features, scale, causal
-        self.query, self.key, self.value, self.bias = operands

@@ -8,9 +8,10 @@ from typing import Any
 
 from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.graph import dtypes
+from torchkiln.lowering.graph.attention import Attention, Scores
 from torchkiln.lowering.graph.index import Size, Var
-from torchkiln.lowering.graph.products import Attention, contract
-from torchkiln.lowering.graph.scalar import Scalar, apply, const, reduce, scalar, where
+from torchkiln.lowering.graph.products import contract
+from torchkiln.lowering.graph.scalar import Scalar, apply, const, local, reduce, scalar, where
 from torchkiln.lowering.graph.tensor import Computed, Tensor, compute
 from torchkiln.lowering.registry import Op, Refused, pattern
 
@@ -77,10 +78,8 @@ def attention(
         return plain
     assert isinstance(plain, Computed)
     (*row, output), j, f = plain.position, Var(keys), Var(features)
-    operands = (
-        query.broadcast_at(*row, f.index),
-        shared(key, row, j.index, f.index),
-        shared(value, row, j.index, output),
-        bias(*row, j.index),
+    factors, product = (query.broadcast_at(*row, f.index), shared(key, row, j.index, f.index)), local(dtype)
+    biased = product if mask is None else product + bias(*row, j.index)
+    return Attention(
+        plain, j, Scores(f, *factors, scale, product, biased, causal), shared(value, row, j.index, output), is_safe=True
     )
-    return Attention(plain, j, f, operands, scale, causal)

@@ -8,10 +8,11 @@ from typing import Any
 
 from torchkiln.lowering.functions.exponential import exp, log
 from torchkiln.lowering.functions.floats import sqrt
+from torchkiln.lowering.graph.attention import Softmax
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size
 from torchkiln.lowering.graph.scalar import Scalar, fma, scalar, where
-from torchkiln.lowering.graph.tensor import Tensor, cast, compute, reshape
+from torchkiln.lowering.graph.tensor import Computed, Tensor, cast, compute, reshape
 from torchkiln.lowering.reducing import Over
 from torchkiln.lowering.registry import Op, pattern
 
@@ -31,9 +32,12 @@ def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
 
     def element(*at: Size) -> Scalar:
         share = grown.at(*at) * scale.at(*at)
-        return where(peak.at(*at).eq(-math.inf), 0, share) if op.packet == "aten._safe_softmax" else share
+        return where(peak.at(*at).eq(-math.inf), 0, share) if is_safe else share
 
-    return compute(x.shape, op.dtype, element)
+    is_safe = op.packet == "aten._safe_softmax"
+    plain = compute(x.shape, op.dtype, element)
+    may_fuse = over.axes == [x.rank - 1] and not op.is_shared
+    return Softmax(plain, x, is_safe) if may_fuse and isinstance(plain, Computed) else plain
 
 
 def _affine(value: Scalar, weight: Tensor | None, bias: Tensor | None, at: Sequence[Size]) -> Scalar:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from torchkiln.lowering.graph.attention import as_attention
 from torchkiln.lowering.graph.dtypes import DType
 from torchkiln.lowering.graph.index import Size
 from torchkiln.lowering.graph.products import contract
@@ -23,7 +24,8 @@ def matrix_product(a: Tensor, b: Tensor, shape: Sequence[Size], dtype: DType) ->
         row = [batch.pop()] if a.rank > 1 else []
         return a.broadcast_at(*batch, *row, *inner), b.broadcast_at(*batch, *inner, *column)
 
-    return in_integers(contract(shape, dtype, [a.shape[-1]], factors))
+    result = in_integers(contract(shape, dtype, [a.shape[-1]], factors))
+    return as_attention(result) if min(a.rank, b.rank) > 1 else result
 
 
 @pattern("aten.mm.default", "aten.bmm.default", "aten.matmul", "aten.mv", "aten.dot", "aten._int_mm")

@@ -10,16 +10,21 @@ import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from torchkiln.lowering.functions.exponential import exp
+from torchkiln.lowering.graph.attention import Attention
 from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, smaller
-from torchkiln.lowering.graph.products import Attention
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
+from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, flatten, product, smaller
+from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, substitute, walk
 from torchkiln.lowering.graph.routine import Private, Routine
 from torchkiln.lowering.graph.scalar import Scalar, apply, where
 from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
+from torchkiln.lowering.tuned.packing import constant_view
+from torchkiln.lowering.tuned.reductions import distance
 from torchkiln.lowering.tuned.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch
 
 if TYPE_CHECKING:
@@ -29,16 +34,44 @@ _KEYS_AT_ONCE = 256
 _MOST_FEATURES = 512
 
 
+def _read_along(planner: TunedPlanner, value: Scalar, axes: list[Var], always: bool = False) -> Scalar:
+    """`value`, reading transposed copies of what is not contiguous along the last of `axes`, where that pays."""
+
+    def transposed(load: Scalar) -> Scalar:
+        if load not in unguarded or distance(planner.addressed(load), axes[-1]) <= 1:
+            return load
+        used = [axis for axis in axes if axis in load.variables]
+        shape, position = [axis.extent for axis in used], [axis.index for axis in used]
+        if found := constant_view(load, used):
+            key, view = found
+            buffer = planner.once(
+                (key, "as read"), lambda: Buffer(shape, load.dtype, lambda: np.ascontiguousarray(view))
+            )
+            return buffer.stored(flatten(position, shape))
+        if not always and estimate(product(axis.extent for axis in axes if axis not in used)) < 2:
+            return load
+        copy = planner.temporary(shape, load.dtype, lambda *at: substitute(load, dict(zip(used, at))), "transpose")
+        return copy.at(position)
+
+    value = planner.resolved(value)
+    unguarded = {x for x in walk([value], certain_children) if x.op == "load" and {*axes[-2:]} <= x.variables}
+    return Rewriter({}, transposed)(value)
+
+
 class FusedAttention:
     def __init__(self, source: Attention) -> None:
         self.source = source
-        self.reads_often, self.reads_once = [source.key, source.value], [source.query, source.bias, source.scale]
+        self.features, self.causal = source.scores.features, source.scores.causal
+        self.reads_often = [source.scores.key, source.value]
+        self.reads_once = [source.scores.query, source.scores.value, source.scores.scale]
 
     @classmethod
     def match(cls, node: Node, machine: Machine) -> FusedAttention | None:
         if not isinstance(node, Attention) or estimate(node.shape[-2]) < 4:
             return None
-        fits = all(isinstance(n, int) and 1 < n <= _MOST_FEATURES for n in (node.features.extent, node.shape[-1]))
+        fits = all(
+            isinstance(n, int) and 1 < n <= _MOST_FEATURES for n in (node.scores.features.extent, node.shape[-1])
+        )
         return cls(node) if fits else None
 
     def build(self, planner: TunedPlanner, output: Output) -> None:
@@ -50,32 +83,35 @@ class FusedAttention:
         self.routine = routine = Routine([*batch, ceildiv(self.queries, width)])
         *outer, block = routine.position
         self.fixed = dict(zip(source.axes, outer, strict=False))
-        self.query, self.key, self.value, self.bias, scale = (
-            planner.addressed(substitute(value, self.fixed))
-            for value in (source.query, source.key, source.value, source.bias, source.scale)
+        # Masks and biases are read with queries in the lanes, and values with outputs in them.
+        score = _read_along(planner, source.scores.value, [*source.axes[:-2], source.keys, source.axes[-2]])
+        value = _read_along(planner, source.value, [*source.axes[:-2], source.keys, source.axes[-1]], always=True)
+        self.query, self.key, self.value, self.score, scale = (
+            planner.addressed(substitute(operand, self.fixed))
+            for operand in (source.scores.query, source.scores.key, value, score, source.scores.scale)
         )
         self.whole = isinstance(self.queries, int) and self.queries >= width
         self.first = smaller(block * width, self.queries - width) if self.whole else block * width
-        self.turned = Private([source.features.extent * width], float32)
+        self.turned = Private([self.features.extent * width], float32)
         self.scores = Private([_KEYS_AT_ONCE * width], float32)
         self.mixed = Private([width * ceildiv(self.outputs, self.mixing.width) * self.mixing.width], float32)
         self.top, self.total, self.fade = (Private([width], float32) for _ in range(3))
 
         with routine.lanes(width) as lane:
-            with routine.loop(source.features.extent) as feature:
-                at = {source.axes[-2]: self._query(lane), source.features: feature}
+            with routine.loop(self.features.extent) as feature:
+                at = {source.axes[-2]: self._query(lane), self.features: feature}
                 routine.write(self.turned, [feature * width + lane], substitute(self.query, at) * scale)
             with routine.loop(self.mixed.numel // width) as row:
                 routine.write(self.mixed, [row * width + lane], 0)
             routine.write(self.top, [lane], -math.inf)
             routine.write(self.total, [lane], 0)
-        keys = smaller(source.keys.extent, self.first + width) if source.causal else source.keys.extent
+        keys = smaller(source.keys.extent, self.first + width) if self.causal else source.keys.extent
         with routine.loop(ceildiv(keys, _KEYS_AT_ONCE)) as turn:
             start, count = turn * _KEYS_AT_ONCE, smaller(_KEYS_AT_ONCE, keys - turn * _KEYS_AT_ONCE)
             self._weigh(start, count)
             self._mix(start, count)
         self._finish(output)
-        flops = 2 * product(source.shape[:-1]) * source.keys.extent * (source.features.extent + self.outputs)
+        flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
         planner.dispatch(routine, [output.buffer], "attention", flops)
 
     def _query(self, number: Size) -> Size:
@@ -91,8 +127,8 @@ class FusedAttention:
             with routine.lanes(self.scoring.lanes) as lane:
                 totals = Accumulators(routine, lane, self.scoring, len(rows))
                 totals.add_products(
-                    source.features.extent,
-                    lambda row, feature: substitute(keys[row], {source.features: feature}),
+                    self.features.extent,
+                    lambda row, feature: substitute(keys[row], {self.features: feature}),
                     lambda feature, query: routine.read(self.turned, feature * width + query),
                 )
                 totals.each(lambda row, query, total: routine.write(self.scores, [rows[row] * width + query], total))
@@ -101,12 +137,12 @@ class FusedAttention:
         with routine.lanes(width) as lane:
             before = routine.read(self.top, lane)
             with routine.loop(count) as row:
-                value = routine.read(self.scores, row * width + lane)
-                if self.bias.op != "const" or self.bias.detail:
-                    value += substitute(self.bias, {source.axes[-2]: self._query(lane), source.keys: start + row})
-                if source.causal:
+                stored = routine.read(self.scores, row * width + lane)
+                at = {source.axes[-2]: self._query(lane), source.keys: start + row}
+                value = Rewriter(at, lambda inner: stored if inner is source.scores.product else inner)(self.score)
+                if self.causal:
                     value = where(start + row <= self.first + lane, value, -math.inf)
-                if value.op != "local":
+                if value is not stored:
                     routine.write(self.scores, [row * width + lane], value)
                 routine.write(self.top, [lane], apply("fast_max", value, routine.read(self.top, lane)))
             top = routine.read(self.top, lane)
@@ -122,7 +158,7 @@ class FusedAttention:
     def _prefetch(self, keys: list[Size]) -> None:
         """A head's first queries are the first to touch its keys and values, which other cores have just written."""
         source, routine = self.source, self.routine
-        ahead = [(self.key, source.features, len(keys)), (self.value, source.axes[-1], 0)]
+        ahead = [(self.key, self.features, len(keys)), (self.value, source.axes[-1], 0)]
         with routine.when(self.first < 1), routine.loop(len(keys)) as row:
             for value, feature, lead in ahead:
                 for load, offset in itertools.product(loads_in([value])[:1], range(0, feature.extent, LINE // 4)):
@@ -163,7 +199,7 @@ class FusedAttention:
         routine, source, tile = self.routine, self.source, self.mixing
         with routine.loop(self.width if self.whole else smaller(self.width, self.queries - self.first)) as row:
             total = routine.read(self.total, row)
-            factor = routine.bind(where(total.eq(0), 0.0, 1 / total))
+            factor = routine.bind(where(total.eq(0), 0.0, 1 / total) if source.is_safe else 1 / total)
             with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
                 position: dict[Any, Size] = {
                     source.axes[-2]: self.first + row,
