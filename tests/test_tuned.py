@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.support import assert_matches_eager, compiled
+import torchkiln
+from tests.support import assert_matches_eager, assert_same, compiled
 from tests.tuned_cases import CASES, Each
 from torchkiln import aot, lowering
 from torchkiln.lowering.tuned.machine import machine_for
@@ -95,6 +96,32 @@ def test_written_out_attention_stores_no_scores_unless_they_are_needed():
         return weights @ x, weights
 
     assert "attention" not in kinds(with_weights, torch.randn(2, 16, 8))
+
+
+def test_f64_products_are_tuned_and_stay_f64():
+    model = nn.Sequential(nn.Conv2d(5, 21, 3), nn.Linear(9, 3), nn.Flatten(2), nn.Linear(24, 50)).double()
+    run = assert_matches_eager(model, torch.randn(2, 5, 10, 11, dtype=torch.float64))
+    products = [(record.kind, record.dtype) for record in run.artifact.metadata.kernels["main"] if record.flops]
+    assert products == [("conv 3x3", "float64"), ("matmul", "float64"), ("matmul", "float64")]
+
+
+def test_large_enlargements_take_one_axis_at_a_time():
+    def model(x):
+        return [F.interpolate(y, (45, 70), mode=mode) for y in (x, x.half()) for mode in ("bilinear", "bicubic")]
+
+    assert_matches_eager(model, torch.randn(2, 5, 9, 11))
+
+
+def test_decomposed_attention_is_fused_again():
+    class Model(nn.Module):
+        def forward(self, x, mask):
+            return F.scaled_dot_product_attention(x, x.cos(), x.sin(), mask)
+
+    x, mask = torch.randn(2, 3, 20, 16), torch.rand(20, 20) > 0.9
+    mask[3] = False
+    run = torchkiln.load(aot.export(torch.export.export(Model(), (x, mask)).run_decompositions()).compile())
+    assert_same(run(x, mask), Model()(x, mask))
+    assert "matmul" not in {record.kind for record in run.artifact.metadata.kernels["main"]}
 
 
 def test_long_sums_stay_accurate():

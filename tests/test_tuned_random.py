@@ -71,9 +71,10 @@ def _attention(rng):
 def _products(rng):
     rows, depth, columns = (rng.choice([1, 2, 3, 5, 7, 12, 31, 64, 100]) for _ in range(3))
     depth *= rng.choice([1, 1, 70])
+    dtype = rng.choice([torch.float32, torch.float32, torch.float64])
     if rng.random() < 0.5:
-        return nn.Linear(depth, columns), torch.randn(rng.randint(1, 3), rows, depth)
-    return lambda x: x[..., :rows].mT @ x[..., rows:] / depth, torch.randn(2, depth, rows + columns)
+        return nn.Linear(depth, columns, dtype=dtype), torch.randn(rng.randint(1, 3), rows, depth, dtype=dtype)
+    return lambda x: x[..., :rows].mT @ x[..., rows:] / depth, torch.randn(2, depth, rows + columns, dtype=dtype)
 
 
 class Then(nn.Module):
@@ -116,7 +117,9 @@ def test_random_layers_at_other_sizes(seed):
     free = [axis for axis, size in enumerate(run.main.signature.inputs[0].shape) if not isinstance(size, int)]
     assert_same(run(x), layer(x), atol=1e-4)
     for _ in range(6):
-        x = torch.randn([size + rng.randint(0, 2 + 3 * axis) * (axis in free) for axis, size in enumerate(x.shape)])
+        x = torch.randn(
+            [size + rng.randint(0, 2 + 3 * axis) * (axis in free) for axis, size in enumerate(x.shape)], dtype=x.dtype
+        )
         try:
             actual = run(x)
         except torchkiln.ArgumentError:  # PyTorch's trace assumed something of the sizes, and the call says so

@@ -33,6 +33,7 @@ def simplify(graph: Graph, symbols: Symbols) -> None:
             simplify(subgraph, symbols)
     remove_dead_code(graph, symbols)
     _merge_repeats(graph)
+    _restore_safe_softmax(graph)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         _Folder(graph).run()
     remove_dead_code(graph, symbols)
@@ -86,6 +87,38 @@ def _merge_repeats(graph: Graph) -> None:
         return None if earlier is node else earlier.results
 
     graph.rewrite(merge)
+
+
+def _restore_safe_softmax(graph: Graph) -> None:
+    """Core ATen's form of attention's softmax reads all the scores twice, which keeps it from being fused."""
+    producers: dict[Value, Node] = {}
+
+    def operands(value: Any, *ops: Any) -> tuple[Any, ...]:
+        """Those of the last of `ops`, if `value` comes from that chain of first operands."""
+        found: tuple[Any, ...] = (value,)
+        for op in ops:
+            node = producers.get(found[0]) if isinstance(found[0], Value) else None
+            if node is None or node.op is not op:
+                return ()
+            found = node.args
+        return found
+
+    def restore(node: Node, nodes: list[Node]) -> list[Any] | None:
+        producers.update((value, node) for value in node.results if isinstance(value, Value))
+        if node.op is not aten.where.self or not (softmax := operands(node.args[2], aten._softmax.default)):
+            return None
+        (scores, axis, _), (is_empty, zeros, weights), negate = softmax, node.args, aten.logical_not.default
+        if (
+            operands(is_empty, negate, aten.any.dim)[1:] != (axis, True)
+            or operands(is_empty, negate, aten.any.dim, negate, aten.eq.Scalar) != (scores, -math.inf)
+            or operands(zeros, aten.full_like.default)[:2] != (weights, 0)
+            or type_of(scores) != type_of(node.results[0])
+        ):
+            return None
+        nodes.append(Node(aten._safe_softmax.default, (scores, axis), {}, [Value.like(scores)], node.location))
+        return nodes[-1].results
+
+    graph.rewrite(restore)
 
 
 def _bytes(value: Value) -> int:

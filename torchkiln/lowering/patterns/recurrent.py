@@ -15,8 +15,7 @@ from torchkiln.lowering.patterns.lines import stored_once
 from torchkiln.lowering.patterns.matrices import Work
 from torchkiln.lowering.registry import Op, pattern
 
-_LANES = 8
-_ACCUMULATORS = 12  # vectors that stay in registers while a row of weights passes
+_ACCUMULATORS = 12  # vectors of 8 that stay in registers while a row of weights passes
 
 
 def _lstm(inputs: Sequence[Scalar], hidden: Sequence[Scalar], cell: Scalar) -> tuple[Scalar, Scalar]:
@@ -39,31 +38,31 @@ def _plain(activation: Callable[[Scalar], Scalar]) -> Callable[..., tuple[Scalar
 _STEPS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _plain(tanh), "rnn_relu": _plain(lambda x: maximum(x, 0))}
 
 
-def _packed(weights: Tensor, gates: int) -> Tensor:
+def _packed(weights: Tensor, gates: int, lanes: int) -> Tensor:
     """[direction, gates * units, depth] as [direction, block of units, depth, gate, lane], padded with zeros."""
     directions, rows, depth = weights.shape
     units = rows // gates
 
     def element(direction: Size, block: Size, k: Size, gate: Size, lane: Size) -> Any:
-        unit = block * _LANES + lane
+        unit = block * lanes + lane
         return guard(unit < units, weights.at(direction, gate * units + unit, k), 0)
 
-    return stored_once(compute([directions, ceildiv(units, _LANES), depth, gates, _LANES], weights.dtype, element))
+    return stored_once(compute([directions, ceildiv(units, lanes), depth, gates, lanes], weights.dtype, element))
 
 
 def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[int, Size], Scalar]) -> Work:
     """The product of each row's `state` with the weights, as [row, gate, unit]."""
-    direction, (_, blocks, depth, gates, _) = routine.position[0], packed.shape
-    products = Work(routine, [rows, gates, blocks * _LANES], packed.dtype)
+    direction, (_, blocks, depth, gates, lanes) = routine.position[0], packed.shape
+    products = Work(routine, [rows, gates, blocks * lanes], packed.dtype)
     places = [(row, gate) for row in range(rows) for gate in range(gates)]
-    with routine.loop(blocks) as block, routine.lanes(_LANES) as lane:
+    with routine.loop(blocks) as block, routine.lanes(lanes) as lane:
 
         def step(k: Size, *sums: Scalar) -> list[Scalar]:
             terms = zip(places, sums, strict=True)
             return [fma(state(row, k), packed.at(direction, block, k, gate, lane), sum_) for (row, gate), sum_ in terms]
 
         for (row, gate), total in zip(places, fold(depth, [const(0, packed.dtype)] * len(places), step), strict=True):
-            products[row, gate, block * _LANES + lane] = total
+            products[row, gate, block * lanes + lane] = total
     return products
 
 
@@ -76,7 +75,8 @@ def recurrence(
     require((), lambda: scalar(steps) > 0, "a recurrent layer needs a sequence that is not empty")
     gates = weights.shape[1] // units
     rows = max(1, min(_ACCUMULATORS // gates, 4, estimate(batch) * directions // 2))
-    weights, projection = _packed(weights, gates), projection and _packed(projection, 1)
+    lanes = 16 if 2 * rows * gates <= _ACCUMULATORS else 8
+    weights, projection = _packed(weights, gates, lanes), projection and _packed(projection, 1, lanes)
     with Routine([directions, ceildiv(batch, rows)]) as routine:
         direction, tile = routine.position
         # No element of these is written twice, or read before it is written, so expressions may read them.

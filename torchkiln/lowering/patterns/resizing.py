@@ -13,9 +13,10 @@ import numpy as np
 from torchkiln.lowering.functions.floats import at_least, between, floor, trunc
 from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.graph.dtypes import DType, float32, float64, int32, int64, uint8
-from torchkiln.lowering.graph.index import Size, ceildiv, clamp, larger, smaller
+from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller
 from torchkiln.lowering.graph.scalar import Scalar, fma, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.graph.tensor import Tensor, compute
+from torchkiln.lowering.patterns.lines import stored_once
 from torchkiln.lowering.patterns.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
@@ -122,11 +123,19 @@ def interpolate(op: Op, x: Tensor, _: Any, corners: bool, *factors: Any) -> Tens
     if x.dtype is uint8:
         return _separably(x, axes, lambda axis, dtype: plain_filter(axis, dtype, is_cubic))
 
-    def element(*at: Size) -> Scalar:
-        taps = [_taps(axis, at[axis.number], x.dtype.arithmetic, is_cubic) for axis in axes]
-        return blend(taps, lambda *pixel: x.at(*at[:2], *pixel))
+    def along(chosen: Sequence[Axis], source: Tensor, shape: Sequence[Size]) -> Tensor:
+        first, end = chosen[0].number, chosen[-1].number + 1
 
-    return compute(op.shape, x.dtype, element)
+        def element(*at: Size) -> Scalar:
+            taps = [_taps(axis, at[axis.number], x.dtype.arithmetic, is_cubic) for axis in chosen]
+            return blend(taps, lambda *pixel: source.at(*at[:first], *pixel, *at[end:]))
+
+        return compute(shape, x.dtype.arithmetic, element)
+
+    *outer, last = axes
+    if outer and estimate(outer[0].new) >= 4 * estimate(outer[0].old):  # many rows then share each widened one
+        return along(outer, stored_once(along([last], x, replaced(x.shape, last.number, last.new))), op.shape)
+    return along(axes, x, op.shape)
 
 
 def plain_filter(axis: Axis, dtype: DType, is_cubic: bool) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,7 @@ class Bottleneck:
         if type(first) is not Gemm or type(second) is not Depthwise or second.window.image is not middle:
             return None
         window = first.product.window
-        if not window or window.groups != 1 or middle.dtype is not float32 or middle.rank != 4:
+        if not window or window.groups != 1 or {source.dtype, middle.dtype} != {float32} or middle.rank != 4:
             return None
         if (epilogue and epilogue.position != source.position) or not all(isinstance(n, int) for n in middle.shape[1:]):
             return None

@@ -74,7 +74,7 @@ class Gemm:
 
     @classmethod
     def match(cls, node: Node, machine: Machine) -> Gemm | None:
-        if not isinstance(node, Contraction) or node.dtype is not dtypes.float32:
+        if not isinstance(node, Contraction) or node.dtype not in (dtypes.float32, dtypes.float64):
             return None
         if not has_columns(node) or estimate(node.numel * product(extents(node.depth))) < _SMALLEST:
             return None
@@ -93,7 +93,13 @@ class Gemm:
         if parts > 1:
             problem, sums = _with_depth_split(problem, parts)
         multiplier = Multiplier(problem, planner.machine)
-        planner.dispatch(multiplier.routine(), [problem.output.buffer], self.kind, 2 * multiplier.multiply_adds)
+        planner.dispatch(
+            multiplier.routine(),
+            [problem.output.buffer],
+            self.kind,
+            2 * multiplier.multiply_adds,
+            self.product.dtype.name,
+        )
         if parts > 1:
             planner.fill([*problem.batch[:-1], *problem.rows, problem.column], *sums, "sum of parts")
 
@@ -103,13 +109,15 @@ class Gemm:
         depth = Nest(self.product.depth, [axes.left], axes.rights).split()
         (left,), (right,) = depth.values, depth.followers
         depth.axes.sort(key=lambda axis: -distance(left, axis))
-        is_narrow = isinstance(column.extent, int) and column.extent < planner.machine.lanes
-        tile = tile or choose_tile(
-            planner.machine, 1 << (column.extent - 1).bit_length() if is_narrow else column.extent
-        )
+        tile = tile or self.tile_for(planner.machine, column.extent)
         panels = self.panels(planner, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
         return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, axes.output)
+
+    def tile_for(self, machine: Machine, columns: Size) -> Tile:
+        machine = dataclasses.replace(machine, lanes=machine.lanes * 4 // self.product.dtype.bytes)
+        is_narrow = isinstance(columns, int) and columns < machine.lanes
+        return choose_tile(machine, 1 << (columns - 1).bit_length() if is_narrow else columns)
 
     def _left(self, planner: TunedPlanner) -> Scalar:
         """The left operand on buffers. If each step of the sum would land in another cache line, it is a copy."""
@@ -151,4 +159,4 @@ class Gemm:
                 dict(zip([*batch, column, *depth], [*at[: len(batch)], index, *at[len(batch) + 1 : -1]], strict=True)),
             )
 
-        return planner.temporary(shape, dtypes.float32, element, "pack").buffer
+        return planner.temporary(shape, self.product.dtype, element, "pack").buffer

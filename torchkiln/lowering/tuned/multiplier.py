@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torchkiln.lowering.graph import dtypes
 from torchkiln.lowering.graph.index import (
     Size,
     Var,
@@ -131,7 +130,7 @@ class Multiplier:
         return product(extents(self.problem.batch)) * self.rows * self.problem.column.extent * self.depth
 
     def right(self, address: Size) -> Scalar:
-        return self.problem.panels.stored(address).to(dtypes.float32)
+        return self.problem.panels.stored(address).to(self.problem.output.element.dtype)
 
     def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
         return fma(left, right, total)

@@ -128,10 +128,19 @@ class TunedPlanner(Planner):
             placed, cycles = loops.with_vector_loops(routine, self.machine.lanes), routine_cycles(routine)
         self.dispatch(placed, [], kind, cycles=cycles)
 
+    def _is_enlarged_to_a_result(self, tensor: Computed) -> bool:
+        """If so, it is cheaper to transpose it than the result."""
+        reader = self.fusion.sole_reader(tensor)
+        if reader not in self.wanted_row_major or type(reader) is not Computed or reader in self.fusion.epilogues:
+            return False
+        sizes = list(zip(map(estimate, tensor.shape), map(estimate, reader.shape), strict=False))
+        is_like = reader.rank == tensor.rank and all(old > 1 or new == 1 for old, new in sizes)
+        return is_like and estimate(reader.numel) >= 4 * estimate(tensor.numel)
+
     def _order(self, tensor: Computed) -> list[int]:
         """The layout of the largest operand, so that one layout is carried through the graph."""
         order = list(range(tensor.rank))
-        if tensor in self.wanted_row_major:
+        if tensor in self.wanted_row_major or self._is_enlarged_to_a_result(tensor):
             return order
         if tensor.order:
             return list(tensor.order)

@@ -11,7 +11,6 @@ from torchkiln.lowering.graph.scalar import Scalar
 from torchkiln.lowering.graph.tensor import Constant
 from torchkiln.lowering.plan import Layout
 from torchkiln.lowering.tuned.gemm import Gemm
-from torchkiln.lowering.tuned.tiles import choose_tile
 
 if TYPE_CHECKING:
     from torchkiln.lowering.tuned.planner import TunedPlanner
@@ -49,7 +48,7 @@ def share_panels(planner: TunedPlanner) -> None:
         axes = [sole_atom(index) for index in load.sizes]
         if axes not in ([column, depth], [depth, column]) or matrix.numel != column.extent * depth.extent:
             continue
-        width = choose_tile(planner.machine, column.extent).width
+        width = recipe.tile_for(planner.machine, column.extent).width
         if ceildiv(column.extent, width) > 1 and planner.fusion.readers[matrix] - planner.fusion.recipes.keys():
             panels = recipe.panels(planner, right, [], column, [depth], width)
             planner.layouts[matrix] = InPanels(panels, (axes.index(column), axes.index(depth)), column.extent)
