@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import mpmath
 import torch
 
 from conformance.cases import Sample
 from tests.support import TOLERANCES, assert_same
 
 _WIDER = {dtype: torch.complex128 if dtype.is_complex else torch.float64 for dtype in TOLERANCES}
+
+# Even in float64, eager has only about six digits of these, so their exact values come from elsewhere.
+_ROUGH_IN_EAGER = {
+    "special.airy_ai": mpmath.airyai,
+    **{f"special.bessel_j{order}": functools.partial(mpmath.besselj, order) for order in (0, 1)},
+    **{f"special.bessel_y{order}": functools.partial(mpmath.bessely, order) for order in (0, 1)},
+}
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,4 +131,8 @@ def _rounding_explains(sample: Sample, place: int, ours: Any, theirs: Any) -> bo
         exact = _canonical(sample, sample.expected(widened))[place]
     except (RuntimeError, TypeError, ValueError):  # another argument names the narrow dtype
         return False
+    if (function := _ROUGH_IN_EAGER.get(sample.case.op)) and sample.case.suite != "gradients":
+        x = sample.tensors[0].to(theirs.dtype).double()
+        true = x.where(x.isfinite() & exact.isfinite(), 1).apply_(lambda value: float(function(value)))
+        exact = true.where(x.isfinite() & exact.isfinite(), exact)
     return _as_near_as_eager(*(x.cfloat() if x.dtype == torch.complex32 else x for x in (ours, theirs)), exact)

@@ -191,7 +191,7 @@ class Fusion:
         if isinstance(node, Computed) and node not in self.stored:
             if self.has_kernel(node):
                 self._absorb(node, accesses)
-            elif self._worth_inlining(node, accesses):
+            elif not node.is_kept and self._worth_inlining(node, accesses):
                 self.inlined.add(node)
                 for access, guarded in accesses.items():
                     self._kernels[access.kernel].operands.discard(node)

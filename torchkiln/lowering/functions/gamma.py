@@ -87,7 +87,8 @@ def zeta(s: Scalar, q: Scalar) -> Scalar:
     mirrored = _positive_zeta(s, 1 - fraction) - _positive_zeta(s, 1 - q)
     value = _positive_zeta(s, where(q > 0, q, fraction)) + where(q > 0, 0, where(is_whole(s / 2), mirrored, -mirrored))
     value = where(q <= 0, where(is_whole(q), INF, where(is_whole(s), value, NAN)), value)
-    return where(s.eq(1), INF, where((s < 1) | q.eq(INF), NAN, value))
+    overflows = (s > 2.5e13) & (q > 1)  # eager's series then multiplies zero by infinity
+    return where(s.eq(1), INF, where((s < 1) | q.eq(INF) | overflows, NAN, value))
 
 
 def _trigamma(x: Scalar) -> Scalar:

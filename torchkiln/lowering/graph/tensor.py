@@ -107,6 +107,7 @@ class Computed(Tensor):
         super().__init__(shape, body.dtype)
         self.axes, self.body = tuple(axes), body
         self.order: Sequence[int] | None = None  # the layout that its reader would like, outermost axis first
+        self.is_kept = False  # whether it is stored even if it looks cheap
 
     @property
     def position(self) -> list[Size]:
@@ -158,6 +159,12 @@ def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) ->
     if value.op == "load" and value.sizes == tuple(position) and value.detail.shape == tuple(shape):
         return value.detail
     return Computed(shape, axes, value)
+
+
+def kept(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Computed):
+        tensor.is_kept = True
+    return tensor
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:

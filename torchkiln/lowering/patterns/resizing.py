@@ -15,8 +15,7 @@ from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.graph.dtypes import DType, float32, float64, int32, int64, uint8
 from torchkiln.lowering.graph.index import Size, ceildiv, clamp, estimate, larger, smaller
 from torchkiln.lowering.graph.scalar import Scalar, fma, guard, maximum, minimum, reduce, scalar, where
-from torchkiln.lowering.graph.tensor import Tensor, compute
-from torchkiln.lowering.patterns.lines import stored_once
+from torchkiln.lowering.graph.tensor import Tensor, compute, kept
 from torchkiln.lowering.patterns.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
@@ -134,7 +133,7 @@ def interpolate(op: Op, x: Tensor, _: Any, corners: bool, *factors: Any) -> Tens
 
     *outer, last = axes
     if outer and estimate(outer[0].new) >= 4 * estimate(outer[0].old):  # many rows then share each widened one
-        return along(outer, stored_once(along([last], x, replaced(x.shape, last.number, last.new))), op.shape)
+        return along(outer, kept(along([last], x, replaced(x.shape, last.number, last.new))), op.shape)
     return along(axes, x, op.shape)
 
 
