@@ -24,6 +24,8 @@ _WORKER_FLAGS = {
     "task_worker_stack_size": (1 << 20, 128 << 10),
 }
 
+rt.disable_leak_checker()  # it would report at exit what `never_free` keeps
+
 _lock = threading.Lock()
 _devices: dict[int, Device] = {}
 
@@ -95,7 +97,6 @@ def get_device(threads: int) -> Device:
 
 
 def never_free(value: Any) -> None:
-    rt.disable_leak_checker()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 

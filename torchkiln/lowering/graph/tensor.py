@@ -143,8 +143,8 @@ def given(shape: Sequence[Size], dtype: DType, producer: Node | None = None) -> 
 
 
 def constant(array: np.ndarray) -> Tensor:
-    if array.dtype.kind == "c":
-        return ComplexTensor(Constant(array.reshape(-1).view(array.real.dtype).reshape(*array.shape, 2)))
+    if (dtype := dtypes.BY_NAME[array.dtype.name]).is_complex:
+        return ComplexTensor(Constant(array.reshape(-1).view(dtype.real.numpy).reshape(*array.shape, 2)))
     return Constant(array)
 
 
