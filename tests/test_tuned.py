@@ -124,6 +124,19 @@ def test_decomposed_attention_is_fused_again():
     assert "matmul" not in {record.kind for record in run.artifact.metadata.kernels["main"]}
 
 
+def test_a_reduced_shortcut_stays_out_of_the_epilogue():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.linear = nn.Conv2d(3, 32, 1), nn.Conv2d(32, 32, 2, 2), nn.Linear(40, 40)
+
+        def forward(self, x):
+            y = self.first(x)
+            return F.avg_pool2d(y, 2) + self.second(y), F.layer_norm(x, [40]) + self.linear(x)
+
+    assert_matches_eager(Model(), torch.randn(1, 3, 40, 40))
+
+
 def test_long_sums_stay_accurate():
     x = torch.full((3, 1 << 22), 0.1)
     whole, rows = compiled(lambda t: (t.sum(), t.sum(1)), x)(x)

@@ -219,9 +219,8 @@ class Fusion:
                 return False
             if isinstance(access.kernel, Routine) and not sources.isdisjoint(access.kernel.outputs.values()):
                 return False  # it would read what the routine is overwriting
-            if _loops_around(tensor, access.kernel) or (
-                kernel.has_loop and has_loop(tensor.body) and not self.nest_loops
-            ):
+            takes_no_loop = access.kernel in self.epilogues or (kernel.has_loop and not self.nest_loops)
+            if _loops_around(tensor, access.kernel) or (takes_no_loop and has_loop(tensor.body)):
                 return False
         limit = _CHEAP if summary.full_reads else _CHEAP_WITHOUT_READING
         cheap = summary.cost <= limit and summary.full_reads <= 1
