@@ -1,6 +1,7 @@
 """Random small graphs, held against eager: `python -m conformance.graphs FIRST_SEED COUNT`.
 
 They have odd and empty shapes, views, every real dtype and dynamic sizes, so they test fusion more than single ops.
+With `--networks` they are instead made of the layers of vision models, at sizes that reach the tuned kernels.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 import torchkiln
@@ -23,7 +25,7 @@ from torchkiln import aot
 
 _SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33]
 _DTYPES = ["float32"] * 9 + "float64 float16 bfloat16 bool uint8 uint8 int8 int16 int32 int64 uint16 uint32".split()
-_LARGEST_VALUE, _MOST_ELEMENTS = 500, 40_000
+_LARGEST_VALUE = 500
 
 # In a step, a and b are earlier values, d and e are axes of a, k is a small count, and t is a dtype.
 _SMOOTH = """a + b; a - b; a * b; a * 2; a + 1; -a; a.abs(); a.relu(); torch.maximum(a, b); a.clamp(-2, 3)
@@ -45,11 +47,30 @@ a.gather(d, b.long().abs() % a.shape[d]); a[b.long().flatten()[:5] % a.shape[0]]
 _ROUNDING = """a.softmax(d); a.log_softmax(d); a.tanh(); F.gelu(a); F.silu(a); a.sin(); a.mean(d)
 F.layer_norm(a, a.shape[d:]); a / (b.abs() + 1); a - a.mean(d, keepdim=True); F.avg_pool2d(a, 2); a.norm(dim=d)
 F.scaled_dot_product_attention(a / 8, b / 8, b); a.var(d, correction=0)"""
-_STEPS = {
-    step.strip(): kind
-    for kind, steps in {"smooth": _SMOOTH, "abrupt": _ABRUPT, "rounding": _ROUNDING}.items()
-    for step in re.split("[;\n]", steps)
-}
+# Here c is a number of channels, and n is that of a.
+_LAYERS = """F.conv2d(a, w(c, n, 1, 1), w(c)); F.conv2d(a, w(n, n, 1, 1)) + a; F.conv2d(a, w(c, n, 3, 3), w(c), 1, 1)
+F.conv2d(a, w(n, n, 3, 3), None, 1, 1); F.conv2d(a, w(n, n, 3, 3), w(n), 2, 1); F.conv2d(a, w(c, n, 2, 2), None, 2)
+F.conv2d(a, w(n, 1, 3, 3), w(n), 1, 1, 1, n); F.conv2d(a, w(n, 1, 5, 5), None, k, 2, 1, n); F.conv2d(a, w(n, n, 1, 1))
+F.conv2d(a, w(n, n // 4, 3, 3), None, 1, k, k, 4); F.conv2d(a, w(n, n, 1, 3), None, 1, (0, 1)); a + b; a + b; b + a
+F.conv_transpose2d(a, w(n, c, 4, 4), w(c), 2, 1); a * b.sigmoid(); a.relu(); F.gelu(a); F.hardswish(a); a * w(n, 1, 1)
+F.avg_pool2d(a, 2) + F.conv2d(b, w(n, b.shape[1], 2, 2), None, 2); F.avg_pool2d(a, 3, 1, 1); F.max_pool2d(a, 3, k, 1)
+a * F.conv2d(a.mean((2, 3), True), w(n, n, 1, 1)).sigmoid(); F.group_norm(a, 4); F.instance_norm(a); a.softmax(1)
+F.layer_norm(a.movedim(1, 3), [n]).movedim(3, 1); F.linear(a.movedim(1, 3), w(n, n), w(n)).movedim(3, 1)
+torch.cat([a, b], 1); torch.cat([a, b], 1); a.chunk(2, 1)[1]; a.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+F.pixel_shuffle(a, 2); F.pixel_unshuffle(a, 2); F.interpolate(a, scale_factor=2); a.roll((k, 1), (2, 3)); a.mT
+F.interpolate(a, b.shape[2:], mode='bilinear'); F.pad(a, (1, 1, 1, 1), 'reflect'); a[:, :, ::2, 1::2]; a.mean(1, True)
+F.scaled_dot_product_attention(a.flatten(2).mT, b.flatten(2).mT, b.flatten(2).mT).mT.reshape(a.shape)
+((a.flatten(2).mT @ b.flatten(2) / n).softmax(-1) @ b.flatten(2).mT).mT.reshape(a.shape); (a @ b.mT / 8).softmax(-1) @ b
+F.linear(a, w(a.shape[3], a.shape[3])); F.adaptive_avg_pool2d(a, k); a / a.norm(dim=1, keepdim=True).add(1)"""
+
+
+def _templates(**kinds: str) -> list[tuple[str, str]]:
+    return [(step.strip(), kind) for kind, steps in kinds.items() for step in re.split("[;\n]", steps)]
+
+
+def _weight(*shape: int) -> torch.Tensor:
+    values = np.random.default_rng([*map(int, shape)]).standard_normal([*map(int, shape)], np.float32)
+    return torch.from_numpy(values / np.float32(values[0].size) ** 0.5)
 
 
 def _fixed(*shape: int) -> torch.Tensor:
@@ -57,11 +78,14 @@ def _fixed(*shape: int) -> torch.Tensor:
 
 
 def _evaluate(step: str, values: dict[str, torch.Tensor]) -> torch.Tensor:
-    return eval(step, {"torch": torch, "F": torch.nn.functional, "fixed": _fixed}, values)
+    return eval(step, {"torch": torch, "F": torch.nn.functional, "fixed": _fixed, "w": _weight}, values)
 
 
 class Graph:
     """Steps as Python text, so that a failure prints its own reproducer. It is called once for each set of values."""
+
+    templates = _templates(smooth=_SMOOTH, abrupt=_ABRUPT, rounding=_ROUNDING)
+    fewest_steps, most_elements = 4, 40_000
 
     def __init__(self, seed: int) -> None:
         self.seed, self._random = seed, random.Random(seed)
@@ -70,7 +94,7 @@ class Graph:
         self.dynamic: dict[str, dict[int, Any]] = {}
         self.calls = self._inputs()
         for _ in range(400):
-            if len(self.steps) < 4 + seed % 9:
+            if len(self.steps) < self.fewest_steps + seed % 9:
                 self._try_a_step()
         names = list(self.steps)
         read = set(re.findall(r"v\d+", " ".join(self.steps.values())))
@@ -98,19 +122,20 @@ class Graph:
 
     def _try_a_step(self) -> None:
         pick, names = self._random, list(self.calls[0])
-        template, kind = pick.choice(list(_STEPS.items()))
+        template, kind = pick.choice(self.templates)
         a, b = names[-1] if pick.random() < 0.6 else pick.choice(names), pick.choice(names)
         rank = max(self.calls[0][a].dim(), 1)
         words = {"a": a, "b": b, "d": pick.randrange(rank), "e": pick.randrange(rank), "k": pick.randint(1, 3)}
         words["t"] = f"torch.{pick.choice(_DTYPES)}"
-        step = re.sub(r"(?<![.\w])[abdekt]\b", lambda word: str(words[word[0]]), template)
+        words.update(c=[8, 16, 24, 32, 72][(self.seed + len(names)) % 5], n=f"{a}.shape[1]")
+        step = re.sub(r"(?<![.\w])[abcdeknt]\b", lambda word: str(words[word[0]]), template)
         was_rounded = any(name in self._rounded for name in re.findall(r"v\d+", step))
         try:
             results = [_evaluate(step, dict(call)) for call in self.calls]
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
             return
         wide = [result.double() for result in results]
-        if any(x.numel() > _MOST_ELEMENTS or not (x.abs() <= _LARGEST_VALUE).all() for x in wide):
+        if any(x.numel() > self.most_elements or not (x.abs() <= _LARGEST_VALUE).all() for x in wide):
             return
         narrow = results[0].dtype in (torch.float16, torch.bfloat16)
         if narrow and (was_rounded or kind == "rounding" or any((x.abs() > 100).any() for x in wide)):
@@ -161,6 +186,20 @@ class Graph:
             assert_same(given, tuple(call[name] for name in self.dynamic), at=f"call {number}: arguments")
 
 
+class Network(Graph):
+    templates = _templates(smooth=_LAYERS)
+    fewest_steps, most_elements = 7, 200_000
+
+    def _inputs(self) -> list[dict[str, torch.Tensor]]:
+        pick, generator = self._random, torch.Generator().manual_seed(self.seed)
+        shapes = [[pick.randint(1, 2), pick.choice([16, 32, 48]), *pick.choices([8, 14, 17, 28], k=2)]]
+        varying = [[0], [0, 2, 3], [], []][self.seed % 4]
+        if varying:
+            shapes.append([size + 2 * (axis in varying) for axis, size in enumerate(shapes[0])])
+        self.dynamic = {f"x{n}": {axis: torch.export.Dim.DYNAMIC for axis in varying} for n in range(3)}
+        return [{name: torch.randn(shape, generator=generator) for name in self.dynamic} for shape in shapes]
+
+
 def _outcome(graph: Graph, outputs: Sequence[str], tuned: bool) -> Outcome:
     try:
         graph.check(outputs, tuned)
@@ -172,10 +211,10 @@ def _outcome(graph: Graph, outputs: Sequence[str], tuned: bool) -> Outcome:
     return Outcome(str(graph.seed), "right")
 
 
-def outcomes(seeds: Sequence[int], tuned: bool = True) -> Iterator[Outcome]:
+def outcomes(seeds: Sequence[int], tuned: bool = True, kind: type[Graph] = Graph) -> Iterator[Outcome]:
     """A failure is told by the first value that also fails alone, if there is one."""
     for seed in seeds:
-        graph = Graph(seed)
+        graph = kind(seed)
         whole = _outcome(graph, graph.outputs, tuned)
         parts = (_outcome(graph, [name], tuned) for name in graph.steps if whole.verdict in ("wrong", "crash"))
         yield next((part for part in parts if part.verdict == whole.verdict), whole)
@@ -186,11 +225,12 @@ def main() -> int:
     parser.add_argument("first_seed", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--portable", action="store_true")
+    parser.add_argument("--networks", dest="kind", action="store_const", const=Network, default=Graph)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     seeds, right, failed = range(options.first_seed, options.first_seed + options.count), 0, 0
-    for outcome in isolated(functools.partial(outcomes, tuned=not options.portable), seeds):
+    for outcome in isolated(functools.partial(outcomes, tuned=not options.portable, kind=options.kind), seeds):
         right += outcome.verdict == "right"
         if outcome.verdict in ("wrong", "crash"):
             failed += 1

@@ -74,3 +74,9 @@ def test_a_process_that_dies_costs_one_outcome():
 def test_random_graph(seed):
     (outcome,) = graphs.outcomes([seed], tuned=seed % 4 != 1)
     assert outcome.verdict == "right", str(outcome)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_network(seed):
+    (outcome,) = graphs.outcomes([seed], kind=graphs.Network)
+    assert outcome.verdict == "right", str(outcome)

@@ -71,5 +71,5 @@ def _holds(node: Node, symbols: Symbols, sizes: dict[str, int], device: str) -> 
             results = leaves(node.op(*map_leaves(concrete, node.args), **map_leaves(concrete, node.kwargs)))
         pairs = zip(node.results, results, strict=True)
         return all(shape(traced) == actual.shape for traced, actual in pairs if isinstance(traced, Value))
-    except (RuntimeError, IndexError, ValueError, ArithmeticError, AssertionError):
+    except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError):
         return False
