@@ -122,7 +122,7 @@ HELD_OUT: dict[str, Callable[[], Workload]] = {
     "mobilenet_v3_8x160": partial(_torchvision, "mobilenet_v3_large", 8, (160, 160)),
     "convnext_tiny": partial(_timm, "convnext_tiny"),
     "deit_small_3": partial(_timm, "deit_small_patch16_224", 3),
-    "swin_tiny": partial(_timm, "swin_tiny_patch4_window7_224"),
+    "mobilevit_s": partial(_timm, "mobilevit_s", 1, 256),
     "distilbert_8x37": partial(_text, "DistilBertModel", 37, 8),
     "llama_77": partial(_text, "LlamaForCausalLM", 77, **_SMALL_LLAMA),
     "whisper_encoder": _whisper_encoder,

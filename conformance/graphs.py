@@ -149,6 +149,10 @@ class Graph:
         for call, result in zip(self.calls, results):
             call[name] = result
 
+    @property
+    def has_dynamic_one(self) -> bool:
+        return any(self.calls[0][name].shape[axis] == 1 for name, axes in self.dynamic.items() for axis in axes)
+
     def _needed(self, outputs: Sequence[str]) -> dict[str, str]:
         needed = set(outputs)
         for name, step in reversed(self.steps.items()):
@@ -207,6 +211,8 @@ def _outcome(graph: Graph, outputs: Sequence[str], tuned: bool) -> Outcome:
         verdict = "wrong" if isinstance(error, AssertionError) and "call " in str(error) else "crash"
         if isinstance(error, torchkiln.ExportError) and "torch.export cannot capture" in str(error):
             verdict = "torch.export rejects"
+        if isinstance(error, torchkiln.ArgumentError) and graph.has_dynamic_one:
+            verdict = "torch.export rejects"  # its trace, at a size of 2, assumed that the size is not 1
         return Outcome(str(graph.seed), verdict, summary(error), graph.describe(outputs))
     return Outcome(str(graph.seed), "right")
 
