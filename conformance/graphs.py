@@ -97,7 +97,7 @@ class Graph:
             if len(self.steps) < self.fewest_steps + seed % 9:
                 self._try_a_step()
         names = list(self.steps)
-        read = set(re.findall(r"v\d+", " ".join(self.steps.values())))
+        read = set(re.findall(r"\bv\d+", " ".join(self.steps.values())))
         self.outputs = [name for name in names if name not in read or self._random.random() < 0.1]
 
     def _inputs(self) -> list[dict[str, torch.Tensor]]:
@@ -129,7 +129,7 @@ class Graph:
         words["t"] = f"torch.{pick.choice(_DTYPES)}"
         words.update(c=[8, 16, 24, 32, 72][(self.seed + len(names)) % 5], n=f"{a}.shape[1]")
         step = re.sub(r"(?<![.\w])[abcdeknt]\b", lambda word: str(words[word[0]]), template)
-        was_rounded = any(name in self._rounded for name in re.findall(r"v\d+", step))
+        was_rounded = any(name in self._rounded for name in re.findall(r"\bv\d+", step))
         try:
             results = [_evaluate(step, dict(call)) for call in self.calls]
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError):
@@ -157,7 +157,7 @@ class Graph:
         needed = set(outputs)
         for name, step in reversed(self.steps.items()):
             if name in needed:
-                needed.update(re.findall(r"v\d+", step))
+                needed.update(re.findall(r"\bv\d+", step))
         return {name: step for name, step in self.steps.items() if name in needed}
 
     def describe(self, outputs: Sequence[str]) -> str:
