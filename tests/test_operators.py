@@ -114,3 +114,19 @@ def test_bad_values_raise_and_leave_the_module_usable():
         with pytest.raises(error, match=text):
             run(*bad)
         assert_same(run(*good), model(*good))
+
+
+def test_what_pytorch_itself_gets_wrong_is_refused():
+    def model(x):
+        return torch.matrix_exp(x.half()), torch.unique_consecutive(x, dim=-1)
+
+    with pytest.raises(torchkiln.UnsupportedError, match="(?s)gives NaN.*negative dim"):
+        compiled(model, torch.randn(3, 3))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32_constants_and_zeta_of_a_huge_power():
+    def model(x):
+        return (x + torch.full((2,), 1.5 - 2j, dtype=torch.complex32)).cfloat(), torch.special.zeta(x * 1e14, x)
+
+    assert_matches_eager(model, torch.tensor([1.0, 3.0]))

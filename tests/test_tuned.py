@@ -98,6 +98,13 @@ def test_written_out_attention_stores_no_scores_unless_they_are_needed():
     assert "attention" not in kinds(with_weights, torch.randn(2, 16, 8))
 
 
+def test_written_out_attention_over_any_number_of_keys():
+    q, k = torch.randn(2, 9, 8), torch.randn(2, 6, 8)
+    more = [(q, torch.randn(2, count, 8)) for count in (0, 1, 300)]
+    shapes = (None, {1: Dim("keys")})
+    assert_matches_eager(lambda q, k: (q @ k.mT).softmax(-1) @ k, q, k, dynamic_shapes=shapes, more_args=more)
+
+
 def test_f64_products_are_tuned_and_stay_f64():
     model = nn.Sequential(nn.Conv2d(5, 21, 3), nn.Linear(9, 3), nn.Flatten(2), nn.Linear(24, 50)).double()
     run = assert_matches_eager(model, torch.randn(2, 5, 10, 11, dtype=torch.float64))

@@ -199,7 +199,8 @@ class FusedAttention:
         routine, source, tile = self.routine, self.source, self.mixing
         with routine.loop(self.width if self.whole else smaller(self.width, self.queries - self.first)) as row:
             total = routine.read(self.total, row)
-            factor = routine.bind(where(total.eq(0), 0.0, 1 / total) if source.is_safe else 1 / total)
+            is_zero = total.eq(0) if source.is_safe else source.keys.extent < 1
+            factor = routine.bind(where(is_zero, 0.0, 1 / total))
             with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
                 position: dict[Any, Size] = {
                     source.axes[-2]: self.first + row,
