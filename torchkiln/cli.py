@@ -105,7 +105,7 @@ def _export(model: Path, external_weights: bool = False) -> ExportOutput:
             raise ExportError(
                 f"this command needs torchkiln's full installation, but {error.name} is missing"
             ) from None
-        if model.suffix in (".mlir", ".mlirbc"):
+        if model.suffix.lower() in (".mlir", ".mlirbc"):
             program = read_torch_mlir(model)
         else:
             program = _read_pt2(torch, model)

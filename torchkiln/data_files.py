@@ -19,14 +19,14 @@ _SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 def _check_suffix(path: Path) -> None:
-    if path.suffix not in _SUFFIXES:
+    if path.suffix.lower() not in _SUFFIXES:
         raise ArgumentError(f"{str(path)!r}: the name must end in one of {', '.join(_SUFFIXES)}")
 
 
 def _read(path: Path) -> dict[str, np.ndarray] | list[np.ndarray]:
     """Arrays by name, or in order if the file gives them no names."""
     _check_suffix(path)
-    if path.suffix == ".safetensors":
+    if path.suffix.lower() == ".safetensors":
         return read_tensors(path)
     try:
         loaded = np.load(path, allow_pickle=False)
@@ -68,19 +68,19 @@ def made_up_inputs(method: Method, sizes: Mapping[str, int]) -> list[np.ndarray]
 
 def check_output(path: Path, specs: Sequence[TensorSpec]) -> None:
     _check_suffix(path)
-    if path.suffix == ".npy" and len(specs) != 1:
+    if path.suffix.lower() == ".npy" and len(specs) != 1:
         raise ArgumentError(f"there are {len(specs)} results, and an .npy file holds one; use .npz or .safetensors")
     for spec in specs:
-        if path.suffix != ".safetensors" and spec.dtype not in np.sctypeDict.keys() - {"bfloat16"}:
+        if path.suffix.lower() != ".safetensors" and spec.dtype not in np.sctypeDict.keys() - {"bfloat16"}:
             raise ArgumentError(f"{spec.name} is {spec.dtype}, which NumPy's files cannot hold; use .safetensors")
 
 
 def write_outputs(path: Path, results: Mapping[str, np.ndarray]) -> None:
-    if path.suffix == ".safetensors":
+    if path.suffix.lower() == ".safetensors":
         write_tensors(path, results)
         return
     with replacing(path) as scratch, open(scratch, "wb") as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             np.save(file, next(iter(results.values())))
         else:
             np.savez(file, **results)  # type: ignore[arg-type]
