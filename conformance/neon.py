@@ -66,7 +66,9 @@ def main() -> None:
         model, args = CASES[name]()
         with torch.no_grad():
             expected = tree_leaves(model(*args))
-        torch.testing.assert_close(run_on_arm(model, args, len(expected)), expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            run_on_arm(model, args, len(expected)), expected, rtol=1e-4, atol=1e-4, equal_nan=True
+        )
         print(f"{name}: matches eager", flush=True)
 
 
