@@ -170,3 +170,12 @@ def test_a_result_does_not_alias_its_argument():
     first = run(x)
     run(x)
     assert_same((first, x), ((torch.ones(4, 4), torch.ones(16), torch.ones(4, 4)), torch.full((4, 4), 2.0)))
+
+
+def test_a_saved_program_takes_sizes_of_one(tmp_path):
+    model = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    shapes = ({0: Dim("batch"), 1: Dim("length", max=50)},)
+    torch.export.save(torch.export.export(model, (torch.randn(2, 5, 8),), dynamic_shapes=shapes), tmp_path / "m.pt2")
+    run = torchkiln.load(aot.export(torch.export.load(tmp_path / "m.pt2")).compile())
+    for x in (torch.randn(1, 7, 8), torch.randn(3, 1, 8), torch.randn(1, 1, 8)):
+        assert_same(run(x), model(x))

@@ -23,6 +23,8 @@ from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import attributes, containers
@@ -59,6 +61,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
         if args or kwargs or dynamic_shapes:
             raise ExportError("an ExportedProgram already has its arguments and shapes; give none with it")
         _restore_guards(model)
+        _restore_least_sizes(model)
         return model
     if isinstance(model, torch.jit.ScriptModule):
         raise ExportError("a TorchScript module cannot be exported; give the nn.Module that it was made from")
@@ -133,6 +136,14 @@ def _restore_guards(program: ExportedProgram) -> None:
         if condition is False:
             raise ExportError(f"the saved program's guard {code} cannot be restored; export the nn.Module instead")
         assume(condition)
+
+
+def _restore_least_sizes(program: ExportedProgram) -> None:
+    """Loading forgets that sizes were traced as at least 2. Each test of a stride would then rule out a size of 1."""
+    for example in _user_inputs(program):
+        for size in example.shape if isinstance(example, torch.Tensor) else ():
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and (size.node.hint or 0) >= 2:
+                size.node.shape_env._update_var_to_range(size.node.expr, ValueRanges(2, int_oo))
 
 
 def _examples(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
