@@ -20,8 +20,8 @@ _INTRODUCTION = """\
 `make conformance` writes this page. It draws seeded samples from the operator database (OpInfo) of PyTorch {version},
 for the dtypes that eager supports on a CPU. Each is exported, compiled for the host, called, and compared
 with eager in dtype, shape, values and changes to its arguments. Gradients come from `export_training` and are compared
-with autograd's. The run behind this page covers {ops} ops, and {drawn} of the {possible} pairs of op and dtype, so a
-dtype that is missing from an op's row was not drawn, unless it is listed as unsupported.
+with autograd's. The run behind this page has samples of {ops} ops, in {drawn} of the {possible} pairs of op and
+dtype.
 [Adding an op](adding-an-op.md) shows how to run a part of it.
 
 - Integers and bools must be equal. Floats must be within the tolerances of `tests/support.py`, or no further from the
