@@ -70,7 +70,7 @@ def test_a_process_that_dies_costs_one_outcome():
     assert found == {"0": "right", "1": "right", "2": "crash", "3": "right", "4": "right"}
 
 
-@pytest.mark.parametrize("seed", range(105, 117))
+@pytest.mark.parametrize("seed", [*range(100, 104), *range(105, 113)])  # torch.export itself rejects 104
 def test_random_graph(seed):
     (outcome,) = graphs.outcomes([seed], tuned=seed % 4 != 1)
     assert outcome.verdict == "right", str(outcome)
