@@ -19,7 +19,7 @@ from benchmarks import race, report
 from benchmarks.engines import ENGINES, PEERS, Job
 from benchmarks.race import Result
 from benchmarks.workloads import HELD_OUT, MAIN, WORKLOADS
-from torchkiln.progress import step
+from torchkiln.common.progress import step
 from torchkiln.runtime_bridge.cpu import default_threads
 
 _TIME_LOAD = """

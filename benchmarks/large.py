@@ -12,7 +12,7 @@ from torch import nn
 import torchkiln
 from benchmarks import memory
 from torchkiln import aot
-from torchkiln.progress import step
+from torchkiln.common.progress import step
 
 
 def _many_layers() -> tuple[nn.Module, torch.Tensor]:

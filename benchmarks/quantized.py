@@ -21,7 +21,7 @@ from benchmarks.turns import median_milliseconds
 from benchmarks.workloads import Workload
 from examples.generate import export_generator, generate
 from torchkiln import aot
-from torchkiln.progress import step
+from torchkiln.common.progress import step
 
 NETWORKS = ("resnet50", "mobilenet_v2", "bert")
 _WORST_ERROR = 0.75  # a peer's variant that is further from float than this does not count

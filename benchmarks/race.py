@@ -22,7 +22,7 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.engines import ENGINES, Call, Job
-from torchkiln.progress import step
+from torchkiln.common.progress import step
 from torchkiln.runtime_bridge.tensors import aligned_empty
 
 TOLERANCE = 1e-3  # of the result's largest magnitude

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.engines import PEERS
 from benchmarks.race import Result
-from torchkiln.files import replacing
+from torchkiln.common.files import replacing
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -22,7 +22,7 @@ from conformance.cases import Case
 from conformance.isolation import Outcome, isolated
 from conformance.running import COUNTED
 from torchkiln import lowering
-from torchkiln.files import replacing
+from torchkiln.common.files import replacing
 
 
 def parse_arguments() -> argparse.Namespace:

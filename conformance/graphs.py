@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 import torchkiln
+from conformance.comparing import assert_same
 from conformance.isolation import Outcome, isolated, summary
-from tests.support import assert_same
 from torchkiln import aot
 
 _SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33]

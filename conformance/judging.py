@@ -10,7 +10,7 @@ import mpmath
 import torch
 
 from conformance.cases import Sample
-from tests.support import TOLERANCES, assert_same
+from conformance.comparing import TOLERANCES, assert_same
 
 _WIDER = {dtype: torch.complex128 if dtype.is_complex else torch.float64 for dtype in TOLERANCES}
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.tuned_cases import CASES
+from conformance.kernel_cases import CASES
 from torchkiln import aot
 
 FOLDER = Path("build/neon")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from conformance.neon import run_on_arm
-from tests.test_narrow_kernels import Floats, float_arguments, integer_layers, with_rounded_factors
+from conformance.quantized_cases import Floats, float_arguments, integer_layers, with_rounded_factors
 
 
 def main() -> None:

@@ -24,9 +24,9 @@ with autograd's. The run behind this page has samples of {ops} ops, in {drawn} o
 dtype.
 [Adding an op](adding-an-op.md) shows how to run a part of it.
 
-- Integers and bools must be equal. Floats must be within the tolerances of `tests/support.py`, or no further from the
-  float64 result than 4 times eager's own largest error. For Airy's function and Bessel's J and Y, of which eager has
-  about six digits, that result is mpmath's.
+- Integers and bools must be equal. Floats must be within the tolerances of `conformance/comparing.py`, or no further
+  from the float64 result than 4 times eager's own largest error. For Airy's function and Bessel's J and Y, of which
+  eager has about six digits, that result is mpmath's.
 - Singular vectors, eigenvectors and indices among equal values are compared by what all right answers share.
 - Samples that `torch.export` or eager rejects leave the count. So do random and uninitialised results, once their
   dtype and shape are found right.

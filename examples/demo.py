@@ -6,7 +6,7 @@ import time
 import timeit
 
 import torchkiln
-from torchkiln.progress import step
+from torchkiln.common.progress import step
 
 MODEL = "timm/resnet18.a1_in1k"
 

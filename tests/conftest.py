@@ -4,7 +4,7 @@ import pytest
 import torch
 
 os.environ["TORCHKILN_CACHE_MB"] = "0"
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("tests.support", "conformance.comparing")
 
 
 @pytest.fixture(autouse=True)

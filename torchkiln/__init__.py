@@ -40,10 +40,17 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    "load_generator": "torchkiln.runtime_bridge.generation",
+    "optimize": "torchkiln.api.optimize",
+    "quantize": "torchkiln.quantization",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Imports the parts that need torch on first use."""
+    """Imports on first use the parts that loading and calling do not need."""
     if name == "aot":
         return importlib.import_module("torchkiln.aot")
-    if name == "quantize":
-        return importlib.import_module("torchkiln.quantization").quantize
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'torchkiln' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     if importlib.util.find_spec("click") is None:  # an installation for deployment may lack it
         sys.exit("Error: the torchkiln command needs click: pip install click")
-    from torchkiln.cli import commands
+    from torchkiln.cli.commands import commands
 
     commands(prog_name="torchkiln")
 

@@ -15,7 +15,7 @@ from torchkiln.lowering.functions.error_function import erf
 from torchkiln.lowering.functions.exponential import exp, log, sigmoid, tanh
 from torchkiln.lowering.functions.floats import floor, sqrt
 from torchkiln.lowering.functions.trigonometry import cos, sin
-from torchkiln.lowering.graph.scalar import maximum, minimum, where
+from torchkiln.lowering.ir.scalar import maximum, minimum, where
 
 __all__ = [
     "cos",

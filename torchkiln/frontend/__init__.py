@@ -7,14 +7,13 @@ from typing import Any
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend.assemble import Imported, assemble
-from torchkiln.frontend.capture import capture
+from torchkiln.frontend.capture.exporting import capture
+from torchkiln.frontend.capture.programs import FxPrograms, FxProgramsBuilder
+from torchkiln.frontend.capture.training_mode import warn_if_training
 from torchkiln.frontend.decompositions import decomposition as register_decomposition
-from torchkiln.frontend.methods import Holdings, trace_method
-from torchkiln.frontend.programs import FxPrograms, FxProgramsBuilder
-from torchkiln.frontend.training import import_training
-from torchkiln.frontend.training_mode import warn_if_training
+from torchkiln.frontend.tracing.methods import Holdings, trace_method
 
-__all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "import_training", "register_decomposition"]
+__all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "register_decomposition"]
 
 
 def import_model(

@@ -13,15 +13,15 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
 
-from torchkiln.frontend import generator
-from torchkiln.frontend.constants import Constants, dtype_name
-from torchkiln.frontend.decompose import Decomposer
-from torchkiln.frontend.graph import Node, Value
+from torchkiln.common.signature import Method, Signature, StateEntry, TensorSpec, state_key
 from torchkiln.frontend.importer import Importer
-from torchkiln.frontend.methods import Held, Holdings, TracedMethod
-from torchkiln.frontend.simplify import binds_an_input, simplify
-from torchkiln.frontend.small_sizes import restrict_small_sizes
-from torchkiln.signature import Method, Signature, StateEntry, TensorSpec
+from torchkiln.frontend.passes.constants import Constants, dtype_name
+from torchkiln.frontend.passes.decompose import Decomposer
+from torchkiln.frontend.passes.simplify import binds_an_input, simplify
+from torchkiln.frontend.passes.small_sizes import restrict_small_sizes
+from torchkiln.frontend.tracing import generator
+from torchkiln.frontend.tracing.graph import Node, Value
+from torchkiln.frontend.tracing.methods import Held, Holdings, TracedMethod
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def assemble(methods: Sequence[TracedMethod], holdings: Holdings, module_name: s
     state = [held for held in holdings if held.is_state]
     slots = {held: slot for slot, held in enumerate(state)}
     for held, slot in slots.items():
-        constants.store(f"state{slot}", held.tensor)
+        constants.store(state_key(slot), held.tensor)
     importer = Importer(module_name, constants)
     described = tuple(_import(method, importer, slots) for method in methods)
     importer.module.operation.verify()

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from iree.compiler import ir
 
-from torchkiln.frontend.constants import Constants
-from torchkiln.frontend.graph import SYMBOLIC, Graph, Location, Node, Value
-from torchkiln.frontend.symbols import Symbols
+from torchkiln.frontend.passes.constants import Constants
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Node, Value
+from torchkiln.frontend.tracing.symbols import Symbols
 
 # With torch-mlir's code for each.
 _DTYPES = {

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler import ir
 
+from torchkiln.common.signature import KernelRecord
 from torchkiln.lowering import driver
 from torchkiln.lowering.abi import emit_module
-from torchkiln.lowering.graph.program import Program
+from torchkiln.lowering.ir.program import Program
 from torchkiln.lowering.portable.planner import PortablePlanner
 from torchkiln.lowering.records import kernel_records
 from torchkiln.lowering.registry import supported_ops
 from torchkiln.lowering.tuned.dots import with_precision
 from torchkiln.lowering.tuned.machine import machine_for
 from torchkiln.lowering.tuned.planner import TunedPlanner
-from torchkiln.signature import KernelRecord
 
 __all__ = ["Lowered", "Program", "convert", "emit", "emit_portable", "supported_ops"]
 

@@ -9,9 +9,9 @@ from iree.compiler import ir
 from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import as_int64, function, index_constant, make, one, tensor_type
 from torchkiln.lowering.emit.host import Globals, Host, load_global
-from torchkiln.lowering.graph.dtypes import DType, int64
-from torchkiln.lowering.graph.program import Function, Program
-from torchkiln.lowering.graph.tensor import Constant, Tensor, real_parts
+from torchkiln.lowering.ir.dtypes import DType, int64
+from torchkiln.lowering.ir.program import Function, Program
+from torchkiln.lowering.ir.tensor import Constant, Tensor, real_parts
 from torchkiln.lowering.plan import Buffer, Planner
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln import size_expressions
+from torchkiln.common import size_expressions
 from torchkiln.errors import Refusal, UnsupportedError
 from torchkiln.lowering import symbols
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, Symbol, named
-from torchkiln.lowering.graph.program import Block, Branch, Function, Program, While, current_block, merged
-from torchkiln.lowering.graph.tensor import (
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Symbol, named
+from torchkiln.lowering.ir.program import Block, Branch, Function, Program, While, current_block, merged
+from torchkiln.lowering.ir.tensor import (
     Node,
     Tensor,
     cast,

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.scalar import Complex, Scalar, convert
-from torchkiln.lowering.graph.tensor import Tensor, compute
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Complex, Scalar, convert
+from torchkiln.lowering.ir.tensor import Tensor, compute
 from torchkiln.lowering.registry import Op, Refused, pattern
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])

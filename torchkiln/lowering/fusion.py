@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from torchkiln.lowering.graph.index import Size, Symbol, atoms_of, estimate, flatten, product, stride_of, unflatten
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.program import Block, Branch, Check
-from torchkiln.lowering.graph.rewrite import certain_children, has_loop, loads_in, sizes_in, walk
-from torchkiln.lowering.graph.routine import Routine, values_in
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Computed, Node, Tensor
+from torchkiln.lowering.ir.index import Size, Symbol, atoms_of, estimate, flatten, product, stride_of, unflatten
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.program import Block, Branch, Check
+from torchkiln.lowering.ir.rewrite import certain_children, has_loop, loads_in, sizes_in, walk
+from torchkiln.lowering.ir.routine import Routine, values_in
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Computed, Node, Tensor
 
 _MOST_OPERANDS = 14  # IREE allows 32 bindings to a dispatch
 _MOST_OPERATIONS = 500

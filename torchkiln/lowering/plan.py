@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from torchkiln.lowering.fusion import Fusion, Recipe
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size, flatten, named, product
-from torchkiln.lowering.graph.program import Block, Branch, Check, Function, While
-from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in
-from torchkiln.lowering.graph.routine import Private, Routine, map_values, values_in
-from torchkiln.lowering.graph.scalar import Scalar, loop_variables, node
-from torchkiln.lowering.graph.tensor import Computed, Constant, Node, Tensor, current_origin
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, flatten, named, product
+from torchkiln.lowering.ir.program import Block, Branch, Check, Function, While
+from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
+from torchkiln.lowering.ir.routine import Private, Routine, map_values, values_in
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
+from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor, current_origin
 
 
 class Buffer(Tensor):

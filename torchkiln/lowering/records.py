@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from torchkiln.common.signature import KernelRecord
 from torchkiln.lowering.emit.host import Host
-from torchkiln.lowering.graph.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
-from torchkiln.signature import KernelRecord
+from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
 
 
 def _written(size: Size) -> int | str:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size, product
-from torchkiln.lowering.graph.scalar import Complex, Scalar, convert, reduce, scalar
-from torchkiln.lowering.graph.tensor import Tensor, compute
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, product
+from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, reduce, scalar
+from torchkiln.lowering.ir.tensor import Tensor, compute
 
 
 def squared_magnitude(value: Any) -> Scalar:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size
 
 Pattern = TypeVar("Pattern", bound=Callable[..., Any])
 _patterns: dict[str, Callable[..., Any]] = {}
@@ -61,8 +61,8 @@ def pattern(*names: str) -> Callable[[Pattern], Pattern]:
 def _load_patterns() -> None:
     earlier = dict(_patterns)
     package = importlib.import_module("torchkiln.lowering.patterns")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
     _patterns.update(earlier)  # a user's pattern outranks ours
 
 

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchkiln import size_expressions
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Atom, Index, Size, larger, map_atoms, product, smaller
-from torchkiln.lowering.graph.rewrite import has_floats
-from torchkiln.lowering.graph.scalar import Data, Scalar, apply, maximum, minimum, scalar, where
-from torchkiln.lowering.graph.tensor import size_from
+from torchkiln.common import size_expressions
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Atom, Index, Size, larger, map_atoms, product, smaller
+from torchkiln.lowering.ir.rewrite import has_floats
+from torchkiln.lowering.ir.scalar import Data, Scalar, apply, maximum, minimum, scalar, where
+from torchkiln.lowering.ir.tensor import size_from
 from torchkiln.lowering.registry import Refused
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.tensor import Origin
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.tensor import Origin
 from torchkiln.lowering.registry import Refused
 
 _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")

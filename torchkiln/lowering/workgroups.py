@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import Size, Symbol, clamp, estimate, product, unflatten
-from torchkiln.lowering.graph.rewrite import walk
-from torchkiln.lowering.graph.routine import Routine, Statement
-from torchkiln.lowering.graph.scalar import Scalar, scalar, where
+from torchkiln.lowering.ir.index import Size, Symbol, clamp, estimate, product, unflatten
+from torchkiln.lowering.ir.rewrite import walk
+from torchkiln.lowering.ir.routine import Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, scalar, where
 
 WORKERS = Symbol(typical=4)
 

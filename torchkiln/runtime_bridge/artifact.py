@@ -12,8 +12,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArtifactError
-from torchkiln.files import StrPath, replacing
 from torchkiln.runtime_bridge.metadata import Metadata
 
 METADATA_FUNCTION = "torchkiln.metadata"

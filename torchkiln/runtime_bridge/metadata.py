@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchkiln.common.signature import KernelRecord, Method, Signature, StateEntry, TensorSpec
 from torchkiln.errors import ArtifactError
-from torchkiln.signature import KernelRecord, Method, Signature, StateEntry, TensorSpec
 from torchkiln.version import __version__
 
 FORMAT_VERSION = 1

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.files import StrPath
+from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExecutionError
-from torchkiln.files import StrPath
 from torchkiln.runtime_bridge import cpu, profiling, tensor_files, trees
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.calling import Caller
@@ -22,7 +23,6 @@ from torchkiln.runtime_bridge.session import check_compatible
 from torchkiln.runtime_bridge.state import MODEL_ROLES, State
 from torchkiln.runtime_bridge.tensors import imported_torch, to_numpy
 from torchkiln.runtime_bridge.weights import Weights, find_weights
-from torchkiln.signature import Method
 
 
 def load(

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from torchkiln.common.signature import KernelRecord
+from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.metadata import ExternalWeight
 from torchkiln.runtime_bridge.session import Session
-from torchkiln.signature import KernelRecord
-from torchkiln.size_expressions import evaluate, symbols_in
 
 # Either takes one core about twice as long as it takes to wake the workers and to be woken by them.
 _SMALL_FLOPS = 8_000_000

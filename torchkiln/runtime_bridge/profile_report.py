@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArgumentError
-from torchkiln.files import StrPath, replacing
 
 
 @dataclass(frozen=True)

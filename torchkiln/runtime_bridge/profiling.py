@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.signature import KernelRecord, Method, Size
+from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge import devices, tensor_files, weights
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -26,8 +28,6 @@ from torchkiln.runtime_bridge.profile_report import KernelTime, Profile
 from torchkiln.runtime_bridge.session import translate_status
 from torchkiln.runtime_bridge.shapes import bind_sizes
 from torchkiln.runtime_bridge.tensors import as_bytes, tool_type
-from torchkiln.signature import KernelRecord, Method, Size
-from torchkiln.size_expressions import evaluate, symbols_in
 
 _WARM_UP_CALLS = 2
 

@@ -6,10 +6,10 @@ import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 
+from torchkiln.common.signature import Method, Size, TensorSpec
+from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
-from torchkiln.signature import Method, Size, TensorSpec
-from torchkiln.size_expressions import evaluate, symbols_in
 
 
 def _mismatch(spec: TensorSpec, shape: Sequence[int], cause: str = "") -> ArgumentError:

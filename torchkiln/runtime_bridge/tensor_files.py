@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from iree.runtime import _binding as rt
 
+from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArgumentError, ArtifactError
-from torchkiln.files import StrPath, replacing
 from torchkiln.runtime_bridge.tensors import ALIGNMENT, as_bytes, numpy_dtype
 
 UNTYPED = np.dtype("V1")  # an archive's entry that does not say what it holds

@@ -14,9 +14,9 @@ import ml_dtypes
 import numpy as np
 from iree.runtime import _binding as rt
 
+from torchkiln.common.signature import TensorSpec
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.devices import Device
-from torchkiln.signature import TensorSpec
 
 ALIGNMENT = 64  # what compiled kernels assume of a buffer
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.signature import Method, Tree
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe, imported_torch
-from torchkiln.signature import Method, Tree
 
 _SCALAR_TYPES: dict[str, Any] = {"b": bool | np.bool_, "i": numbers.Integral, "f": numbers.Real, "c": numbers.Complex}
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkiln.frontend.control_flow import while_loop
 from torchkiln.frontend.decompositions import decomposition
+from torchkiln.frontend.tracing.control_flow import while_loop
 
 
 @decomposition("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")

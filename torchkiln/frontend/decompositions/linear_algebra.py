@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchkiln.frontend.control_flow import while_loop
 from torchkiln.frontend.decompositions import decomposition
+from torchkiln.frontend.tracing.control_flow import while_loop
 
 aten = torch.ops.aten
 solve_triangular = torch.linalg.solve_triangular

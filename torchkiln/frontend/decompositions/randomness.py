@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchkiln.frontend.control_flow import while_loop
 from torchkiln.frontend.decompositions import decomposition
-from torchkiln.frontend.generator import random_bits
+from torchkiln.frontend.tracing.control_flow import while_loop
+from torchkiln.frontend.tracing.generator import random_bits
 
 aten = torch.ops.aten
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from torchkiln.lowering.emit.builder import element_type, integer, one
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.dtypes import DType
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
 
 
 class Value(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 from iree.compiler import ir
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.tensor import Origin
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.tensor import Origin
 
 
 def make(

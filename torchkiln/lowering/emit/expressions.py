@@ -13,10 +13,10 @@ from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import make, one
-from torchkiln.lowering.graph.dtypes import DType, bool_, int64, uint64
-from torchkiln.lowering.graph.index import Applied, Atom, Size, Symbol, Var, interval, ordered_terms, stride_of
-from torchkiln.lowering.graph.rewrite import certain_children, has_loop
-from torchkiln.lowering.graph.scalar import Data, Scalar, identity
+from torchkiln.lowering.ir.dtypes import DType, bool_, int64, uint64
+from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, Var, interval, ordered_terms, stride_of
+from torchkiln.lowering.ir.rewrite import certain_children, has_loop
+from torchkiln.lowering.ir.scalar import Data, Scalar, identity
 
 
 class Expressions(abc.ABC):

@@ -14,10 +14,10 @@ from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.emit.kernels import Interface, emit_executable
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, Symbol, product
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Tensor
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Symbol, product
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.plan import Alias, Buffer, Control, Dispatch, Planner, Steps, Verify
 from torchkiln.lowering.workgroups import WORKERS
 

@@ -21,12 +21,12 @@ from torchkiln.lowering.emit.builder import (
     text,
 )
 from torchkiln.lowering.emit.expressions import Expressions
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Applied, Atom, Symbol, Var, ordered_terms, product, unflatten
-from torchkiln.lowering.graph.rewrite import loads_in, symbols_in
-from torchkiln.lowering.graph.routine import Private, Routine, Statement, values_in
-from torchkiln.lowering.graph.scalar import Data, Local, Scalar, scalar
-from torchkiln.lowering.graph.tensor import Tensor
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Applied, Atom, Symbol, Var, ordered_terms, product, unflatten
+from torchkiln.lowering.ir.rewrite import loads_in, symbols_in
+from torchkiln.lowering.ir.routine import Private, Routine, Statement, values_in
+from torchkiln.lowering.ir.scalar import Data, Local, Scalar, scalar
+from torchkiln.lowering.ir.tensor import Tensor
 
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _LARGEST_ON_STACK = 2048  # bytes; all of a kernel's stack is 32 KiB

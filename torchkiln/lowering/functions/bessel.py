@@ -10,7 +10,7 @@ from torchkiln.lowering.functions import coefficients
 from torchkiln.lowering.functions.exponential import exp, log
 from torchkiln.lowering.functions.floats import INF, NAN, is_inf, polynomial, sqrt
 from torchkiln.lowering.functions.trigonometry import cos, sin
-from torchkiln.lowering.graph.scalar import Scalar, where
+from torchkiln.lowering.ir.scalar import Scalar, where
 
 _NAMES = {0: "0", 1: "1", 1 / 3: "THIRD"}
 

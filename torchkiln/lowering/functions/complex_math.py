@@ -8,7 +8,7 @@ from torchkiln.lowering.functions import exponential as real
 from torchkiln.lowering.functions import floats, trigonometry
 from torchkiln.lowering.functions.floats import INF, copysign, is_inf
 from torchkiln.lowering.functions.powers import magnitude, repeated_product
-from torchkiln.lowering.graph.scalar import Complex, Scalar, fma, where
+from torchkiln.lowering.ir.scalar import Complex, Scalar, fma, where
 
 
 def _times_i(z: Complex) -> Complex:

@@ -13,9 +13,9 @@ from torchkiln.lowering.functions.floats import (
     trunc,
     upper_half,
 )
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.scalar import Scalar, apply, fold, guard, maximum, where
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Scalar, apply, fold, guard, maximum, where
 
 _DIGITS_A_STEP = 24  # such a quotient's product with either half of an f64 is exact
 

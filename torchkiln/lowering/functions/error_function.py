@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from torchkiln.lowering.functions import coefficients
 from torchkiln.lowering.functions.exponential import exp, log, one_plus_exp_of_minus
 from torchkiln.lowering.functions.floats import INF, NAN, at_most, copysign, in_double, polynomial, sqrt, upper_half
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.scalar import Scalar, fma, fold, where
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Scalar, fma, fold, where
 
 _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 

@@ -19,8 +19,8 @@ from torchkiln.lowering.functions.floats import (
     polynomial,
     sqrt,
 )
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, where
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, where
 
 LN2 = math.log(2)
 

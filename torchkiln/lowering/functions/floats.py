@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.scalar import Scalar, apply, const, fma, where
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.scalar import Scalar, apply, const, fma, where
 
 INF, NAN = math.inf, math.nan
 

@@ -21,10 +21,10 @@ from torchkiln.lowering.functions.floats import (
 )
 from torchkiln.lowering.functions.powers import power
 from torchkiln.lowering.functions.trigonometry import sin, sin_and_cos_of_pi_times
-from torchkiln.lowering.graph.dtypes import float64
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, fold, minimum, scalar, where
-from torchkiln.lowering.graph.tensor import constant
+from torchkiln.lowering.ir.dtypes import float64
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, minimum, scalar, where
+from torchkiln.lowering.ir.tensor import constant
 
 _STEPS = 10
 

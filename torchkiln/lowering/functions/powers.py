@@ -18,9 +18,9 @@ from torchkiln.lowering.functions.floats import (
     sign_bit,
     sqrt,
 )
-from torchkiln.lowering.graph.dtypes import float64
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.scalar import Complex, Scalar, const, fma, fold, maximum, where
+from torchkiln.lowering.ir.dtypes import float64
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Complex, Scalar, const, fma, fold, maximum, where
 
 _LARGEST_PRODUCT = 8  # a whole exponent up to this is cheaper, and no less exact, as multiplications
 

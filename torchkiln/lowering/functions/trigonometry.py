@@ -20,10 +20,10 @@ from torchkiln.lowering.functions.floats import (
     sign_bit,
     sqrt,
 )
-from torchkiln.lowering.graph.dtypes import float64, int32, int64, uint64
-from torchkiln.lowering.graph.index import Size, clamp
-from torchkiln.lowering.graph.scalar import Scalar, fma, fold, guard, scalar, where
-from torchkiln.lowering.graph.tensor import constant
+from torchkiln.lowering.ir.dtypes import float64, int32, int64, uint64
+from torchkiln.lowering.ir.index import Size, clamp
+from torchkiln.lowering.ir.scalar import Scalar, fma, fold, guard, scalar, where
+from torchkiln.lowering.ir.tensor import constant
 
 _PRECISION = 1400  # bits of pi: more than the largest exponent and a window after it
 _ORDINARY = 2.0**22  # below this, the number of quarter turns times a 31-bit piece of pi / 2 is exact

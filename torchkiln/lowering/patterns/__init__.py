@@ -1,1 +1,1 @@
-"""Conversion patterns, a file for each family of ops. The registry imports them all."""
+"""Conversion patterns, a folder for each family of ops. The registry imports them all."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.graph.program import require
-from torchkiln.lowering.graph.tensor import Tensor
+from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.registry import Op, pattern
 
 

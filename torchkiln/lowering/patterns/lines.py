@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.program import require
-from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Scalar, reduce, scalar
-from torchkiln.lowering.graph.tensor import Tensor, permute, reshape, size_from
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar
+from torchkiln.lowering.ir.tensor import Tensor, permute, reshape, size_from
 
 
 def flat(x: Tensor) -> Tensor:

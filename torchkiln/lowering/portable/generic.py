@@ -12,11 +12,11 @@ from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import as_index, as_int64, element_type, integer, location, make, one, segments
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.emit.host import Host
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Symbol, Var, sole_atom
-from torchkiln.lowering.graph.rewrite import certain_children, loads_in, symbols_in, walk
-from torchkiln.lowering.graph.scalar import Scalar, identity
-from torchkiln.lowering.graph.tensor import Origin
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Symbol, Var, sole_atom
+from torchkiln.lowering.ir.rewrite import certain_children, loads_in, symbols_in, walk
+from torchkiln.lowering.ir.scalar import Scalar, identity
+from torchkiln.lowering.ir.tensor import Origin
 from torchkiln.lowering.plan import Buffer
 
 

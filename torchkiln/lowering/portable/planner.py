@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import Var, estimate, product, variables_of
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import loads_in
-from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Computed, Node, Tensor
+from torchkiln.lowering.ir.index import Var, estimate, product, variables_of
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.rewrite import loads_in
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Computed, Node, Tensor
 from torchkiln.lowering.plan import Buffer, Dispatch, Planner
 from torchkiln.lowering.portable.generic import Generic, loops_of
 from torchkiln.lowering.workgroups import in_workgroups, routine_cycles

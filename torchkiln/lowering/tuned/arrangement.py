@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import estimate
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import Rewriter
-from torchkiln.lowering.graph.scalar import Scalar
+from torchkiln.lowering.ir.index import estimate
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.rewrite import Rewriter
+from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.output import Output
 

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchkiln.lowering.functions.exponential import exp
-from torchkiln.lowering.graph.attention import Attention
-from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, flatten, product, smaller
-from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, substitute, walk
-from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, apply, where
-from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.ir.attention import Attention
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, flatten, product, smaller
+from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, substitute, walk
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Scalar, apply, where
+from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import Applied, Size, Var, atoms_of, ceildiv, clamp, named, stride_of, variables_of
-from torchkiln.lowering.graph.rewrite import Rewriter, sizes_in, walk
-from torchkiln.lowering.graph.scalar import Scalar
+from torchkiln.lowering.ir.index import Applied, Size, Var, atoms_of, ceildiv, clamp, named, stride_of, variables_of
+from torchkiln.lowering.ir.rewrite import Rewriter, sizes_in, walk
+from torchkiln.lowering.ir.scalar import Scalar
 
 
 class Nest:

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, flatten, larger, smaller
-from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Computed
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, flatten, larger, smaller
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Computed
 from torchkiln.lowering.tuned.depthwise import Depthwise
 from torchkiln.lowering.tuned.gemm import Gemm
 from torchkiln.lowering.tuned.multiplier import Multiplier

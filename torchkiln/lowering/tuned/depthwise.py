@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, guard, loop_variables
-from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, guard, loop_variables
+from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output

@@ -12,7 +12,7 @@ from iree.compiler import ir
 from torchkiln.errors import ArgumentError
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one, segments, text
-from torchkiln.lowering.graph.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
+from torchkiln.lowering.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
 from torchkiln.lowering.tuned.machine import Machine
 
 

@@ -5,22 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import (
-    Size,
-    Var,
-    ceildiv,
-    clamp,
-    estimate,
-    flatten,
-    product,
-    smaller,
-    variables_of,
-)
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
-from torchkiln.lowering.graph.scalar import Scalar, reduction
-from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, flatten, product, smaller, variables_of
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
+from torchkiln.lowering.ir.scalar import Scalar, reduction
+from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest

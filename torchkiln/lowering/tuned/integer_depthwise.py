@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchkiln.lowering.graph.dtypes import int8, int32
-from torchkiln.lowering.graph.index import Size
-from torchkiln.lowering.graph.products import Window
-from torchkiln.lowering.graph.quantized import IntegerProduct
-from torchkiln.lowering.graph.scalar import Scalar, loop_variables
-from torchkiln.lowering.graph.tensor import Node, Tensor
+from torchkiln.lowering.ir.dtypes import int8, int32
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.products import Window
+from torchkiln.lowering.ir.quantized import IntegerProduct
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables
+from torchkiln.lowering.ir.tensor import Node, Tensor
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.depthwise import Depthwise
 from torchkiln.lowering.tuned.machine import Machine

@@ -4,20 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from torchkiln.lowering.graph.index import (
-    Size,
-    Var,
-    ceildiv,
-    estimate,
-    larger,
-    product,
-    smaller,
-    stride_of,
-    unflatten,
-)
-from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in, walk
-from torchkiln.lowering.graph.routine import Routine, Statement, map_values, values_in
-from torchkiln.lowering.graph.scalar import Scalar
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, larger, product, smaller, stride_of, unflatten
+from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in, walk
+from torchkiln.lowering.ir.routine import Routine, Statement, map_values, values_in
+from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.tuned import reductions
 from torchkiln.lowering.tuned.axes import Nest, segments
 from torchkiln.lowering.workgroups import work_of

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from torchkiln.lowering.graph.index import (
+from torchkiln.lowering.ir.index import (
     Size,
     Var,
     ceildiv,
@@ -21,9 +21,9 @@ from torchkiln.lowering.graph.index import (
     stride_of,
     unflatten,
 )
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, substitute
-from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, fma
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Scalar, const, fma
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchkiln.lowering.graph.dtypes import BY_NAME, DType, bfloat16, float32, int8, int32, uint8, uint32
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, product, smaller
-from torchkiln.lowering.graph.known import axes_of, precomputed
-from torchkiln.lowering.graph.products import Contraction, Window
-from torchkiln.lowering.graph.quantized import FEW_CHANNELS, IntegerProduct
-from torchkiln.lowering.graph.rewrite import substitute
-from torchkiln.lowering.graph.routine import Routine, Statement
-from torchkiln.lowering.graph.scalar import Scalar, const, guard, loop_variables, node, reduction
-from torchkiln.lowering.graph.tensor import Constant, Node
+from torchkiln.lowering.ir.dtypes import BY_NAME, DType, bfloat16, float32, int8, int32, uint8, uint32
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, product, smaller
+from torchkiln.lowering.ir.known import axes_of, precomputed
+from torchkiln.lowering.ir.products import Contraction, Window
+from torchkiln.lowering.ir.quantized import FEW_CHANNELS, IntegerProduct
+from torchkiln.lowering.ir.rewrite import substitute
+from torchkiln.lowering.ir.routine import Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables, node, reduction
+from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned import dots
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element

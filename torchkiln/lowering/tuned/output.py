@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchkiln.lowering.fusion import Epilogue
-from torchkiln.lowering.graph.index import Size, Var, estimate
-from torchkiln.lowering.graph.rewrite import Rewriter, loads_in, walk
-from torchkiln.lowering.graph.routine import Routine, Statement
-from torchkiln.lowering.graph.scalar import Scalar, local
-from torchkiln.lowering.graph.tensor import Computed
+from torchkiln.lowering.ir.index import Size, Var, estimate
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, walk
+from torchkiln.lowering.ir.routine import Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, local
+from torchkiln.lowering.ir.tensor import Computed
 from torchkiln.lowering.plan import Buffer, Planner
 from torchkiln.lowering.tuned.reductions import distance
 from torchkiln.lowering.tuned.tiles import FIRST_CACHE, prefetch

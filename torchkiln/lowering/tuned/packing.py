@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.lowering.graph.index import Var, flatten, stride_of, total
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Constant
+from torchkiln.lowering.ir.index import Var, flatten, stride_of, total
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Constant
 
 
 def constant_view(value: Scalar, axes: Sequence[Var]) -> tuple[Any, np.ndarray] | None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from torchkiln.lowering.fusion import Recipe, is_plain, natural_order
-from torchkiln.lowering.graph.dtypes import DType
-from torchkiln.lowering.graph.index import Size, Var, estimate, product, stride_of, total, variables_of
-from torchkiln.lowering.graph.rewrite import Rewriter, certain_children, loads_in, walk
-from torchkiln.lowering.graph.routine import Routine, values_in
-from torchkiln.lowering.graph.scalar import Scalar, loop_variables, reduction
-from torchkiln.lowering.graph.tensor import Computed, Constant, Node, current_origin
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, Var, estimate, product, stride_of, total, variables_of
+from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, walk
+from torchkiln.lowering.ir.routine import Routine, values_in
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables, reduction
+from torchkiln.lowering.ir.tensor import Computed, Constant, Node, current_origin
 from torchkiln.lowering.plan import Buffer, Dispatch, Layout, Planner
 from torchkiln.lowering.tuned import loops, reductions
 from torchkiln.lowering.tuned.attention import FusedAttention

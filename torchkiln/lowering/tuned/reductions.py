@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, estimate, product, smaller, stride_of, variables_of
-from torchkiln.lowering.graph.rewrite import Rewriter, has_loop, loads_in, substitute, walk
-from torchkiln.lowering.graph.scalar import Scalar, apply, node, reduction
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, product, smaller, stride_of, variables_of
+from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in, substitute, walk
+from torchkiln.lowering.ir.scalar import Scalar, apply, node, reduction
 from torchkiln.lowering.tuned.axes import Nest
 
 IRREGULAR = 1 << 40  # the distance of steps that are not even

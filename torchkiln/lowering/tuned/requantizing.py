@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
-from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.rewrite import Rewriter
-from torchkiln.lowering.graph.scalar import Scalar, apply, const, fma
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.rewrite import Rewriter
+from torchkiln.lowering.ir.scalar import Scalar, apply, const, fma
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.output import Output
 

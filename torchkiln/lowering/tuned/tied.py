@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torchkiln.lowering.graph.index import Size, ceildiv, smaller, sole_atom
-from torchkiln.lowering.graph.scalar import Scalar
-from torchkiln.lowering.graph.tensor import Constant
+from torchkiln.lowering.ir.index import Size, ceildiv, smaller, sole_atom
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Constant
 from torchkiln.lowering.plan import Layout
 from torchkiln.lowering.tuned.gemm import Gemm
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate, smaller
-from torchkiln.lowering.graph.routine import Private, Routine, Statement
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, node
-from torchkiln.lowering.graph.tensor import Tensor
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.routine import Private, Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, node
+from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.packing import panel_starts
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.polynomial import polynomial
 
-from torchkiln.lowering.graph.scalar import Scalar, fma
+from torchkiln.lowering.ir.scalar import Scalar, fma
 
 
 def combination(factors: Sequence[float], values: Sequence[Scalar]) -> Scalar:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchkiln.lowering.graph.dtypes import float32, int32, uint8
-from torchkiln.lowering.graph.index import Size, Var, ceildiv, product
-from torchkiln.lowering.graph.known import axes_of, precomputed, table_of
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.quantized import Affine, affine_form
-from torchkiln.lowering.graph.routine import Routine
-from torchkiln.lowering.graph.scalar import Scalar, const, fma, scalar
-from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.ir.dtypes import float32, int32, uint8
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, product
+from torchkiln.lowering.ir.known import axes_of, precomputed, table_of
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.quantized import Affine, affine_form
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, scalar
+from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchkiln.lowering.graph import dtypes
-from torchkiln.lowering.graph.index import Size, Var
-from torchkiln.lowering.graph.products import Contraction, Window
-from torchkiln.lowering.graph.scalar import Scalar, loop_variables
-from torchkiln.lowering.graph.tensor import Node
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.products import Contraction, Window
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables
+from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.tuned.reductions import distance
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchkiln.lowering.graph.dtypes import float32
-from torchkiln.lowering.graph.index import Size, ceildiv, estimate, product, smaller, unflatten
-from torchkiln.lowering.graph.products import Contraction
-from torchkiln.lowering.graph.rewrite import loads_in
-from torchkiln.lowering.graph.routine import Private, Routine
-from torchkiln.lowering.graph.scalar import Scalar, guard, loop_variables, reduce
-from torchkiln.lowering.graph.tensor import Constant, Node, Tensor
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, product, smaller, unflatten
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.rewrite import loads_in
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce
+from torchkiln.lowering.ir.tensor import Constant, Node, Tensor
 from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output

@@ -13,8 +13,8 @@ import time
 import zlib
 from pathlib import Path
 
+from torchkiln.common.files import replacing
 from torchkiln.errors import ArgumentError, ArtifactError
-from torchkiln.files import replacing
 from torchkiln.runtime_bridge.artifact import Artifact
 
 _DEFAULT_MEGABYTES = 4096

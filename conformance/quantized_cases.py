@@ -1,0 +1,84 @@
+"""Small models that reach the integer and bf16 kernels."""
+
+import functools
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed ops
+import torch.nn.functional as F
+
+quantized = torch.ops.quantized_decomposed
+# Powers of two, so that eager's float sums are exact too.
+STEP, WEIGHT_STEP = 2.0**-5, 2.0**-7
+
+
+def codes(*shape, dtype=torch.int8, limit=None):
+    info = torch.iinfo(dtype)
+    return torch.randint(-limit if limit else info.min, (limit or info.max) + 1, shape).to(dtype)
+
+
+def real(x, zero=0, step=STEP):
+    return quantized.dequantize_per_tensor(x, step, zero, torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max, x.dtype)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, product, weight, zero=0, weight_zeros=0):
+        super().__init__()
+        self.product, self.zero = product, zero
+        self.register_buffer("weight", weight)
+        self.register_buffer("scales", WEIGHT_STEP * 2.0 ** torch.randint(0, 3, weight.shape[:1]))
+        self.register_buffer("zeros", torch.zeros(len(weight), dtype=torch.int64) + weight_zeros)
+
+    def forward(self, x):
+        info = torch.iinfo(self.weight.dtype)
+        weight = quantized.dequantize_per_channel(
+            self.weight, self.scales, self.zeros, 0, info.min, info.max, self.weight.dtype
+        )
+        return self.product(real(x, self.zero), weight)
+
+
+class Together(torch.nn.ModuleList):
+    def forward(self, inputs):
+        return [layer(x) for layer, x in zip(self, inputs)]
+
+
+def conv(function=F.conv2d, **options):
+    return functools.partial(function, **options)
+
+
+def integer_layers():
+    torch.manual_seed(0)
+    unsigned = functools.partial(codes, dtype=torch.uint8)
+    cases = [
+        (Layer(F.linear, codes(70, 64), 3), unsigned(13, 64)),
+        (Layer(F.linear, codes(37, 31, limit=64), -5), codes(2, 7, 31)),
+        (Layer(F.linear, codes(16, 32, limit=64), 11), codes(1, 32)),
+        (Layer(F.linear, unsigned(6, 20), 7, torch.randint(0, 256, (6,))), unsigned(5, 20)),
+        # The extremes, at which a sum of two byte products leaves int16.
+        (Layer(F.linear, torch.tensor([127, -128] * 8, dtype=torch.int8).repeat(8, 1).T), unsigned(4, 8) | 255),
+        (Layer(conv(stride=2, padding=3), codes(16, 3, 7, 7, limit=64), 100), unsigned(2, 3, 17, 21)),
+        (Layer(conv(padding=(2, 1), dilation=(2, 1), groups=2), codes(10, 9, 3, 3), -20), codes(1, 18, 6, 7)),
+        (Layer(conv(F.conv1d), codes(3, 1, 5), 1), codes(2, 1, 19)),
+        (Layer(conv(padding=1, stride=2, groups=21), codes(21, 1, 3, 3), 9), unsigned(2, 21, 9, 11)),
+    ]
+    layers, inputs = zip(*cases)
+    return Together(layers), list(inputs)
+
+
+class Floats(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.conv = torch.nn.Conv2d(3, 10, 3, 2, 1), torch.nn.Conv2d(18, 20, 3, padding=1, groups=2)
+        self.linear = torch.nn.Linear(33, 70)
+
+    def forward(self, image, features, x, y):
+        return self.stem(image), self.conv(features), self.linear(x), x @ y
+
+
+def float_arguments():
+    return torch.randn(2, 3, 9, 9), torch.randn(1, 18, 5, 7), torch.randn(7, 33), torch.randn(33, 18)
+
+
+@torch.no_grad()
+def with_rounded_factors(model, arguments):
+    rounded = {name: x.bfloat16().float() for name, x in model.named_parameters() if name.endswith("weight")}
+    return torch.func.functional_call(model, rounded, tuple(x.bfloat16().float() for x in arguments))

@@ -1,0 +1,182 @@
+"""The artifact as a file: saving, loading, refusing, other targets, the cache, and a compiler that fails."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchkiln
+from tests.support import assert_same
+from torchkiln import aot
+from torchkiln.common.files import replacing
+from torchkiln.runtime_bridge import cpu
+from torchkiln.runtime_bridge.compiling import driver
+from torchkiln.runtime_bridge.metadata import Metadata
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+on_x86 = pytest.mark.skipif(cpu.host_architecture() != "x86_64", reason="runs x86-64 code")
+
+
+@pytest.fixture(scope="module")
+def case():
+    model, x = nn.Sequential(nn.Linear(8, 24), nn.ReLU()).eval(), torch.randn(3, 8)
+    exported = aot.export(model, x)
+    return exported, exported.compile(), x, model(x)
+
+
+def test_a_saved_artifact_loads_read_only_and_outlives_its_file(case, tmp_path):
+    _, artifact, x, expected = case
+    artifact.save(path := tmp_path / "model.vmfb")
+    path.chmod(0o444)
+    run = torchkiln.load(path)
+    artifact.save(path)
+    assert path.stat().st_mode & 0o777 == 0o444
+    assert_same(torchkiln.load(path.read_bytes())(x), expected)
+    path.unlink()
+    assert_same(run(x), expected)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "kept").write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as scratch:
+        scratch.write_text("half")
+        raise KeyboardInterrupt
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_cut_damaged_and_foreign_files_are_refused(case, tmp_path):
+    whole = bytes(case[1].map_memory())
+    contents = {
+        whole[:-1]: "cut short",
+        b"": "empty",
+        b"hello" * 99: "not a torchkiln artifact",
+        whole + b"!": "damaged",
+    }
+    contents |= {whole[:length]: "cut short|beginning|damaged" for length in range(1, len(whole), 211)}
+    for at in range(0, len(whole), 173):
+        contents[whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]] = "damaged|cut short|not a torchkiln"
+    for content, cause in contents.items():
+        (tmp_path / "bad.vmfb").write_bytes(content)
+        with pytest.raises(torchkiln.ArtifactError, match=f"bad.vmfb.*({cause})"):
+            torchkiln.load(tmp_path / "bad.vmfb")
+    with pytest.raises(torchkiln.ArgumentError, match=r"compile\(\) first"):
+        torchkiln.load(case[0])
+
+
+def test_other_versions_are_refused(case, monkeypatch):
+    artifact = case[1]
+    with pytest.raises(torchkiln.ArtifactError, match="format version 99.*Upgrade"):
+        Metadata.from_json(artifact.metadata.to_json().replace('"format":1', '"format":99'))
+    monkeypatch.setattr(artifact, "metadata", dataclasses.replace(artifact.metadata, iree_version="3.2.0"))
+    with pytest.raises(torchkiln.ArtifactError, match=r"IREE 3\.2.*pip install 'iree-base-runtime==3\.2\.\*'"):
+        torchkiln.load(artifact)
+
+
+@on_x86
+def test_the_first_format_still_loads():
+    run = torchkiln.load(SAMPLES / "format1.vmfb")
+    run.load_checkpoint(SAMPLES / "format1.safetensors")
+    np.testing.assert_array_equal(run(np.float32([[1, 2], [3, 4]]))["total"], [14, 26])
+
+
+@on_x86
+def test_x86_levels_run_here_or_are_refused(case, monkeypatch):
+    exported, _, x, expected = case
+    assert_same(torchkiln.load(exported.compile(target="x86-64-v2"))(x), expected)
+    widest = exported.compile(target="x86-64-v4")
+    if "avx512f" not in cpu.absent_features():
+        assert_same(torchkiln.load(widest)(x), expected)
+        monkeypatch.setattr(cpu, "absent_features", lambda: frozenset({"avx512f"}))
+    with pytest.raises(torchkiln.ArtifactError, match="this CPU lacks .*avx512f.*Compile the model again"):
+        torchkiln.load(widest)
+
+
+@on_x86
+@pytest.mark.parametrize(("target", "machine"), [("aarch64-linux-gnu:neoverse-n1", 183), ("riscv64", 243)])
+def test_other_architectures_compile_and_are_refused_here(case, target, machine):
+    artifact = case[0].compile(target=target)
+    content = bytes(artifact.map_memory())
+    assert content[content.index(b"\x7fELF") + 18] == machine
+    with pytest.raises(torchkiln.ArtifactError, match=f"compiled for {target[:7]}, and this machine is x86_64"):
+        torchkiln.load(artifact)
+
+
+@pytest.mark.parametrize("target", ["pentium", "x86-64-v5", "aarch64:nonesuch", "", 3, "x86_64:x86-64:+nonesuch"])
+def test_unknown_targets_are_refused(case, target):
+    with pytest.raises(torchkiln.ArgumentError, match='"host", "x86-64-v2"'):
+        case[0].compile(target=target)
+
+
+def test_a_compiler_crash_leaves_a_reproducer(case, tmp_path, monkeypatch):
+    (crash := tmp_path / "crash.py").write_text("import os; os.abort()")
+    monkeypatch.setattr(driver, "_WORKER", crash)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(torchkiln.CompileError, match=r"crashed \(Aborted") as raised:
+        case[0].compile(cache=False)
+    folder = Path(re.search(r"saved in (\S+)", str(raised.value))[1])
+    shutil.copy(Path(driver.__file__).with_name("worker.py"), crash)
+    subprocess.run(["sh", folder / "compile.sh"], check=True)
+    assert (folder / "output.vmfb").stat().st_size > 1000
+
+
+def test_loading_imports_neither_torch_nor_the_compiler(case, tmp_path):
+    _, artifact, x, expected = case
+    artifact.save(tmp_path / "model.vmfb")
+    np.save(tmp_path / "x.npy", x)
+    script = (
+        "import sys; from torchkiln.cli import commands; "
+        "commands(['run', 'model.vmfb', 'x.npy', '-o', 'y.npy'], standalone_mode=False); "
+        "assert not {'torch', 'iree.compiler', 'sympy'} & sys.modules.keys()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), expected)
+
+
+@pytest.fixture
+def compiles(tmp_path, monkeypatch):
+    """Turns the cache on, and counts the compiler's runs."""
+    monkeypatch.setenv("TORCHKILN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TORCHKILN_CACHE_MB", "16")
+    monkeypatch.setattr("torchkiln.api.fingerprint.uses_foreign_patterns", lambda: False)  # other tests register some
+    runs, real = [], driver.compile_module
+    monkeypatch.setattr(driver, "compile_module", lambda *args: runs.append(1) or real(*args))
+    return runs
+
+
+def test_the_cache_hits_only_the_same_compile_and_survives_damage(compiles, tmp_path):
+    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+
+    def check(expected_compiles, **options):
+        assert_same(torchkiln.load(aot.export(model, x).compile(**options))(x), model(x))
+        assert len(compiles) == expected_compiles
+
+    check(1)
+    check(1)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9] + b"corrupted")
+    check(2)
+    check(2)
+    model.weight.data[3, 3] += 1
+    check(3)
+    check(4, tuned=False)
+
+
+def test_the_cache_is_bounded_and_optional(compiles, case, tmp_path, monkeypatch):
+    (unrelated := tmp_path / "mine.vmfb").write_bytes(b"x" * 2**20)
+    (old := tmp_path / f"{'a' * 40}-00000000.vmfb").write_bytes(b"x" * 2**20)
+    os.utime(old, (1, 1))
+    monkeypatch.setenv("TORCHKILN_CACHE_MB", "1")
+    case[0].compile()
+    assert unrelated.exists() and not old.exists() and len(list(tmp_path.iterdir())) == 2
+    monkeypatch.setenv("TORCHKILN_CACHE_DIR", str(unrelated / "not-a-folder"))
+    assert_same(torchkiln.load(case[0].compile())(case[2]), case[3])

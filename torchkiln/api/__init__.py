@@ -1,0 +1,1 @@
+"""What joins the stages: exports, comparisons with eager, and the torch.compile backend."""

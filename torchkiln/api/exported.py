@@ -1,0 +1,247 @@
+"""An exported model: show it, save it at any stage, compile it, check it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import torch
+from iree.compiler import ir
+
+from torchkiln.api import fingerprint
+from torchkiln.api.parameters import Marks
+from torchkiln.api.stages import Stages
+from torchkiln.common.files import StrPath, replacing
+from torchkiln.common.options import PRECISIONS, STAGES
+from torchkiln.common.signature import Signature, state_key
+from torchkiln.errors import ArgumentError
+from torchkiln.frontend import Imported
+from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.compiling import driver, flags, targets
+from torchkiln.runtime_bridge.compiling.cache import Cache
+from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
+from torchkiln.runtime_bridge.shapes import example_shapes
+from torchkiln.runtime_bridge.tensor_files import write_tensors
+from torchkiln.runtime_bridge.tensors import checksum, tool_type
+
+if TYPE_CHECKING:
+    from torchkiln.api.comparison import Comparison
+
+_TURBINE_PHASES = {
+    "torch_ir": "torch",
+    "import": "torch",
+    "custom_op_expansion": "torch",
+    "full": "linalg",
+    "iree_internal": "linalg",
+}
+
+
+def _choice(name: str, value: Any, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+class ExportOutput:
+    """What `aot.export` returns."""
+
+    def __init__(self, imported: Imported, marks: Marks, model: Any) -> None:
+        self._imported = imported
+        self._model = model
+        self._shown = imported.module
+        self._external = _external_weights(imported, marks)
+        self._stages = Stages(imported, self._external)
+        self._fixed = _fixed_weights(imported, self._external)
+        self.session = flags.CompilerSession()
+
+    @property
+    def signature(self) -> Signature:
+        """The methods' arguments and results, and the state."""
+        return self._imported.signature
+
+    @property
+    def mlir_module(self) -> ir.Operation:
+        """The live module in the torch dialect. Changes to it are compiled."""
+        self._stages.expect_edits()
+        return self._shown.operation
+
+    def print_readable(self, large_elements_limit: int = 50) -> None:
+        limit = large_elements_limit
+        print(self._shown.operation.get_asm(large_elements_limit=limit, large_resource_limit=limit))
+
+    def verify(self) -> None:
+        """Runs MLIR's verifier. `compare` checks the numbers."""
+        self._shown.operation.verify()
+
+    def import_to(self, import_to: str) -> None:
+        """Moves `mlir_module` on to linalg, for iree-turbine's phases "full" and "iree_internal"."""
+        phase = str(getattr(import_to, "name", import_to)).lower().replace("-", "_")
+        _choice("import_to", phase, list(_TURBINE_PHASES))
+        is_lowered = self._shown is not self._imported.module
+        if _TURBINE_PHASES[phase] == "torch" and is_lowered:
+            raise ArgumentError(f"the module is already past {phase!r}, and cannot go back")
+        if _TURBINE_PHASES[phase] == "linalg" and not is_lowered:
+            self._shown = self._stages.emit("linalg")[0]
+
+    def save_mlir(
+        self, file_path: StrPath | BinaryIO, stage: str = "linalg", *, target: str | None = None, precision: str = "f32"
+    ) -> None:
+        """Writes the "torch" dialect, portable "linalg", or the kernels "tuned" for `target`; bytecode for .mlirbc."""
+        _choice("stage", stage, STAGES)
+        _choice("precision", precision, PRECISIONS)
+        resolved = targets.resolve_target(self.session.split(target)[0])
+
+        def write(file: BinaryIO, name: str) -> None:
+            if stage == "graph":
+                file.write(self._stages.graph(resolved, precision).encode(errors="replace"))
+                return
+            module = self._stages.emit(stage, resolved, precision)[0]
+            if name.endswith(".mlirbc"):
+                module.operation.write_bytecode(file)
+                return
+            portable_host = stage == "linalg" and target is None
+            file.write(self._commands(name, stage, None if portable_host else resolved).encode(errors="replace"))
+            module.operation.print(file=file, binary=True, enable_debug_info=True)
+
+        if isinstance(file_path, str | os.PathLike):
+            with replacing(file_path) as scratch, open(scratch, "wb") as file:
+                write(file, os.path.basename(file_path))
+        else:
+            write(file_path, "-")
+
+    def _commands(self, name: str, stage: str, target: Target | None) -> str:
+        """The comment at the top of saved MLIR."""
+        name = name if name.isprintable() else "model.mlir"
+        if stage == "torch":
+            return "// The torch dialect, as torchkiln imports it. Its linalg stage is the one for iree-compile.\n"
+        cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
+        commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
+        scopes = sorted({weight.scope for weight in self._external})
+        for method in self.signature.methods:
+            types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
+            inputs = [f"--input={type_}=0" for type_ in types]
+            inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]
+            commands.append(["iree-run-module", "--module=model.vmfb", f"--function={method.name}", *inputs])
+        return "".join(f"// {line}\n" for command in commands for line in shlex.join(command).splitlines())
+
+    def save_weights(self, path: StrPath) -> None:
+        """Writes the external weights, as .irpa if the name says so, and as safetensors otherwise."""
+        if not self._external:
+            raise ArgumentError("this export has no external weights; export with external_weights=True")
+        self._imported.check_unchanged()
+        tensors = self._imported.tensors
+        write_tensors(path, {weight.keys[0]: tensors[state_key(weight.slot)] for weight in self._external})
+
+    def compile(
+        self,
+        save_to: Any = None,
+        *,
+        target: str | None = None,
+        precision: str = "f32",
+        tuned: bool = True,
+        cache: bool = True,
+        keep_ir: StrPath | None = None,
+        target_backends: str | Sequence[str] | None = None,
+    ) -> Artifact:
+        """Compiles for `target`, by default this machine, and also saves to the path or stream `save_to`.
+
+        `tuned=False` leaves the kernels to IREE. `keep_ir` names a folder for every stage's IR.
+        """
+        _choice("precision", precision, PRECISIONS)
+        for backend in [target_backends] if isinstance(target_backends, str) else target_backends or ():
+            _choice("target_backends", backend, ["llvm-cpu"])
+        if not (save_to is None or isinstance(save_to, str | os.PathLike) or hasattr(save_to, "write")):
+            raise ArgumentError(f"save_to must be a path, a binary stream or None, not {save_to!r}")
+        target_name, extra_flags = self.session.split(target)
+        resolved = targets.resolve_target(target_name)
+        stages = None if keep_ir is None else Path(keep_ir)
+        store, key = Cache(), None
+        if cache and store.capacity > 0 and stages is None and not fingerprint.uses_foreign_patterns():
+            key = self._cache_key((resolved, precision, tuned, extra_flags))
+        artifact = store.get(key) if key else None
+        if artifact is None:
+            artifact = driver.compile_module(
+                lambda: self._lower(resolved, precision, tuned, stages), extra_flags, stages
+            )
+            if key:
+                store.put(key, artifact)
+        if isinstance(save_to, str | os.PathLike):
+            artifact.save(save_to)
+        elif save_to is not None:
+            save_to.write(bytes(artifact.map_memory()))
+        return artifact
+
+    def _cache_key(self, options: object) -> str:
+        imported = self._imported
+        imported.check_unchanged()
+        outside = {state_key(weight.slot) for weight in self._external}
+        inside = {key: array for key, array in imported.tensors.items() if key not in outside}
+        settings = (options, self.signature, self._external, self._fixed, driver.IREE_VERSION)
+        return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
+
+    def _lower(self, target: Target, precision: str, tuned: bool, keep_ir: Path | None) -> tuple[ir.Module, Metadata]:
+        module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir)
+        metadata = Metadata(
+            self.signature,
+            target,
+            driver.IREE_VERSION,
+            precision=precision,
+            kernels=kernels,
+            external=self._external,
+            fixed=self._fixed,
+        )
+        return module, metadata
+
+    def compare(
+        self,
+        /,
+        *args: Any,
+        method: str | None = None,
+        tolerance: float | None = None,
+        artifact: Artifact | None = None,
+        **kwargs: Any,
+    ) -> Comparison:
+        """Runs the compiled model beside eager, and if they differ, finds the first layer that does.
+
+        `tolerance` is a share of each result's largest magnitude. `artifact` defaults to a fresh `compile()`.
+        """
+        from torchkiln.api.comparison import WithGradients, compare
+
+        names = [each.name for each in self.signature.methods]
+        is_training = any(entry.role == "hyperparameter" for entry in self.signature.state)
+        method = method or ("gradients" if is_training else names[0] if len(names) == 1 else "main")
+        _choice("method", method, ["gradients"] if is_training else names)
+        tensors = self._imported.tensors
+        weights = {weight.keys[0]: tensors[state_key(weight.slot)] for weight in self._external} or None
+        program = self._imported.programs[method]
+        model = WithGradients(self._model) if is_training else self._model
+        return compare(model, program, artifact or self.compile(), weights, method, args, kwargs, tolerance)
+
+
+def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight, ...]:
+    written = set()
+    for function in imported.module.body.operations:
+        for attributes in function.attributes["res_attrs"] if "res_attrs" in function.attributes else ():
+            if "torchkiln.state" in attributes:
+                written.add(attributes["torchkiln.state"].value)
+    found = []
+    for slot, entry in enumerate(imported.signature.state):
+        name = next((name for name in (entry.spec.name, *entry.aliases) if name in marks), None)
+        if name is not None and 0 not in entry.spec.shape:
+            found.append(ExternalWeight(slot, *marks[name], read_only=slot not in written))
+    return tuple(found)
+
+
+def _fixed_weights(imported: Imported, external: tuple[ExternalWeight, ...]) -> dict[str, int]:
+    """Lets `load_state_dict` take the model's whole state dict, as long as it changes only what can change."""
+    state = imported.signature.state
+    if len(state) == sum(weight.read_only for weight in external):
+        return {}
+    changing = {name for entry in state for name in (entry.spec.name, *entry.aliases)}
+    weights = {name: tensor for program in imported.programs.values() for name, tensor in program.state_dict.items()}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    return {
+        name: checksum(tensor) for name, tensor in weights.items() if name not in changing and type(tensor) in plain
+    }

@@ -1,0 +1,52 @@
+"""`aot.export`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchkiln import frontend, lowering
+from torchkiln.api import parameters
+from torchkiln.api.exported import ExportOutput
+from torchkiln.errors import ExportError
+
+
+def example_arguments(positional: tuple[Any, ...], args: Any) -> Any:
+    if positional and args is not None:
+        raise ExportError("give the example arguments either by position or as args=, not both")
+    return positional if args is None else args
+
+
+def export(
+    model: Any,
+    /,
+    *example_args: Any,
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    external_weights: bool = False,
+    module_name: str | None = None,
+    function_name: str | None = None,
+    strict_export: bool = False,
+    import_symbolic_shape_expressions: bool = False,
+    arg_device: Any = None,
+) -> ExportOutput:
+    """Captures an nn.Module with example arguments, an ExportedProgram, or the methods of an FxProgramsBuilder.
+
+    `external_weights` leaves all weights out of the artifact. The last two keywords are iree-turbine's: size
+    expressions are always imported, and every argument is on the CPU.
+    """
+    if arg_device:
+        raise ExportError("arg_device is not supported: every argument is on the CPU")
+    marks = parameters.external_marks(model, external_weights)
+    imported = frontend.import_model(
+        model,
+        example_arguments(example_args, args),
+        kwargs,
+        dynamic_shapes,
+        supported=lowering.supported_ops(),
+        function_name=function_name or "main",
+        module_name=module_name or "module",
+        strict=strict_export,
+        external=marks.keys(),
+    )
+    return ExportOutput(imported, marks, model)

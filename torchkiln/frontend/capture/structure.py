@@ -1,0 +1,76 @@
+"""Describes nested arguments and results as the plain data of a Signature."""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torchkiln.common.signature import Tree
+from torchkiln.frontend.capture.containers import Attributes, Fixed
+
+Describe = Callable[[str], Tree]  # the next leaf, given its name
+
+
+def constant(value: Any) -> Tree:
+    if value is None or (isinstance(value, bool | int | float | str) and not isinstance(value, enum.Enum)):
+        return {"kind": "constant", "value": value}
+    tree: Tree = {"kind": "constant", "value": str(value)}
+    if isinstance(value, type):
+        tree["reference"] = _name_of(value)
+    elif isinstance(value, enum.Enum):
+        tree["reference"] = f"{_name_of(type(value))}.{value.name}"
+    elif isinstance(value, torch.dtype):
+        tree["reference"] = str(value).replace(".", ":")
+    return tree
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
+    if spec.is_leaf():
+        return describe_leaf(name)
+    if spec.type is Fixed:
+        return constant(spec.context[0])
+    children = spec.children()
+    kind, keys = _kind_and_keys(spec)
+    names = [f"{name}.{key}" if kind == "object" else f"{name}[{key!r}]" for key in keys]
+    items = [describe(child, each, describe_leaf) for child, each in zip(children, names, strict=True)]
+    if kind in ("tuple", "list"):
+        return {"kind": kind, "items": items}
+    if kind == "dict":
+        return {"kind": kind, "keys": keys, "items": items}
+    if spec.type is Attributes:
+        return {"kind": kind, "type": _name_of(spec.context[0]), "keys": keys, "items": items, "attributes": True}
+    cls = spec.context if spec.type is collections.namedtuple else spec.type
+    return {"kind": kind, "type": _name_of(cls), "keys": keys, "items": items}
+
+
+def _kind_and_keys(spec: pytree.TreeSpec) -> tuple[str, list[Any]]:
+    positions = list(range(spec.num_children))
+    if spec.type is Attributes:
+        return "object", spec.context[1]
+    if spec.type is collections.namedtuple:
+        return "object", list(spec.context._fields)
+    if spec.type in (tuple, torch.Size):
+        return "tuple", positions
+    if spec.type in (list, collections.deque, torch.fx.immutable_collections.immutable_list):
+        return "list", positions
+    if spec.type in (dict, collections.OrderedDict, torch.fx.immutable_collections.immutable_dict):
+        return "dict", list(spec.context)
+    if spec.type is collections.defaultdict:
+        return "dict", list(spec.context[1])
+    if hasattr(spec.type, "n_sequence_fields"):  # torch.return_types
+        return "object", list(spec.type.__match_args__)
+    # A dataclass lists the fields that are set and those that are None. Other classes tend to list their keys.
+    context = spec.context if isinstance(spec.context, list | tuple) else ()
+    for keys in (context, *context[:1]):
+        if isinstance(keys, list | tuple) and len(keys) == len(positions) and all(isinstance(k, str) for k in keys):
+            return "object", list(keys)
+    return "tuple", positions

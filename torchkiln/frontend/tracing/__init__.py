@@ -1,0 +1,1 @@
+"""From an ExportedProgram to a functional graph."""

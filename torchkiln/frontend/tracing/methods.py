@@ -1,0 +1,253 @@
+"""Traces an ExportedProgram as one method: its graph, what it takes and returns, and the held tensors it uses."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._export.utils import _detect_fake_mode_from_gm
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from torchkiln.common.signature import Size, Tree
+from torchkiln.errors import ExportError
+from torchkiln.frontend.capture import structure
+from torchkiln.frontend.capture.composites import our_composites
+from torchkiln.frontend.capture.exporting import POSITIONAL
+from torchkiln.frontend.tracing.control_flow import as_tensor
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Value
+from torchkiln.frontend.tracing.replay import replay
+from torchkiln.frontend.tracing.tracer import Tracer, current_recorder
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Held:
+    """A tensor that the model or its optimizer holds. It becomes state if any method changes it, or else a constant."""
+
+    names: list[str]
+    tensor: torch.Tensor
+    role: str
+    is_state: bool = False
+    is_changed: bool = False
+
+
+def _require_dense(name: str, tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.device.type != "cpu" or tensor.is_nested:
+        raise ExportError(f"{name} is a {tensor.layout} tensor on {tensor.device}; only dense CPU tensors compile")
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+
+class Holdings:
+    """The held tensors of all methods. Tied tensors appear once."""
+
+    def __init__(self) -> None:
+        self._by_memory: dict[Any, Held] = {}
+
+    def add(self, name: str, tensor: torch.Tensor, role: str) -> Held:
+        _require_dense(name, tensor)
+        key = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        held = self._by_memory.setdefault(key, Held([], tensor, role))
+        if name not in held.names:
+            held.names.append(name)
+        return held
+
+    def refuse_overlaps(self) -> None:
+        """A change to one of two tensors that share memory would not reach the other."""
+        ordered = sorted((held for held in self if held.tensor.numel()), key=lambda held: _span(held.tensor))
+        for index, first in enumerate(ordered):
+            end = _span(first.tensor)[1]
+            for second in itertools.takewhile(lambda held: held.tensor.data_ptr() < end, ordered[index + 1 :]):  # noqa: B023
+                if first.is_changed or second.is_changed:
+                    raise ExportError(f"{first.names[0]} and {second.names[0]} overlap in memory, and one is changed")
+
+    def __iter__(self) -> Iterator[Held]:
+        return iter(self._by_memory.values())
+
+
+@dataclass
+class TracedMethod:
+    """The graph takes the user's inputs and `held`. It returns the user's outputs and the new values of `changed`."""
+
+    name: str
+    program: ExportedProgram
+    tracer: Tracer
+    graph: Graph = field(default_factory=Graph)
+    arguments: dict[str, Tree] = field(default_factory=dict)
+    positional: int = 0
+    input_names: list[str] = field(default_factory=list)
+    exported_shapes: list[tuple[Size, ...]] = field(default_factory=list)  # of the inputs, before we trace
+    result: Tree = field(default_factory=dict)
+    output_names: list[str] = field(default_factory=list)
+    held: list[Held] = field(default_factory=list)
+    changed: list[int] = field(default_factory=list)  # positions among the graph's inputs
+    changes_state: bool = True
+
+    def discard_state_changes(self) -> None:
+        self.changes_state = False
+        self.changed = [position for position in self.changed if position < len(self.input_names)]
+        del self.graph.outputs[len(self.output_names) + len(self.changed) :]
+
+
+# Is given a function that runs the model, and the traced stand-in of each held tensor. Returns the method's result.
+Wrapper = Callable[[Callable[[], list[Any]], dict[Held, torch.Tensor]], Any]
+
+
+@our_composites()
+def trace_method(
+    name: str,
+    program: ExportedProgram,
+    holdings: Holdings,
+    supported: frozenset[str],
+    training: Wrapper | None = None,
+) -> TracedMethod:
+    fake_mode = _detect_fake_mode_from_gm(program.graph_module) or FakeTensorMode(shape_env=ShapeEnv())
+    method = TracedMethod(name, program, Tracer(fake_mode, supported))
+    examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    specs = program.graph_signature.input_specs
+    users = [example for example, spec in zip(examples, specs, strict=True) if spec.kind == InputKind.USER_INPUT]
+    _describe_arguments(method, users)
+    sources = [None if spec.kind == InputKind.USER_INPUT else _hold(program, spec, holdings) for spec in specs]
+    method.held = list(holdings)
+
+    def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = iter(tensors)
+        held = dict(zip(method.held, tensors[len(method.input_names) :], strict=True))
+
+        def forward() -> list[Any]:
+            pairs = zip(sources, examples, strict=True)
+            return _forward(program, [source(held) if source else _argument(like, given) for source, like in pairs])
+
+        if training is None:
+            return _describe_result(method, forward(), program.call_spec.out_spec)
+        return _describe_result(method, *pytree.tree_flatten(training(forward, held)))
+
+    inputs = [x if isinstance(x, torch.Tensor) else Value(_scalar_dtype(x), ()) for x in users if _varies(x)]
+    inputs += [held.tensor for held in method.held]
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        method.graph, changes = method.tracer.trace(run, inputs, Location(), autograd=training is not None)
+    for position, value in changes.items():
+        _record_change(method, position, value)
+    return method
+
+
+def _varies(example: Any) -> bool:
+    return isinstance(example, (torch.Tensor, *SYMBOLIC))
+
+
+def _scalar_dtype(scalar: Any) -> torch.dtype:
+    return {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}[type(scalar)]
+
+
+def _argument(example: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(example, SYMBOLIC):
+        current_recorder().emit(aten._local_scalar_dense.default, [next(tensors)], [example])
+    return next(tensors) if isinstance(example, torch.Tensor) else example
+
+
+def _hold(program: ExportedProgram, spec: Any, holdings: Holdings) -> Callable[[dict[Held, torch.Tensor]], Any]:
+    """Returns a function that finds this input of the program among the stand-ins of held tensors."""
+    if spec.kind == InputKind.TOKEN:
+        return lambda _: None
+    is_persistent = spec.target in program.state_dict
+    role = "parameter" if spec.kind == InputKind.PARAMETER else "buffer" if is_persistent else "transient"
+
+    def hold(name: str, tensor: Any) -> Callable[[dict[Held, torch.Tensor]], Any]:
+        if not isinstance(tensor, torch.Tensor):
+            raise ExportError(f"{name} is a {type(tensor).__name__}, which cannot be compiled")
+        if not is_traceable_wrapper_subclass(tensor):
+            held = holdings.add(name, tensor, role)
+            return lambda stand_ins: stand_ins[held]
+        attributes, context = tensor.__tensor_flatten__()
+        parts = {attribute: hold(f"{name}.{attribute}", getattr(tensor, attribute)) for attribute in attributes}
+        return lambda stand_ins: type(tensor).__tensor_unflatten__(
+            {attribute: part(stand_ins) for attribute, part in parts.items()}, context, tensor.size(), tensor.stride()
+        )
+
+    tensors = program.state_dict if is_persistent else program.constants
+    return hold(spec.target, tensors[spec.target])
+
+
+def _forward(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
+    """Runs the program. One that is already functional returns its changes, which are applied here."""
+    signature = program.graph_signature
+    targets = {spec.target or spec.arg.name: value for spec, value in zip(signature.input_specs, inputs, strict=True)}
+    results = list(zip(signature.output_specs, replay(program.graph_module, *inputs), strict=True))
+    changes = [(spec.target, value.clone()) for spec, value in results if spec.kind.name.endswith("MUTATION")]
+    outputs = [value for spec, value in results if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)]
+    if changes:
+        outputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in outputs]
+    with torch.no_grad():
+        for target, value in changes:
+            targets[target].copy_(value)
+    return outputs
+
+
+def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
+    remaining = iter(examples)
+
+    def leaf(name: str) -> Tree:
+        example = next(remaining)
+        if not _varies(example):
+            return structure.constant(example)
+        if isinstance(example, torch.Tensor):
+            _require_dense(name, example)
+        method.input_names.append(name)
+        method.exported_shapes.append(tuple(map(method.tracer.symbols.size, getattr(example, "shape", ()))))
+        kind = "tensor" if isinstance(example, torch.Tensor) else "scalar"
+        return {"kind": kind, "index": len(method.input_names) - 1}
+
+    by_position, by_keyword = method.program.call_spec.in_spec.children()
+    method.positional = by_position.num_children
+    known = method.program.module_call_graph[0].signature.forward_arg_names or []
+    names = [known[index] if index < len(known) else f"arg{index}" for index in range(method.positional)]
+    for name, spec in zip(
+        [*names, *by_keyword.context], [*by_position.children(), *by_keyword.children()], strict=True
+    ):
+        method.arguments[name] = structure.describe(spec, name, leaf)
+    # An example that was given by keyword may later come by position, where the model allows that.
+    order = method.program.graph_module.meta.get(POSITIONAL, [])
+    leading = list(itertools.takewhile(method.arguments.__contains__, order))
+    if leading[: method.positional] == names:
+        method.positional = len(leading)
+        method.arguments = {name: method.arguments[name] for name in leading} | method.arguments
+
+
+def _describe_result(method: TracedMethod, results: list[Any], spec: pytree.TreeSpec) -> list[torch.Tensor]:
+    remaining = iter(results)
+
+    def leaf(name: str) -> Tree:
+        result = next(remaining)
+        if not _varies(result):
+            return structure.constant(result)
+        method.output_names.append(name)
+        kind = "tensor" if isinstance(result, torch.Tensor) else "scalar"
+        return {"kind": kind, "index": len(method.output_names) - 1}
+
+    method.result = structure.describe(spec, "result", leaf)
+    return [as_tensor(result) for result in results if _varies(result)]
+
+
+def _record_change(method: TracedMethod, position: int, value: Value) -> None:
+    count = len(method.input_names)
+    name = method.input_names[position] if position < count else method.held[position - count].names[0]
+    before, after = (method.tracer.symbols.shape(each) for each in (method.graph.inputs[position], value))
+    if before != after:
+        raise ExportError(f"the model changes the shape of {name} in place, from {before} to {after}")
+    if position >= count:
+        held = method.held[position - count]
+        held.is_state = held.is_changed = True
+    method.changed.append(position)
+    method.graph.outputs.append(value)

@@ -1,0 +1,197 @@
+"""Runs the FX graph of an ExportedProgram under the tracer, node by node."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import operator
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.utils import _pytree as pytree
+
+from torchkiln.errors import ExportError
+from torchkiln.frontend.tracing import control_flow
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Location, leaves
+from torchkiln.frontend.tracing.symbols import depends_on_data
+from torchkiln.frontend.tracing.tracer import current_recorder
+
+aten = torch.ops.aten
+
+_log = logging.getLogger(__name__)
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
+    "<eval",
+    "<string>",
+)
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
+def node_location(node: torch.fx.Node, outer: Location) -> Location:
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else outer.module_path
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if is_users_file(frame[0])] or frames
+    return Location(path, frames[-1][0], int(frames[-1][1])) if frames else Location(path, outer.file, outer.line)
+
+
+def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
+    recorder = current_recorder()
+    outer = recorder.location
+    remaining = iter(inputs)
+    values: dict[torch.fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "placeholder":
+            values[node] = next(remaining)
+            _take_over_symbol(values[node], node.meta.get("val"))
+        elif node.op == "get_attr":
+            attribute = operator.attrgetter(node.target)(module)
+            is_graph = isinstance(attribute, torch.fx.GraphModule)
+            values[node] = functools.partial(replay, attribute) if is_graph else attribute
+        elif node.op == "call_function":
+            recorder.location = node_location(node, outer)
+            first = torch.autograd._get_sequence_nr()
+            values[node] = _run(node, args, kwargs)
+            for number in range(first, torch.autograd._get_sequence_nr()):
+                recorder.forward_locations.setdefault(number, recorder.location)
+        elif node.op == "output":
+            return args[0]
+    raise ValueError("the graph has no output")
+
+
+def _take_over_symbol(given: Any, expected: Any) -> None:
+    """The graph of a loop's body knows a carried integer by a symbol of its own."""
+    if isinstance(given, torch.SymInt) and isinstance(expected, torch.SymInt):
+        new, old = given.node.expr, expected.node.expr
+        if new != old and all(each.is_Symbol and depends_on_data(each) for each in (new, old)):
+            given.node.shape_env._rename_unbacked_to(new, old)
+
+
+def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
+    recorder = current_recorder()
+    expected = node.meta.get("val")
+    if isinstance(expected, SYMBOLIC) and not node.meta.get("unbacked_bindings"):
+        return expected
+    try:
+        result = _call(node.target, args, kwargs, expected)
+    except ExportError:
+        raise
+    except Exception as error:
+        _log.debug("tracing %s failed", node.target, exc_info=True)
+        reason = str(error).strip().split("\n")[0]
+        if not isinstance(error, NotImplementedError):
+            reason = f"tracing it failed with {type(error).__name__}: {reason}"
+        # Going on with stand-ins lets one error list every refusal.
+        name = f"higher_order.{node.target}" if isinstance(node.target, torch._ops.HigherOrderOperator) else node.target
+        recorder.emit(str(name), (), (), refusal=reason)
+        stand_ins = [
+            torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves(expected)
+        ]
+        return stand_ins if isinstance(expected, tuple | list) else stand_ins[0]
+    shape_env = recorder.tracer.symbols.shape_env
+    bindings = node.meta.get("unbacked_bindings") or {}
+    for symbol, path in bindings.items():
+        if any(getattr(step, "name", None) in ("stride", "storage_offset") for step in path):
+            recorder.tracer.symbols.of_layouts.add(symbol)
+    if any(shape_env.replace(symbol) != symbol for symbol in bindings):
+        return pytree.tree_map(_restate, *(list(x) if isinstance(x, tuple | list) else x for x in (result, expected)))
+    if bindings:
+        rebind_unbacked(shape_env, node, result)
+    return result
+
+
+def _restate(result: Any, expected: Any) -> Any:
+    """The export has replaced a size that depends on data by what the model asserts it to be. That must be checked."""
+    recorder = current_recorder()
+    is_tensor = isinstance(result, torch.Tensor)
+    pairs = list(zip(result.shape, expected.shape, strict=True)) if is_tensor else [(result, expected)]
+    symbols = recorder.tracer.symbols
+    bound = symbols.mentioned_in([(node.args, node.results) for node in recorder.graph.nodes])
+    for actual, stated in pairs:
+        if (symbol := symbols.expression(stated)).is_Symbol and depends_on_data(symbol) and symbol not in bound:
+            symbols.define(symbol, symbols.expression(actual))
+        else:
+            message = f"a size or value that depends on data is not {symbols.size(stated)}, as the model asserts"
+            recorder.emit(aten._assert_scalar.default, (actual == stated, message), ())
+    if not is_tensor:
+        return expected
+    padding = [amount for actual, stated in reversed(pairs) for amount in (0, stated - actual)]
+    return recorder.emit(aten.constant_pad_nd.default, (result, padding), [expected])[0]
+
+
+def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
+    if target is aten._assert_scalar.default:
+        symbols = current_recorder().tracer.symbols
+        return None if symbols.mentioned_in(args) & symbols.of_layouts else current_recorder().emit(target, args, ())
+    if target is aten.embedding.default:
+        args = args[:4]  # Its gradient is dense here.
+    if not isinstance(target, torch._ops.HigherOrderOperator):
+        return target(*args, **kwargs)
+    if target.name() not in _HIGHER_ORDER:
+        raise NotImplementedError("this higher-order op is not supported")
+    results = _HIGHER_ORDER[target.name()](*args, **kwargs)
+    if target.name() == "cond":  # Its branches return scalars as tensors, and leave None out.
+        remaining = iter(results)
+        tensors = [None if like is None else next(remaining) for like in expected]
+        return [t if t is None or isinstance(like, torch.Tensor) else t.item() for t, like in zip(tensors, expected)]
+    return results
+
+
+def _with_grad_mode(enabled: bool, function: Any, *args: Any) -> Any:
+    with torch.set_grad_enabled(enabled and current_recorder().has_autograd):
+        return function(*args)
+
+
+def _with_autocast(device: str, dtype: Any, enabled: bool, _cache: Any, function: Any, *args: Any) -> Any:
+    with torch.autocast(device, dtype, enabled, cache_enabled=False):
+        return function(*args)
+
+
+def _with_out_dtype(op: Any, dtype: torch.dtype, *args: Any) -> torch.Tensor:
+    wide = functools.reduce(torch.promote_types, [x.dtype for x in args if isinstance(x, torch.Tensor)], dtype)
+    return op(*(x.to(wide) if isinstance(x, torch.Tensor) else x for x in args)).to(dtype)
+
+
+def _associative_scan(combine: Any, sequences: Any, extra: Any = ()) -> list[torch.Tensor]:
+    def step(*values: Any) -> list[Any]:
+        return list(leaves(combine(*values))) * 2
+
+    firsts = [sequence[0] for sequence in sequences]
+    rest = control_flow.scan(step, firsts, [sequence[1:] for sequence in sequences], extra)[len(firsts) :]
+    return [torch.cat([first.unsqueeze(0), others]) for first, others in zip(firsts, rest, strict=True)]
+
+
+def _auto_functionalized(name: str, op: Any, **kwargs: Any) -> Any:
+    from torch._higher_order_ops import auto_functionalize
+
+    return getattr(auto_functionalize, f"{name}_dense")(op, **kwargs)
+
+
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    "cond": control_flow.cond,
+    "while_loop": control_flow.while_loop,
+    "scan": control_flow.scan,
+    "map_impl": lambda function, sequences, extra: control_flow.scan(function, (), sequences, extra),
+    "associative_scan": _associative_scan,
+    "wrap_with_set_grad_enabled": _with_grad_mode,
+    "wrap_with_autocast": _with_autocast,
+    "out_dtype": _with_out_dtype,
+    "wrap": lambda function, *args: function(*args),
+    "tag_activation_checkpoint": lambda function, *args, **_: function(*args),
+    "invoke_subgraph": lambda function, _name, *args: function(*args),
+    "strict_mode": lambda function, args: function(*args),
+    "hints_wrapper": lambda function, args, kwargs, **_: function(*args, **kwargs),
+    "with_effects": lambda token, op, *args, **kwargs: (token, *leaves(op(*args, **kwargs))),
+    "auto_functionalized": functools.partial(_auto_functionalized, "auto_functionalized"),
+    "auto_functionalized_v2": functools.partial(_auto_functionalized, "auto_functionalized_v2"),
+}

@@ -1,0 +1,248 @@
+"""Runs a Python function on fake tensors and records what it does as a functional Graph.
+
+Calls pass through PyTorch's functionalization, which removes mutation, and then reach the recorder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.export._trace import _ignore_backend_decomps
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from torchkiln.frontend import decompositions
+from torchkiln.frontend.tracing import strides
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Node, Value, leaves, map_leaves
+from torchkiln.frontend.tracing.symbols import Symbols
+
+aten = torch.ops.aten
+
+# They have no result and do nothing that a compiled program should repeat.
+_IGNORED = {
+    "aten::_assert_tensor_metadata",
+    "aten::_print",
+    "aten::sym_constrain_range",
+    "aten::sym_constrain_range_for_size",
+}
+_current: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
+
+
+def current_recorder() -> Recorder:
+    return _current.get()
+
+
+@dataclass
+class Tracer:
+    """What all traces of one method share."""
+
+    fake_mode: FakeTensorMode
+    supported: frozenset[str]
+    symbols: Symbols = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.symbols = Symbols(self.fake_mode.shape_env)
+
+    def has_pattern(self, op: Any) -> bool:
+        return str(op) in self.supported or str(getattr(op, "overloadpacket", op)) in self.supported
+
+    def fake(self, like: Value | torch.Tensor) -> torch.Tensor:
+        """A new fake tensor: contiguous for a Value, and with a tensor's own strides."""
+        with _disable_current_modes(), self.fake_mode:
+            if isinstance(like, Value):
+                return torch.empty(like.shape, dtype=like.dtype)
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+
+    def trace(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Value | torch.Tensor],
+        location: Location,
+        *,
+        autograd: bool = False,
+    ) -> tuple[Graph, dict[int, Value]]:
+        """The graph of `function`, with its results flattened, and the new values of the inputs that it changes."""
+        fakes = [self.fake(like) for like in inputs]
+        recorder = Recorder(self, location)
+        graph = recorder.graph
+        graph.inputs = [recorder.bind(fake, Value.like(fake)) for fake in fakes]
+        with recorder.recording(autograd):
+            tensors = [recorder.wrap(fake) for fake in fakes]
+            results = function(*tensors)
+            graph.outputs = [recorder.value_of(result) for result in leaves(results)]
+            finals = [recorder.value_of(tensor) for tensor in tensors]
+        return graph, {index: final for index, final in enumerate(finals) if final is not graph.inputs[index]}
+
+
+class Recorder(TorchDispatchMode):
+    """Appends each call that reaches it to `graph`."""
+
+    def __init__(self, tracer: Tracer, location: Location) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.graph = Graph()
+        self.location = location
+        self.has_autograd = False
+        self.forward_locations: dict[int, Location] = {}  # by autograd's sequence number
+        self._functionalizer = _Functionalizer(self)
+        self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # holds each tensor, so that its id stays its own
+        self._owners: dict[int, torch.Tensor] = {}  # the first tensor seen on each storage
+
+    @contextlib.contextmanager
+    def recording(self, autograd: bool) -> Iterator[None]:
+        self.has_autograd = autograd
+        with contextlib.ExitStack() as stack:
+            stack.callback(_current.reset, _current.set(self))
+            # Choosing among eager's backends would put conditions on sizes.
+            stack.enter_context(_ignore_backend_decomps())
+            for context in (_disable_current_modes(), enable_python_dispatcher(), self.tracer.fake_mode):
+                stack.enter_context(context)
+            stack.enter_context(torch.set_grad_enabled(autograd))
+            if not autograd:  # Autograd would take composite ops apart before we see them.
+                stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            stack.callback(torch._functionalize_enable_reapply_views, torch._functionalize_enable_reapply_views(True))
+            stack.enter_context(self)
+            stack.enter_context(self._functionalizer)
+            yield
+
+    # As an infrastructure mode in the proxy's place, it runs below functionalization and above the fake mode.
+    _mode_key = torch._C._TorchDispatchModeKey.PROXY
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True
+
+    def __sym_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)  # Sizes carry their own expressions, and need no recording.
+
+    def bind(self, fake: torch.Tensor, value: Value) -> Value:
+        self._values[id(fake)] = fake, value
+        if fake.layout == torch.strided:
+            self._owners.setdefault(fake.untyped_storage()._cdata, fake)
+        return value
+
+    def wrap(self, fake: Any) -> Any:
+        if not isinstance(fake, torch.Tensor):
+            return fake
+        return FunctionalTensor(torch._to_functional_tensor(fake), self._functionalizer)
+
+    def value_of(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        tensor = _unwrap(tensor)
+        if id(tensor) in self._values:
+            return self._values[id(tensor)][1]
+        if isinstance(tensor, FakeTensor):
+            raise NotImplementedError("it uses a tensor that is not among its arguments")
+        if tensor.requires_grad and self.has_autograd:
+            raise NotImplementedError("it uses a parameter that is not among its arguments")
+        with _disable_current_modes():
+            return self.bind(tensor, Value.constant(tensor.detach()))
+
+    def emit(self, op: Any, args: Sequence[Any], results: Sequence[Any], **fields: Any) -> list[Any]:
+        """Records an op that is not run. `results` describe its tensors; new ones that stand for them are returned."""
+        fakes = [self.tracer.fake(Value.like(like)) if hasattr(like, "shape") else like for like in results]
+        self._append(op, tuple(args), {}, fakes, **fields)
+        return [self.wrap(fake) for fake in fakes]
+
+    def _append(self, op: Any, args: Any, kwargs: Any, results: Any, **fields: Any) -> None:
+        args, kwargs = map_leaves(self.value_of, (args, kwargs))
+        values = [self.bind(item, Value.like(item)) if isinstance(item, torch.Tensor) else item for item in results]
+        backward = torch._C._current_autograd_node()
+        location = self.forward_locations.get(backward._sequence_nr(), self.location) if backward else self.location
+        self.graph.nodes.append(Node(op, args, kwargs, values, location, **fields))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.name() in _IGNORED:
+            return None
+        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], FakeTensor):
+            fake = func(*args)
+            self.bind(fake, self.value_of(args[0]))
+            return fake
+        if func in strides.STRIDED_OPS:
+            return self._record_strided(func, args, kwargs)
+        result = func(*map_leaves(self._as_fake, args), **map_leaves(self._as_fake, kwargs))
+        if func in (aten.view.default, aten._unsafe_view.default) and not args[1] and result.dim():
+            result = self.tracer.fake(Value(result.dtype, ()))  # PyTorch keeps a size that depends on data here.
+        results = list(leaves(result)) if func._schema.returns else []
+        reads_data = torch.Tag.data_dependent_output in func.tags and isinstance(result, SYMBOLIC)
+        if reads_data or not func._schema.returns or any(isinstance(item, torch.Tensor) for item in results):
+            self._append(func, args, kwargs, results)
+        return result
+
+    def _as_fake(self, leaf: Any) -> Any:
+        is_real = isinstance(leaf, torch.Tensor) and not isinstance(leaf, FakeTensor)
+        return self.tracer.fake(leaf) if is_real else leaf
+
+    def _record_strided(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
+        result = func(*args, **kwargs)
+        owner = self._owners[args[0].untyped_storage()._cdata]
+        with self:
+            equal = strides.without_layout(func, owner, *args, **kwargs)
+        self.bind(result, self.value_of(equal))
+        return result
+
+
+def _unwrap(leaf: Any) -> Any:
+    return leaf.from_functional() if isinstance(leaf, FunctionalTensor) else leaf
+
+
+def _may_alias_or_mutate(op: Any) -> bool:
+    annotated = any(argument.alias_info is not None for argument in op._schema.arguments)
+    return annotated or torch.Tag.maybe_aliasing_or_mutating in op.tags
+
+
+class _Functionalizer(FunctionalTensorMode):
+    """PyTorch's functionalization, except that composite ops which we know stay whole."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._decomposing: set[Any] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_plain = all(kind in (torch.Tensor, FakeTensor, FunctionalTensor) for kind in types)
+        if is_plain and func not in FunctionalTensor.metadata_fns:
+            if _may_alias_or_mutate(func):
+                result = self._mutate(func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            elif self._stays_whole(func):
+                result = func(*map_leaves(_unwrap, args), **map_leaves(_unwrap, kwargs))
+                return map_leaves(self._recorder.wrap, result)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _sync_view_replay_annotations(self, *_: Any, **__: Any) -> None:
+        """There are no FX nodes to annotate."""
+
+    def _stays_whole(self, func: Any) -> bool:
+        if func in (aten._unsafe_view.default, aten.lift_fresh_copy.default, aten.native_batch_norm.default):
+            return False
+        known = self._recorder.tracer.has_pattern(func) or decompositions.registered_for(func)
+        return bool(known) or not func._schema.returns
+
+    def _mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """A decomposition of an op that mutates must run here, while mutation still exists."""
+        if (func.is_view and func.namespace == "aten") or func in self._decomposing:
+            return NotImplemented
+        self._decomposing.add(func)
+        try:
+            for decompose in decompositions.registered_for(func):
+                with self:
+                    result = decompose(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+        finally:
+            self._decomposing.remove(func)
+        if func.namespace != "aten" and func._schema.is_mutable and not func._can_decompose():
+            raise NotImplementedError("a custom op that changes its arguments needs a decomposition")
+        return NotImplemented

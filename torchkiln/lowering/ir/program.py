@@ -1,0 +1,115 @@
+"""A whole converted program: its methods, control flow and run-time checks."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Symbol, clamp
+from torchkiln.lowering.ir.rewrite import has_floats, loads_in
+from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar, where
+from torchkiln.lowering.ir.tensor import Computed, Node, Tensor, compute, current_origin
+
+
+class Check(Node):
+    """Fails the call with `failures[code - 1]`, a kind and a message, unless `code` is 0.
+
+    The code is a 0-d tensor, or a Scalar of sizes that the host tests at once.
+    """
+
+    def __init__(self, code: Tensor | Scalar, failures: Sequence[tuple[str, str]]) -> None:
+        super().__init__()
+        self.code, self.failures = code, list(failures)
+
+
+@dataclass
+class Block:
+    """Straight-line code. It holds the nodes made between `start` and `end`."""
+
+    start: Node = field(default_factory=Node)
+    end: Node = field(default_factory=Node)
+    arguments: list[Tensor] = field(default_factory=list)
+    results: list[Tensor] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+
+class Branch(Node):
+    """Runs blocks[0] if `operands[0]` is true, else blocks[1]."""
+
+    def __init__(self, operands: Sequence[Tensor], blocks: Sequence[Block]) -> None:
+        super().__init__()
+        self.operands, self.blocks = list(operands), list(blocks)
+        self.outputs: list[Tensor] = []
+
+
+class While(Branch):
+    """Starts from `operands`, and replaces them by blocks[1]'s results while blocks[0]'s result is true."""
+
+
+@dataclass
+class Function:
+    """A method. Complex tensors appear as their real parts, and the `*_dtypes` say which those are."""
+
+    name: str
+    block: Block
+    argument_dtypes: list[dtypes.DType]
+    result_dtypes: list[dtypes.DType]
+    symbols: dict[Symbol, tuple[int, int, int, int]]  # argument, axis, a and b, where the axis has size a * symbol + b
+    state_read: dict[int, Tensor]  # by slot
+    state_written: list[int]  # the slots of the block's last results
+
+
+@dataclass
+class Program:
+    name: str
+    functions: list[Function]
+    state: dict[int, Tensor]  # each slot's initial value
+
+
+current_block: contextvars.ContextVar[Block] = contextvars.ContextVar("block")
+
+
+def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind: str = "value") -> None:
+    """Fails the call unless `holds(*position)` everywhere in `shape`; `kind` is "value" or "index".
+
+    A check on data is tested late, so kernels still run on the bad values and must stay in bounds.
+    """
+    condition = reduce("min", shape, lambda *position: scalar(holds(*position), dtypes.bool_))
+    if condition.op == "const" and condition.detail:
+        return
+    on_host = not shape and not loads_in([condition]) and not has_floats(condition)
+    code, origin = (~condition).to(dtypes.int32), current_origin.get()
+    failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.source})"
+    current_block.get().checks.append(Check(code if on_host else Computed((), (), code), [failure]))
+
+
+def merged(checks: Sequence[Check]) -> list[Check]:
+    """The same checks with all those on data as one, so that the host waits for a result only once."""
+    on_data = [check for check in checks if isinstance(check.code, Tensor)]
+    if len(on_data) < 2:
+        return list(checks)
+    first_failure: Tensor = Computed((), (), scalar(0, dtypes.int32))
+    for number, check in reversed(list(enumerate(on_data, 1))):
+        assert isinstance(check.code, Tensor)
+        first_failure = Computed((), (), where(check.code.at().ne(0), number, first_failure.at()))
+    failures = [check.failures[0] for check in on_data]
+    return [*(check for check in checks if not isinstance(check.code, Tensor)), Check(first_failure, failures)]
+
+
+def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str = "an index") -> Tensor:
+    """`indices` as int64 that are safe to use on an axis of `size`; any out of range fails the call.
+
+    With `wrap`, negative ones count from the end.
+    """
+
+    def index(*position: Size) -> Scalar:
+        value = indices.at(*position).to(dtypes.int64)
+        return where(value < 0, value + size, value) if wrap else value
+
+    message = f"{what} is out of range" + (f" for an axis of size {size}" if isinstance(size, int) else "")
+    require((), lambda: scalar(size).ne(0) | scalar(indices.numel).eq(0), message, "index")
+    require(indices.shape, lambda *at: (index(*at) >= 0) & (index(*at) < size), message, "index")
+    return compute(indices.shape, dtypes.int64, lambda *at: clamp(index(*at).as_index(), 0, size - 1))

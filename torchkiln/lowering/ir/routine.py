@@ -1,0 +1,201 @@
+"""Loops that write memory in an order of their own: sorting, scattering, factorizations, and every tuned kernel.
+
+with Routine([rows]) as routine:              # the body runs once for each position, in parallel
+    (row,) = routine.position
+    sums = routine.output(x.shape, x.dtype)
+    running = routine.variable(const(0, x.dtype.arithmetic))
+    with routine.loop(x.shape[1]) as i:
+        running.set(running.get() + x.at(row, i))
+        routine.write(sums, (row, i), running.get())
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, Var, named
+from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, local, loop_variables, scalar
+from torchkiln.lowering.ir.tensor import Node, Tensor, given, real_parts
+
+
+@dataclass
+class Statement:
+    """One of:
+
+    store     values: the place (a load) and the value       bind    values: a local and the value that it takes now
+    loop      `variable` from 0 to values[0]                 lanes   all of `variable`'s values at once, as vectors
+    if        values: the condition; two bodies              while   values: the condition, tested after bodies[0]
+    let       `variable` takes values[0]
+    hoist     computes its values here, ahead of their use   prefetch  values: a place that will be read soon
+    """
+
+    kind: str
+    values: tuple[Scalar, ...] = ()
+    bodies: tuple[list[Statement], ...] = ()
+    variable: Any = None
+    independent: bool = field(default=False)
+
+
+def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        for inner in statement.bodies:
+            yield from statements_in(inner)
+
+
+def values_in(body: Sequence[Statement]) -> list[Scalar]:
+    return [value for statement in statements_in(body) for value in statement.values]
+
+
+def map_values(body: Sequence[Statement], change: Callable[[Scalar], Scalar]) -> list[Statement]:
+    return [
+        Statement(
+            s.kind,
+            tuple(map(change, s.values)),
+            tuple(map_values(inner, change) for inner in s.bodies),
+            s.variable,
+            s.independent,
+        )
+        for s in body
+    ]
+
+
+class Private(Tensor):
+    """Memory of a fixed, small size that one position of a routine has to itself."""
+
+
+class Variable:
+    def __init__(self, routine: Routine, dtype: DType) -> None:
+        self._routine, self._dtype = routine, dtype
+        self._cells = [Private((), dtype.real) for _ in range(2 if dtype.is_complex else 1)]
+
+    def get(self) -> Any:
+        parts = [self._routine.read(cell) for cell in self._cells]
+        return Complex(*parts) if self._dtype.is_complex else parts[0]
+
+    def set(self, value: Any) -> None:
+        value = convert(value, self._dtype)
+        for cell, part in zip(self._cells, _parts(value), strict=True):
+            self._routine.write(cell, (), part)
+
+
+def _parts(value: Any) -> list[Scalar]:
+    return [value.real, value.imag] if isinstance(value, Complex) else [value]
+
+
+class Routine(Node):
+    """Statements that run once for each position in `shape`. No two positions may write one element.
+
+    Other tensors are read with `.at`. The routine's own outputs change, so they are read with `read`.
+    """
+
+    def __init__(self, shape: Sequence[Size] = ()) -> None:
+        super().__init__()
+        self.shape = tuple(map(named, shape))
+        self.axes, self.position = loop_variables(self.shape)
+        self.outputs: dict[Tensor, Tensor | None] = {}  # with the tensor that each starts as
+        self.body: list[Statement] = []
+        self._open = [self.body]
+
+    def __enter__(self) -> Routine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for made in (self, *self.outputs):
+            made.renumber()  # the body may have made tensors that it reads
+
+    def output(self, shape: Sequence[Size], dtype: DType, initial: Tensor | None = None) -> Tensor:
+        """A result, or working memory. It starts as `initial` (in place, if nothing else needs that), or undefined."""
+        assert initial is None or initial.dtype is dtype
+        tensor = given(shape, dtype, self)
+        self.outputs[real_parts(tensor)] = real_parts(initial) if initial else None
+        return tensor
+
+    def add(self, statement: Statement) -> None:
+        self._open[-1].append(statement)
+
+    def bind(self, value: Scalar) -> Scalar:
+        """`value` as it is at this point."""
+        if value.op == "const":
+            return value
+        held = local(value.dtype)
+        self.add(Statement("bind", (held, value)))
+        return held
+
+    def index(self, size: Size) -> Size:
+        """`size`, computed once here. Expressions built on it stay small."""
+        return size if isinstance(size, int) else self.bind(scalar(size)).as_index()
+
+    def let(self, variable: Var, size: Size) -> None:
+        self.add(Statement("let", (scalar(size),), variable=variable))
+
+    def read(self, tensor: Tensor, *indices: Any) -> Any:
+        """The element of an output as it is at this point, ready for arithmetic."""
+        parts = [self.bind(part) for part in _parts(tensor.at(*indices))]
+        return Complex(*parts) if tensor.dtype.is_complex else parts[0]
+
+    def write(self, tensor: Tensor, indices: Sequence[Any], value: Any) -> None:
+        if 0 not in tensor.shape:
+            for place, part in zip(_parts(tensor.stored(*indices)), _parts(convert(value, tensor.dtype)), strict=True):
+                self.add(Statement("store", (place, part)))
+
+    def variable(self, initial: Any) -> Variable:
+        """A changing value, of `initial`'s dtype. It may not be set inside an independent loop."""
+        initial = initial if isinstance(initial, Complex) else scalar(initial)
+        variable = Variable(self, initial.dtype)
+        variable.set(initial)
+        return variable
+
+    @contextlib.contextmanager
+    def inside(self, body: list[Statement]) -> Iterator[None]:
+        self._open.append(body)
+        yield
+        self._open.pop()
+
+    @contextlib.contextmanager
+    def loop(self, count: Any, independent: bool = False) -> Iterator[Size]:
+        """Counts from 0 to `count`, a size or integer Scalar. Turns that are `independent` may run as vector lanes."""
+        count = scalar(count, dtypes.int64)
+        if count.op == "const" and count.detail == 1:
+            yield 0
+            return
+        variable = Var(count.as_index())
+        statement = Statement("loop", (count,), ([],), variable, independent)
+        self.add(statement)
+        with self.inside(statement.bodies[0]):
+            yield variable.index
+
+    @contextlib.contextmanager
+    def lanes(self, count: int) -> Iterator[Size]:
+        """Gives all of range(count) at once: whatever depends on it is a vector."""
+        statement = Statement("lanes", (), ([],), Var(count))
+        self.add(statement)
+        with self.inside(statement.bodies[0]):
+            yield statement.variable.index
+
+    @contextlib.contextmanager
+    def when(self, condition: Any) -> Iterator[None]:
+        statement = Statement("if", (scalar(condition, dtypes.bool_),), ([], []))
+        self.add(statement)
+        with self.inside(statement.bodies[0]):
+            yield
+
+    def otherwise(self) -> contextlib.AbstractContextManager[None]:
+        """Follows a `when` directly."""
+        assert self._open[-1][-1].kind == "if"
+        return self.inside(self._open[-1][-1].bodies[1])
+
+    @contextlib.contextmanager
+    def loop_while(self, condition: Callable[[], Any]) -> Iterator[None]:
+        """Repeats while `condition()`, which may read variables and outputs, holds."""
+        statement = Statement("while", (), ([], []))
+        self.add(statement)
+        with self.inside(statement.bodies[0]):
+            statement.values = (scalar(condition(), dtypes.bool_),)
+        with self.inside(statement.bodies[1]):
+            yield

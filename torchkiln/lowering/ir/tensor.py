@@ -1,0 +1,197 @@
+"""Tensors as patterns see them: a shape, a PyTorch dtype and a rule for each element. Nothing has a layout yet."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, Symbol, Var, flatten, named, product, unflatten
+from torchkiln.lowering.ir.rewrite import substitute
+from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, loop_variables, node, scalar, where
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op, and the place in the user's model, that something was made for."""
+
+    op: str = ""
+    module_path: str = ""
+    file: str = "unknown"
+    line: int = 0
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+NOWHERE = Origin()
+current_origin: contextvars.ContextVar[Origin] = contextvars.ContextVar("origin", default=NOWHERE)
+current_nesting: contextvars.ContextVar[int] = contextvars.ContextVar("nesting", default=0)
+_serials = itertools.count()
+
+
+class Node:
+    """Anything that a program orders. Operands are made before their users, so serials sort topologically."""
+
+    def __init__(self) -> None:
+        self.origin = current_origin.get()
+        self.nesting = current_nesting.get()  # how many branches and loops enclose it
+        self.renumber()
+
+    def renumber(self) -> None:
+        self.serial = next(_serials)
+
+
+def as_position(indices: Sequence[Any]) -> tuple[Size, ...]:
+    return tuple(index.as_index() if isinstance(index, Scalar) else index for index in indices)
+
+
+class Tensor(Node):
+    """A plain Tensor is given from outside: an argument, or the result of `producer`."""
+
+    def __init__(self, shape: Sequence[Size], dtype: DType, producer: Node | None = None) -> None:
+        super().__init__()
+        self.shape: tuple[Size, ...] = tuple(map(named, shape))
+        self.dtype, self.producer = dtype, producer
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    def stored(self, *indices: Any) -> Any:
+        """The element at a position (sizes or integer Scalars, in range), in the tensor's own dtype."""
+        assert len(indices) == self.rank, f"{len(indices)} indices for shape {self.shape}"
+        if 0 in self.shape:
+            return const(0, self.dtype)
+        position = tuple(0 if size == 1 else at for at, size in zip(as_position(indices), self.shape, strict=True))
+        return self._element(position)
+
+    def at(self, *indices: Any) -> Any:
+        """The element at a position, ready for arithmetic: f16 and bf16 come as f32."""
+        return self.stored(*indices).to(self.dtype.arithmetic)
+
+    def broadcast_at(self, *indices: Any) -> Any:
+        """The element that broadcasting puts at this position of a result."""
+        return self.at(*indices[len(indices) - self.rank :])
+
+    def _element(self, position: tuple[Size, ...]) -> Scalar:
+        return node("load", self.dtype, sizes=position, detail=self)
+
+
+class Constant(Tensor):
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__(array.shape, dtypes.BY_NAME[array.dtype.name])
+        self.array = array
+
+    def _element(self, position: tuple[Size, ...]) -> Scalar:
+        if all(isinstance(index, int) and 0 <= index < size for index, size in zip(position, self.shape, strict=True)):
+            return const(self.array[position].item(), self.dtype)
+        return super()._element(position)
+
+
+class Computed(Tensor):
+    """Each element is `body`, an expression of `axes`. Fusion decides whether it is ever stored."""
+
+    def __init__(self, shape: Sequence[Size], axes: Sequence[Var], body: Scalar) -> None:
+        super().__init__(shape, body.dtype)
+        self.axes, self.body = tuple(axes), body
+        self.order: Sequence[int] | None = None  # the layout that its reader would like, outermost axis first
+        self.is_kept = False  # whether it is stored even if it looks cheap
+
+    @property
+    def position(self) -> list[Size]:
+        return [0 if size == 1 else axis.index for axis, size in zip(self.axes, self.shape, strict=True)]
+
+    def expanded(self, position: Sequence[Size]) -> Scalar:
+        return substitute(self.body, dict(zip(self.axes, position, strict=True)))
+
+    def _element(self, position: tuple[Size, ...]) -> Scalar:
+        is_view = type(self) is Computed and self.body.op in ("load", "const", "index")
+        return self.expanded(position) if is_view else super()._element(position)
+
+
+class ComplexTensor(Tensor):
+    """A view of `parts`, whose last axis holds the real and the imaginary part. Only patterns meet one."""
+
+    def __init__(self, parts: Tensor) -> None:
+        super().__init__(parts.shape[:-1], dtypes.BY_NAME[f"complex{2 * parts.dtype.bits}"])
+        self.parts = parts
+
+    def stored(self, *indices: Any) -> Any:
+        return Complex(self.parts.stored(*indices, 0), self.parts.stored(*indices, 1))
+
+
+def real_parts(tensor: Tensor) -> Tensor:
+    return tensor.parts if isinstance(tensor, ComplexTensor) else tensor
+
+
+def given(shape: Sequence[Size], dtype: DType, producer: Node | None = None) -> Tensor:
+    if dtype.is_complex:
+        return ComplexTensor(Tensor([*shape, 2], dtype.real, producer))
+    return Tensor(shape, dtype, producer)
+
+
+def constant(array: np.ndarray) -> Tensor:
+    if (dtype := dtypes.BY_NAME[array.dtype.name]).is_complex:
+        return ComplexTensor(Constant(array.reshape(-1).view(dtype.real.numpy).reshape(*array.shape, 2)))
+    return Constant(array)
+
+
+def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) -> Tensor:
+    """The tensor whose element at each position is `element(*position)`, converted to `dtype`."""
+    shape = [named(size) for size in shape]
+    axes, position = loop_variables(shape)
+    value = convert(0 if 0 in shape else element(*position), dtype)
+    if isinstance(value, Complex):
+        part = Var(2)
+        return ComplexTensor(Computed([*shape, 2], [*axes, part], where(part.index < 1, value.real, value.imag)))
+    if value.op == "load" and value.sizes == tuple(position) and value.detail.shape == tuple(shape):
+        return value.detail
+    return Computed(shape, axes, value)
+
+
+def kept(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Computed):
+        tensor.is_kept = True
+    return tensor
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    return tensor if tensor.dtype is dtype else compute(tensor.shape, dtype, tensor.stored)
+
+
+def reshape(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+    shape = [named(size) for size in shape]
+    if tuple(shape) == tensor.shape:
+        return tensor
+    return compute(shape, tensor.dtype, lambda *at: tensor.stored(*unflatten(flatten(at, shape), tensor.shape)))
+
+
+def permute(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    order = [axis % tensor.rank for axis in order]
+    shape = [tensor.shape[axis] for axis in order]
+    return compute(shape, tensor.dtype, lambda *at: tensor.stored(*(at[order.index(a)] for a in range(tensor.rank))))
+
+
+def expand(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
+    return compute(shape, tensor.dtype, lambda *at: tensor.stored(*at[len(at) - tensor.rank :]))
+
+
+def size_from(value: Scalar, signed: bool = False) -> Size:
+    """A size that depends on data, such as a count. The host waits for it, so it must not depend on a position."""
+    assert not value.variables
+    value = scalar(value, dtypes.int64)
+    if value.op == "const":
+        return value.detail
+    return Symbol(Computed((), (), value), signed=signed).index

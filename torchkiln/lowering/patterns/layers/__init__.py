@@ -1,0 +1,1 @@
+"""Products, convolutions, attention and recurrent layers."""

@@ -1,0 +1,108 @@
+"""The steps of an RNN, LSTM or GRU layer, as one kernel. The frontend has made the input products a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchkiln.lowering.functions.exponential import sigmoid, tanh
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, guard, maximum, scalar
+from torchkiln.lowering.ir.tensor import Tensor, compute
+from torchkiln.lowering.patterns.linear_algebra.matrices import Work
+from torchkiln.lowering.patterns.lines import stored_once
+from torchkiln.lowering.registry import Op, pattern
+
+_ACCUMULATORS = 12  # vectors of 8 that stay in registers while a row of weights passes
+
+
+def _lstm(inputs: Sequence[Scalar], hidden: Sequence[Scalar], cell: Scalar) -> tuple[Scalar, Scalar]:
+    enter, forget, candidate, leave = (a + b for a, b in zip(inputs, hidden, strict=True))
+    cell = sigmoid(forget) * cell + sigmoid(enter) * tanh(candidate)
+    return sigmoid(leave) * tanh(cell), cell
+
+
+def _gru(inputs: Sequence[Scalar], hidden: Sequence[Scalar], state: Scalar) -> tuple[Scalar, Scalar]:
+    candidate = tanh(inputs[2] + sigmoid(inputs[0] + hidden[0]) * hidden[2])
+    state = (state - candidate) * sigmoid(inputs[1] + hidden[1]) + candidate
+    return state, state
+
+
+def _plain(activation: Callable[[Scalar], Scalar]) -> Callable[..., tuple[Scalar, Scalar]]:
+    return lambda inputs, hidden, state: (activation(inputs[0] + hidden[0]), state)
+
+
+# A step gives a unit's output, and what the unit keeps for its next step.
+_STEPS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _plain(tanh), "rnn_relu": _plain(lambda x: maximum(x, 0))}
+
+
+def _packed(weights: Tensor, gates: int, lanes: int) -> Tensor:
+    """[direction, gates * units, depth] as [direction, block of units, depth, gate, lane], padded with zeros."""
+    directions, rows, depth = weights.shape
+    units = rows // gates
+
+    def element(direction: Size, block: Size, k: Size, gate: Size, lane: Size) -> Any:
+        unit = block * lanes + lane
+        return guard(unit < units, weights.at(direction, gate * units + unit, k), 0)
+
+    return stored_once(compute([directions, ceildiv(units, lanes), depth, gates, lanes], weights.dtype, element))
+
+
+def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[int, Size], Scalar]) -> Work:
+    """The product of each row's `state` with the weights, as [row, gate, unit]."""
+    direction, (_, blocks, depth, gates, lanes) = routine.position[0], packed.shape
+    products = Work(routine, [rows, gates, blocks * lanes], packed.dtype)
+    places = [(row, gate) for row in range(rows) for gate in range(gates)]
+    with routine.loop(blocks) as block, routine.lanes(lanes) as lane:
+
+        def step(k: Size, *sums: Scalar) -> list[Scalar]:
+            terms = zip(places, sums, strict=True)
+            return [fma(state(row, k), packed.at(direction, block, k, gate, lane), sum_) for (row, gate), sum_ in terms]
+
+        for (row, gate), total in zip(places, fold(depth, [const(0, packed.dtype)] * len(places), step), strict=True):
+            products[row, gate, block * lanes + lane] = total
+    return products
+
+
+@pattern("torchkiln.recurrence")
+def recurrence(
+    op: Op, kind: str, inputs: Tensor, state: Tensor, cell: Tensor, weights: Tensor, bias: Tensor, projection: Any
+) -> list[Tensor]:
+    """Each worker takes a few rows of the batch in one direction through all steps."""
+    (directions, steps, batch, _), width, units = inputs.shape, state.shape[-1], cell.shape[-1]
+    require((), lambda: scalar(steps) > 0, "a recurrent layer needs a sequence that is not empty")
+    gates = weights.shape[1] // units
+    rows = max(1, min(_ACCUMULATORS // gates, 4, estimate(batch) * directions // 2))
+    lanes = 16 if 2 * rows * gates <= _ACCUMULATORS else 8
+    weights, projection = _packed(weights, gates, lanes), projection and _packed(projection, 1, lanes)
+    with Routine([directions, ceildiv(batch, rows)]) as routine:
+        direction, tile = routine.position
+        # No element of these is written twice, or read before it is written, so expressions may read them.
+        states, cells = (Work(routine, [steps + 1, rows, size], op.dtype) for size in (width, units))
+        outputs = Work(routine, [steps + 1, rows, units], op.dtype) if projection else states
+
+        def example(row: Size) -> Size:
+            return smaller(tile * rows + row, batch - 1)
+
+        with routine.loop(rows) as row:
+            states.assign((0, row), 0, width, lambda j: state.at(direction, example(row), j))
+            cells.assign((0, row), 0, units, lambda j: cell.at(direction, example(row), j))
+        with routine.loop(steps) as step:
+            products = _products(routine, weights, rows, lambda r, k: states.tensor.at(direction, tile, step, r, k))
+            with routine.loop(rows) as row, routine.loop(units, independent=True) as j:
+                given = [inputs.at(direction, step, example(row), gate * units + j) for gate in range(gates)]
+                hidden = [products[row, gate, j] + bias.at(direction, gate * units + j) for gate in range(gates)]
+                outputs[step + 1, row, j], cells[step + 1, row, j] = _STEPS[kind](given, hidden, cells[step, row, j])
+            if projection:
+                narrow = _products(
+                    routine, projection, rows, lambda *at: outputs.tensor.at(direction, tile, step + 1, *at)
+                )
+                with routine.loop(rows) as row:
+                    states.assign((step + 1, row), 0, width, lambda j: narrow[row, 0, j])
+
+    def untiled(tiled: Tensor, shape: Sequence[Size]) -> Tensor:
+        return compute(shape, op.dtype, lambda d, step, row, j: tiled.at(d, row // rows, step, row % rows, j))
+
+    return list(map(untiled, (states.tensor, cells.tensor), op.shapes))

@@ -1,0 +1,176 @@
+"""The discrete Fourier transform: Stockham's algorithm for a length with small factors, else Bluestein's."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln.lowering.functions.floats import sqrt
+from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, flatten, product, smaller, unflatten
+from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Complex, Scalar, guard, scalar, where
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute, size_from
+from torchkiln.lowering.patterns.linear_algebra.matrices import Work, held
+from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, stored_once
+from torchkiln.lowering.patterns.movement.views import replaced
+from torchkiln.lowering.registry import Op, pattern
+
+_RADICES = (4, 2, 3, 5, 7)
+_LINES_AT_ONCE = 8  # interleaved, so that even the first pass fills a vector
+
+
+def _turn(numerator: Any, denominator: Size, dtype: DType) -> Complex:
+    """exp(-i pi numerator / denominator)."""
+    sine, cosine = sin_and_cos_of_pi_times(scalar(numerator, dtypes.float64) / scalar(denominator, dtypes.float64))
+    return Complex(cosine, -sine).to(dtype)
+
+
+def _small_factors(length: Size) -> dict[int, int] | None:
+    if not isinstance(length, int) or length < 1:
+        return None
+    counts: dict[int, int] = {}
+    for radix in _RADICES:
+        while length % radix == 0:
+            length, counts[radix] = length // radix, counts.get(radix, 0) + 1
+    return counts if length == 1 else None
+
+
+def _butterfly(values: Sequence[Complex]) -> list[Complex]:
+    radix = len(values)
+    if radix == 2:
+        return [values[0] + values[1], values[0] - values[1]]
+    if radix == 4:
+        (a, b), (c, d) = _butterfly(values[::2]), _butterfly(values[1::2])
+        d = Complex(d.imag, -d.real)
+        return [a + c, b + d, a - c, b - d]
+    pairs = {k: _butterfly([values[k], values[radix - k]]) for k in range(1, radix // 2 + 1)}
+    results = [sum((pair[0] for pair in pairs.values()), values[0])] * radix
+    for j in pairs:
+        roots = {k: cmath.exp(2j * math.pi * j * k / radix) for k in pairs}
+        even = sum((pairs[k][0] * root.real for k, root in roots.items()), values[0])
+        odd, *others = (pairs[k][1] * root.imag for k, root in roots.items())
+        odd = sum(others, odd)
+        results[j], results[radix - j] = _butterfly([even, Complex(odd.imag, -odd.real)])
+    return results
+
+
+def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
+    """The transform of each line. `passes` says how often each radix divides the length."""
+    outer, length, dtype = lines.shape[:-1], lines.shape[-1], lines.dtype
+    count = product(outer)
+    lanes = _LINES_AT_ONCE if estimate(count) >= _LINES_AT_ONCE - 1 else 1
+    twiddles = stored_once(compute([length], dtype, lambda k: _turn(2 * k, length, dtype)))
+    with Routine([ceildiv(count, lanes)]) as routine:
+        (tile,), halves = routine.position, Work(routine, [2, 2, length * lanes], dtype.real)
+
+        def put(half: Any, place: Any, value: Complex) -> None:
+            halves[half, 0, place], halves[half, 1, place] = value.real, value.imag
+
+        # Each pass moves the data to the other half, and the last must leave them in the first.
+        half, done = routine.variable(scalar(sum(passes.values())) & 1), routine.variable(1)
+        first = half.get()
+        with routine.loop(lanes) as lane, routine.loop(length) as i:
+            put(first, i * lanes + lane, lines.at(*unflatten(smaller(tile * lanes + lane, count - 1), outer), i))
+        for radix, times in passes.items():
+            with routine.loop(times):
+                source, stride = half.get().as_index(), done.get().as_index()
+                with routine.loop(scalar(length // radix) / stride) as group:
+                    factors = [held(routine, twiddles.at(j * group * stride)) for j in range(1, radix)]
+                    with routine.loop(stride * lanes, independent=True) as q:
+                        places = [(group * stride + k * (length // radix)) * lanes + q for k in range(radix)]
+                        results = _butterfly([Complex(halves[source, 0, at], halves[source, 1, at]) for at in places])
+                        for j, result in enumerate(results):
+                            place = (radix * group + j) * stride * lanes + q
+                            put(1 - source, place, result * factors[j - 1] if j else result)
+                half.set(1 - source)
+                done.set(stride * radix)
+
+    def element(*at: Size) -> Complex:
+        line = flatten(at[:-1], outer)
+        return Complex(*(halves.tensor.at(line // lanes, 0, part, at[-1] * lanes + line % lanes) for part in (0, 1)))
+
+    return compute(lines.shape, dtype, element)
+
+
+def _bluestein(lines: Tensor) -> Tensor:
+    """The transform as a convolution with a chirp, taken at a length that is a power of two."""
+    outer, length, dtype = lines.shape[:-1], lines.shape[-1], dtypes.complex128
+    bits = bit_length(scalar(2 * length - 1))
+    padded = size_from(scalar(1) << bits)
+    passes: dict[int, Any] = {4: bits >> 1, 2: bits & 1}
+    if isinstance(padded, int):
+        passes = _small_factors(padded) or {}
+
+    def square_turn(k: Size) -> Complex:
+        square = scalar(k) * k
+        return _turn(square - square / (2 * length) * (2 * length), length, dtype)
+
+    chirp = stored_once(compute([length], dtype, square_turn))
+
+    def mirrored(k: Size) -> Any:
+        distance = smaller(k, padded - k)
+        return guard(distance < length, chirp.at(distance).conjugate(), 0)
+
+    def modulated(*at: Size) -> Any:
+        return guard(at[-1] < length, lines.at(*at).to(dtype) * chirp.at(at[-1]), 0)
+
+    kernel = _stockham(compute([padded], dtype, mirrored), passes)
+    spectra = _stockham(compute([*outer, padded], dtype, modulated), passes)
+    back = _stockham(
+        compute(spectra.shape, dtype, lambda *at: (spectra.at(*at) * kernel.at(at[-1])).conjugate()), passes
+    )
+    size = scalar(padded, dtypes.float64)
+    return compute(lines.shape, lines.dtype, lambda *at: back.at(*at).conjugate() * chirp.at(at[-1]) / size)
+
+
+def _along(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """The forward transform, not scaled."""
+    for axis in axes:
+        lines = as_lines(x, axis)
+        require((), lambda size=lines.shape[-1]: scalar(size) > 0, "a Fourier transform needs at least one point")
+        passes = _small_factors(lines.shape[-1])
+        x = moved(_bluestein(lines) if passes is None else _stockham(lines, passes), -1, axis)
+    return x
+
+
+def _conjugated(x: Tensor) -> Tensor:
+    return compute(x.shape, x.dtype.arithmetic, lambda *at: x.at(*at).conjugate())
+
+
+def _scaled(op: Op, x: Tensor, sizes: Sequence[Size], normalization: int) -> Tensor:
+    count: Scalar = scalar(product(sizes), dtypes.float64)
+    factor = (1 / (sqrt(count) if normalization == 1 else count)).to(x.dtype.real)
+    return compute(op.shape, op.dtype, lambda *at: x.at(*at) * factor if normalization else x.at(*at))
+
+
+@pattern("aten._fft_c2c.default")
+def complex_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, forward: bool) -> Tensor:
+    result = _along(cast(x, x.dtype.arithmetic), axes) if forward else _conjugated(_along(_conjugated(x), axes))
+    return _scaled(op, result, [x.shape[axis] for axis in axes], normalization)
+
+
+@pattern("aten._fft_r2c.default")
+def real_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, _: bool) -> Tensor:
+    full = _along(cast(x, op.dtype.arithmetic), axes[-1:])
+    result = _along(compute(op.shape, full.dtype, full.at), axes[:-1])
+    return _scaled(op, result, [x.shape[axis] for axis in axes], normalization)
+
+
+@pattern("aten._fft_c2r.default")
+def complex_to_real(op: Op, x: Tensor, axes: list[int], normalization: int, _: Size) -> Tensor:
+    half, last = _along(_conjugated(x), axes[:-1]), axes[-1]
+
+    def extended(*at: Size) -> Complex:
+        k, mirror = at[last], op.shape[last] - at[last]
+        value = half.at(*replaced(at, last, smaller(k, mirror)))
+        is_real = scalar(k).eq(0) | scalar(k).eq(mirror)
+        return Complex(value.real, where(is_real, 0, where(k < mirror, value.imag, -value.imag)))
+
+    result = _along(compute(op.shape, half.dtype, extended), [last])
+    return _scaled(op, result, [op.shape[axis] for axis in axes], normalization)

@@ -1,0 +1,169 @@
+"""Ops that only move elements. They cost nothing unless fusion has to store their result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln.lowering.ir import tensor
+from torchkiln.lowering.ir.index import Size, clamp, never_negative
+from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import convert, guard, where
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.registry import Op, pattern
+
+_PIECES_AT_ONCE = 8  # a kernel has a limited number of operands
+
+
+def replaced(position: Sequence[Size], axis: int, index: Size) -> list[Size]:
+    changed = list(position)
+    changed[axis] = index
+    return changed
+
+
+def from_the_start(index: Size, size: Size) -> Size:
+    """Python's reading of a negative index."""
+    if isinstance(index, int):
+        return index + size if index < 0 else index
+    return index if never_negative(index) else where(index < 0, index + size, index).as_index()
+
+
+def _slice_start(start: Size | None, size: Size) -> Size:
+    return 0 if start is None else clamp(from_the_start(start, size), 0, size)
+
+
+def _selected(index: Size, size: Size) -> Size:
+    index = from_the_start(index, size)
+    require((), lambda: (index >= 0) & (index < size), "the selected index is out of range", "index")
+    return index
+
+
+@pattern("aten.clone", "aten.alias", "aten.detach", "aten.contiguous", "aten.lift_fresh_copy", "aten._to_copy")
+@pattern("prims.convert_element_type")
+def same_values(op: Op, x: Tensor, *_: Any) -> Tensor:
+    return x
+
+
+@pattern("aten.view.default", "aten.reshape", "aten._unsafe_view", "aten.squeeze", "aten.unsqueeze")
+def reshape(op: Op, x: Tensor, *_: Any) -> Tensor:
+    return tensor.reshape(x, op.shape)
+
+
+@pattern("aten.permute")
+def permute(op: Op, x: Tensor, order: list[int]) -> Tensor:
+    return tensor.permute(x, order)
+
+
+@pattern("aten.transpose.int", "aten.t")
+def transpose(op: Op, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    order = list(range(x.rank))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return tensor.permute(x, order)
+
+
+@pattern("aten.expand")
+def expand(op: Op, x: Tensor, *_: Any) -> Tensor:
+    return tensor.expand(x, op.shape)
+
+
+@pattern("aten.copy.default")
+def copy(op: Op, destination: Tensor, source: Tensor, *_: Any) -> Tensor:
+    return tensor.expand(source, op.shape)
+
+
+@pattern("aten.slice.Tensor")
+def slice_(op: Op, x: Tensor, axis: int, start: Size | None, end: Size | None, step: Size) -> Tensor:
+    size = x.shape[axis]
+    first = _slice_start(start, size)
+    last = size if end is None else clamp(from_the_start(end, size), first, size)
+    shape = replaced(x.shape, axis, (last - first + step - 1) // step) if None in op.shape else op.shape
+    return compute(shape, x.dtype, lambda *at: x.stored(*replaced(at, axis, first + at[axis] * step)))
+
+
+@pattern("aten.select.int")
+def select(op: Op, x: Tensor, axis: int, index: Size) -> Tensor:
+    axis, index = axis % x.rank, _selected(index, x.shape[axis])
+    return compute(op.shape, x.dtype, lambda *at: x.stored(*at[:axis], index, *at[axis:]))
+
+
+@pattern("aten.split_with_sizes", "aten.split.Tensor")
+def split(op: Op, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
+    def piece(shape: Sequence[Size], start: Size) -> Tensor:
+        return compute(shape, x.dtype, lambda *at: x.stored(*replaced(at, axis, start + at[axis])))
+
+    return list(map(piece, op.shapes, itertools.accumulate((shape[axis] for shape in op.shapes), initial=0)))
+
+
+@pattern("aten.slice_scatter")
+def slice_scatter(op: Op, x: Tensor, source: Tensor, axis: int, start: Size | None, end: Any, step: Size) -> Tensor:
+    first = _slice_start(start, x.shape[axis])
+    with Routine(source.shape) as routine:
+        at, result = routine.position, routine.output(x.shape, x.dtype, initial=x)
+        routine.write(result, replaced(at, axis, first + at[axis] * step), source.stored(*at))
+    return result
+
+
+@pattern("aten.select_scatter")
+def select_scatter(op: Op, x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
+    axis, index = axis % x.rank, _selected(index, x.shape[axis])
+    with Routine(source.shape) as routine:
+        at, result = routine.position, routine.output(x.shape, x.dtype, initial=x)
+        routine.write(result, [*at[:axis], index, *at[axis:]], source.stored(*at))
+    return result
+
+
+def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
+    if len(pieces) > _PIECES_AT_ONCE:
+        groups = [pieces[start : start + _PIECES_AT_ONCE] for start in range(0, len(pieces), _PIECES_AT_ONCE)]
+        return concatenate([concatenate(group, axis) for group in groups], axis)
+    starts = list(itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0))
+
+    def element(*at: Size) -> Any:
+        values = [p.stored(*replaced(at, axis, at[axis] - start)) for p, start in zip(pieces, starts, strict=False)]
+        chosen = values.pop()
+        for value, end in reversed(list(zip(values, starts[1:], strict=False))):
+            chosen = guard(at[axis] < end, value, chosen)
+        return chosen
+
+    return compute(replaced(pieces[0].shape, axis, starts[-1]), pieces[0].dtype, element)
+
+
+@pattern("aten.cat.default")
+def cat(op: Op, pieces: list[Tensor], axis: int) -> Tensor:
+    filled = [cast(piece, op.dtype) for piece in pieces if 0 not in piece.shape]
+    if not filled:
+        return compute(op.shape, op.dtype, lambda *_: 0)
+    joined = concatenate(filled, axis)
+    return compute(op.shape, op.dtype, joined.stored)
+
+
+@pattern("aten.constant_pad_nd")
+def constant_pad(op: Op, x: Tensor, padding: list[Size], fill: Any) -> Tensor:
+    def element(*at: Size) -> Any:
+        position = list(at)
+        inside: Any = True
+        for axis, before, after in zip(range(x.rank - 1, -1, -1), padding[::2], padding[1::2], strict=False):
+            position[axis] -= before
+            inside = inside & (position[axis] >= 0) & (after == 0 or position[axis] < x.shape[axis])
+        return guard(inside, x.stored(*position), convert(fill, x.dtype))
+
+    return compute(op.shape, x.dtype, element)
+
+
+@pattern("aten.flip")
+def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
+    flipped = {axis % max(x.rank, 1) for axis in axes}
+    return compute(
+        x.shape, x.dtype, lambda *at: x.stored(*(x.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(at)))
+    )
+
+
+@pattern("aten.repeat")
+def repeat(op: Op, x: Tensor, *_: Any) -> Tensor:
+    def element(*at: Size) -> Any:
+        return x.stored(*(index % size for index, size in zip(at[len(at) - x.rank :], x.shape, strict=True)))
+
+    return compute(op.shape, x.dtype, element)

@@ -1,0 +1,109 @@
+"""Softmax and the norms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torchkiln.lowering.functions.exponential import exp, log
+from torchkiln.lowering.functions.floats import sqrt
+from torchkiln.lowering.ir.attention import Softmax
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.scalar import Scalar, fma, scalar, where
+from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, reshape
+from torchkiln.lowering.reducing import Over
+from torchkiln.lowering.registry import Op, pattern
+
+
+@pattern("aten._softmax", "aten._safe_softmax", "aten._log_softmax")
+def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
+    if 0 in x.shape:
+        return x  # eager then accepts integers too
+    over, x = Over(x.shape, axis), cast(x, op.dtype)
+    peak = over.reduce("max", op.dtype, x.at)
+    grown = compute(x.shape, peak.dtype, lambda *at: exp(x.at(*at) - peak.at(*at)))
+    total = over.reduce("add", op.dtype, grown.at)
+    if op.packet == "aten._log_softmax":
+        offset = over.map(log, total)
+        return compute(x.shape, op.dtype, lambda *at: x.at(*at) - peak.at(*at) - offset.at(*at))
+    scale = over.map(lambda value: 1 / value, total)
+
+    def element(*at: Size) -> Scalar:
+        share = grown.at(*at) * scale.at(*at)
+        return where(peak.at(*at).eq(-math.inf), 0, share) if is_safe else share
+
+    is_safe = op.packet == "aten._safe_softmax"
+    plain = compute(x.shape, op.dtype, element)
+    may_fuse = over.axes == [x.rank - 1] and not op.is_shared
+    return Softmax(plain, x, is_safe) if may_fuse and isinstance(plain, Computed) else plain
+
+
+def _affine(value: Scalar, weight: Tensor | None, bias: Tensor | None, at: Sequence[Size]) -> Scalar:
+    scale, shift = (None if t is None else t.broadcast_at(*at).to(value.dtype) for t in (weight, bias))
+    if scale is None:
+        return value if shift is None else value + shift
+    return value * scale if shift is None else fma(value, scale, shift)
+
+
+def _inverse_deviation(variance: Scalar, epsilon: Any) -> Scalar:
+    return 1 / sqrt(variance + scalar(epsilon, variance.dtype))
+
+
+def _standardized(x: Tensor, over: Over, epsilon: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x with mean 0 and variance 1; the mean, the reciprocal of the deviation, and the sum of squares."""
+    mean, squares = over.moments(x)
+    scale = over.map(lambda total: _inverse_deviation(total / scalar(over.count, total.dtype), epsilon), squares)
+    return compute(x.shape, mean.dtype, lambda *at: (x.at(*at) - mean.at(*at)) * scale.at(*at)), mean, scale, squares
+
+
+@pattern("aten.native_layer_norm")
+def layer_norm(op: Op, x: Tensor, shape: list[Size], weight: Any, bias: Any, epsilon: Any) -> list[Tensor]:
+    over = Over(x.shape, range(x.rank - len(shape), x.rank))
+    unit, mean, scale, _ = _standardized(x, over, epsilon)
+    if over.count == 0:
+        mean = compute(mean.shape, mean.dtype, lambda *_: 0)
+    return [compute(x.shape, op.dtype, lambda *at: _affine(unit.at(*at), weight, bias, at)), mean, scale]
+
+
+def _per_channel(unit: Tensor, dtype: DType, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return compute(unit.shape, dtype, lambda *at: _affine(unit.at(*at), weight, bias, at[1:2]))
+
+
+@pattern("aten.native_group_norm")
+def group_norm(op: Op, x: Tensor, weight: Any, bias: Any, *arguments: Any) -> list[Tensor]:
+    *_, groups, epsilon = arguments
+    grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    over = Over(grouped.shape, range(2, grouped.rank))
+    unit, mean, scale, _ = _standardized(grouped, over, epsilon)
+    statistics = [over.result(statistic, op.shapes[1]) for statistic in (mean, scale)]
+    return [_per_channel(reshape(unit, x.shape), op.dtype, weight, bias), *statistics]
+
+
+@pattern("aten._native_batch_norm_legit_no_training")
+def frozen_batch_norm(op: Op, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, *rest: Any) -> Any:
+    dtype = x.dtype.arithmetic
+    scale = compute(
+        mean.shape, dtype, lambda c: _affine(_inverse_deviation(variance.at(c).to(dtype), rest[-1]), weight, None, [c])
+    )
+    shift = compute(mean.shape, dtype, lambda c: _affine(-mean.at(c).to(dtype) * scale.at(c), None, bias, [c]))
+    unused = [compute(shape, dtype, lambda *_: 0) for shape in op.shapes[1:3]]
+    return [compute(x.shape, op.dtype, lambda *at: x.at(*at) * scale.at(at[1]) + shift.at(at[1])), *unused]
+
+
+@pattern("aten._native_batch_norm_legit_functional", "aten._native_batch_norm_legit.no_stats")
+def batch_norm(op: Op, x: Tensor, weight: Any, bias: Any, *arguments: Any) -> list[Tensor]:
+    *running, training, momentum, epsilon = arguments
+    if not training:
+        return [*frozen_batch_norm(op, x, weight, bias, running[0], running[1], epsilon), *running]
+    over = Over(x.shape, [0, *range(2, x.rank)])
+    unit, mean, scale, squares = _standardized(x, over, epsilon)
+    unbiased = over.map(lambda total: total / scalar(over.count - 1, total.dtype), squares)
+    mean, scale, unbiased = (over.result(statistic, x.shape[1:2]) for statistic in (mean, scale, unbiased))
+    rate = scalar(momentum, mean.dtype)
+
+    def updated(old: Tensor, new: Tensor) -> Tensor:
+        return compute(old.shape, old.dtype, lambda c: rate * new.at(c) + (1 - rate) * old.at(c).to(rate.dtype))
+
+    return [_per_channel(unit, op.dtype, weight, bias), mean, scale, *map(updated, running, (mean, unbiased))]

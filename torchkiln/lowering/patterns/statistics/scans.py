@@ -1,0 +1,74 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torchkiln.lowering.functions import complex_math, exponential, floats
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Complex, convert, identity, maximum, where
+from torchkiln.lowering.ir.tensor import Tensor, cast
+from torchkiln.lowering.patterns.lines import as_lines, from_lines
+from torchkiln.lowering.registry import Op, pattern
+
+
+def _accumulator(dtype: DType) -> DType:
+    """As in eager, a long run of f32 is carried in f64."""
+    return {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}.get(dtype, dtype.arithmetic)
+
+
+def scan(x: Tensor, axis: int, start: float, combine: Callable[[Any, Any], Any]) -> Tensor:
+    lines, wide = as_lines(x, axis), _accumulator(x.dtype)
+    with Routine(lines.shape[:-1]) as routine:
+        result, running = routine.output(lines.shape, x.dtype), routine.variable(convert(start, wide))
+        with routine.loop(lines.shape[-1]) as i:
+            running.set(combine(running.get(), lines.at(*routine.position, i).to(wide)))
+            routine.write(result, (*routine.position, i), running.get())
+    return from_lines(result, axis, x.shape)
+
+
+def running_sum(x: Tensor, axis: int = -1) -> Tensor:
+    return scan(x, axis, 0, lambda total, value: total + value)
+
+
+@pattern("aten.cumsum.default")
+def cumsum(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
+    return running_sum(cast(x, op.dtype), axis)
+
+
+@pattern("aten.cumprod.default")
+def cumprod(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
+    return scan(cast(x, op.dtype), axis, 1, lambda total, value: total * value)
+
+
+def log_of_sum(a: Any, b: Any) -> Any:
+    """log(exp(a) + exp(b))."""
+    if isinstance(a, Complex):
+        large, small = where(a.real < b.real, b, a), where(a.real < b.real, a, b)
+        return where(small.real.eq(-math.inf), large, large + complex_math.log1p(complex_math.exp(small - large)))
+    return where(floats.is_inf(a) & a.eq(b), a, maximum(a, b) + exponential.log1p(exponential.exp(-abs(a - b))))
+
+
+@pattern("aten.logcumsumexp.default", "aten._logcumsumexp.default")
+def logcumsumexp(op: Op, x: Tensor, axis: int) -> Tensor:
+    return scan(x, axis, -math.inf, log_of_sum)
+
+
+@pattern("aten.cummax.default", "aten.cummin.default")
+def running_extreme(op: Op, x: Tensor, axis: int) -> list[Tensor]:
+    lines, kind = as_lines(x, axis), op.packet[-3:]
+    with Routine(lines.shape[:-1]) as routine:
+        results = routine.output(lines.shape, x.dtype), routine.output(lines.shape, dtypes.int64)
+        best, place = routine.variable(identity(kind, x.dtype.arithmetic)), routine.variable(0)
+        with routine.loop(lines.shape[-1]) as i:
+            value, old = lines.at(*routine.position, i), best.get()
+            wins = value.ne(value) | (value >= old if kind == "max" else value <= old)
+            best.set(where(wins, value, old))
+            place.set(where(wins, i, place.get()))
+            for result, variable in zip(results, (best, place), strict=True):
+                routine.write(result, (*routine.position, i), variable.get())
+    return [from_lines(result, axis, x.shape) for result in results]

@@ -1,0 +1,100 @@
+"""Reductions over runs of rows whose bounds are data: bags of embeddings, and segments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, clamp, smaller
+from torchkiln.lowering.ir.program import checked_indices, require
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, guard, identity, maximum, reduce, scalar, where
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.patterns.linear_algebra.matrices import Work
+from torchkiln.lowering.patterns.movement.views import replaced
+from torchkiln.lowering.patterns.statistics.scans import running_sum
+from torchkiln.lowering.patterns.statistics.sorting import bisect
+from torchkiln.lowering.registry import Op, Refused, pattern
+
+_MEAN, _MAX = 1, 2
+
+
+def _bounds(offset: Callable[..., Scalar], shape: tuple[Size, ...], length: Size) -> Callable[..., tuple[Size, Size]]:
+    """For each position in `shape`, the start and the length of its run, which are checked and safe to use."""
+
+    def ends(*at: Size) -> tuple[Scalar, Scalar]:
+        return offset(*at), offset(*at[:-1], at[-1] + 1)
+
+    def is_valid(*at: Size) -> Scalar:
+        start, end = ends(*at)
+        return (start >= 0) & (start <= end) & (end <= length)
+
+    def run(*at: Size) -> tuple[Size, Size]:
+        start, end = (clamp(each.as_index(), 0, length) for each in ends(*at))
+        return start, end - start
+
+    require(shape, is_valid, "the offsets must not decrease, and must lie within the input", "index")
+    return run
+
+
+@pattern("aten._embedding_bag.default", "aten._embedding_bag_forward_only.default")
+def embedding_bag(op: Op, table: Tensor, tokens: Tensor, offsets: Tensor, _: bool, mode: int, *rest: Any) -> Any:
+    _, weights, _, padding = rest
+    (bags, width), offsets, wide = op.shape, cast(offsets, dtypes.int64), table.dtype.arithmetic
+    tokens = checked_indices(tokens, table.shape[0], what="an embedding's index")
+    require([smaller(offsets.numel, 1)], lambda i: offsets.at(i).eq(0), "the first offset must be 0")
+
+    def offset(i: Size) -> Scalar:
+        return guard(i < offsets.numel, offsets.at(i), tokens.numel)
+
+    run = _bounds(offset, (bags,), tokens.numel)
+    with Routine([bags]) as routine:
+        start, length = (routine.bind(scalar(each)) for each in run(*routine.position))
+        totals, sizes = Work(routine, [width], wide, lambda _: 0), Work(routine, [], dtypes.int64)
+        winners = Work(routine, [width if mode == _MAX else 0], dtypes.int64, lambda _: 0)
+        sizes[()] = 0
+        with routine.loop(length) as i:
+            token, earlier = routine.bind(tokens.at(start + i)), sizes[()]
+            with routine.when(token.ne(padding)):
+                sizes[()] = earlier + 1
+                with routine.loop(width, independent=True) as j:
+                    value, total = table.at(token, j), totals[j]
+                    if mode == _MAX:
+                        wins = earlier.eq(0) | (value > total)
+                        totals[j], winners[j] = where(wins, value, total), where(wins, token, winners[j])
+                    else:
+                        totals[j] = total + (value * weights.at(start + i) if weights else value)
+        if mode == _MEAN:
+            divisor = maximum(sizes[()], 1).to(wide)
+            totals.assign((), 0, width, lambda j: totals[j] / divisor)
+
+    def size_of(bag: Size, *_: Size) -> Scalar:
+        return guard(bag < bags, sizes.tensor.at(bag), 0)
+
+    owners = compute(op.shapes[1], dtypes.int64, lambda i: bisect(bags, lambda bag: offset(bag) > i) - 1)
+    last = winners.tensor if mode == _MAX else compute(op.shapes[3], dtypes.int64, size_of)
+    return [totals.tensor, owners, compute(op.shapes[2], dtypes.int64, size_of), last]
+
+
+@pattern("aten.segment_reduce.default")
+def segment_reduce(op: Op, x: Tensor, how: str, lengths: Any, indices: Any, offsets: Any, axis: int, *rest: Any) -> Any:
+    if indices is not None:
+        raise Refused("segments must be given by lengths or offsets")
+    axis, initial, wide = axis % x.rank, rest[-1], x.dtype.arithmetic
+    kind = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(how, how)
+    if offsets is None:
+        ends = running_sum(cast(lengths, dtypes.int64))
+        shape = replaced(ends.shape, -1, ends.shape[-1] + 1)
+        offsets = compute(shape, ends.dtype, lambda *at: guard(at[-1] > 0, ends.at(*at[:-1], at[-1] - 1), 0))
+    run = _bounds(cast(offsets, dtypes.int64).at, op.shape[: axis + 1], x.shape[axis])
+    with Routine(op.shape) as routine:
+        at = routine.position
+        start, length = run(*at[: axis + 1])
+        first = identity(kind, wide) if initial is None else scalar(initial, wide)
+        total = reduce(kind, [length + 1], lambda i: guard(i > 0, x.at(*replaced(at, axis, start + i - 1)), first))
+        if how == "mean":
+            total = where(length > 0, total / scalar(length, wide), math.nan if initial is None else first)
+        routine.write(result := routine.output(op.shape, x.dtype), at, total)
+    return result
