@@ -22,9 +22,9 @@ from torchkiln.frontend import Imported
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import driver, flags, targets
 from torchkiln.runtime_bridge.compiling.cache import Cache
+from torchkiln.runtime_bridge.files.tensor_files import write_tensors
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
 from torchkiln.runtime_bridge.shapes import example_shapes
-from torchkiln.runtime_bridge.tensor_files import write_tensors
 from torchkiln.runtime_bridge.tensors import checksum, tool_type
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import torch
 
 from torchkiln.common.files import StrPath
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge.tensor_files import write_tensors
+from torchkiln.runtime_bridge.files.tensor_files import write_tensors
 from torchkiln.runtime_bridge.tensors import to_numpy
 
 _MARK = "_torchkiln_external"  # on a tensor: its scope, and its keys in a weights file

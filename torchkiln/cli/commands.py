@@ -22,9 +22,9 @@ from torchkiln.common.progress import step
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ArtifactError, ExportError, TorchkilnError, UnsupportedError
 from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.compatibility import check_compatible
 from torchkiln.runtime_bridge.metadata import FORMAT_VERSION
 from torchkiln.runtime_bridge.module import LoadedMethod, load
-from torchkiln.runtime_bridge.session import check_compatible
 from torchkiln.runtime_bridge.tensors import describe, describe_spec
 from torchkiln.version import __version__
 

@@ -11,8 +11,8 @@ import numpy as np
 from torchkiln.common.files import replacing
 from torchkiln.common.signature import Method, TensorSpec
 from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.files.tensor_files import read_tensors, write_tensors
 from torchkiln.runtime_bridge.shapes import example_shapes
-from torchkiln.runtime_bridge.tensor_files import read_tensors, write_tensors
 from torchkiln.runtime_bridge.tensors import describe_spec, numpy_dtype
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")

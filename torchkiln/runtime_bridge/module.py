@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -13,15 +12,18 @@ import numpy as np
 from torchkiln.common.files import StrPath
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExecutionError
-from torchkiln.runtime_bridge import cpu, profiling, tensor_files, trees
+from torchkiln.runtime_bridge import cpu, trees
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.calling import Caller
-from torchkiln.runtime_bridge.devices import MAX_THREADS
-from torchkiln.runtime_bridge.placement import Placement
-from torchkiln.runtime_bridge.profile_report import Profile
-from torchkiln.runtime_bridge.session import check_compatible
-from torchkiln.runtime_bridge.state import MODEL_ROLES, State
+from torchkiln.runtime_bridge.compatibility import check_compatible
+from torchkiln.runtime_bridge.execution.calling import Caller
+from torchkiln.runtime_bridge.execution.devices import MAX_THREADS
+from torchkiln.runtime_bridge.execution.placement import Placement
+from torchkiln.runtime_bridge.execution.state import MODEL_ROLES, State
+from torchkiln.runtime_bridge.files import tensor_files
+from torchkiln.runtime_bridge.profiling import timing
+from torchkiln.runtime_bridge.profiling.report import Profile
 from torchkiln.runtime_bridge.tensors import imported_torch, to_numpy
+from torchkiln.runtime_bridge.training import Trainer
 from torchkiln.runtime_bridge.weights import Weights, find_weights
 
 
@@ -74,13 +76,13 @@ class LoadedMethod:
         module = self._module
         dense, (session, _), _ = module._caller(self.name).prepare(inputs)
         arrays = [to_numpy(value) for value, _ in dense]
-        return profiling.profile(module.artifact, self.signature, arrays, module._weights, session.threads, repeat)
+        return timing.profile(module.artifact, self.signature, arrays, module._weights, session.threads, repeat)
 
     def __repr__(self) -> str:
         return f"<torchkiln method {self.name}({', '.join(self.signature.arguments)})>"
 
 
-class LoadedModule:
+class LoadedModule(Trainer):
     """A compiled model. Call it for its only or `main` method; each method is also an attribute and an item."""
 
     def __init__(self, artifact: Artifact, threads: int | None, weights: Weights | None) -> None:
@@ -177,26 +179,6 @@ class LoadedModule:
             value[...] = 0
             value.flat[0] = np.array(int(seed) % 2**64, np.uint64).astype(value.dtype)
         state.write(values)
-
-    def _learning_rate_slots(self) -> list[int]:
-        state = self._state
-        return [slot for slot in state.slots("hyperparameter") if state.entries[slot].spec.name.endswith(".lr")]
-
-    @property
-    def learning_rates(self) -> list[float]:
-        """The learning rate of each parameter group."""
-        return [value.item() for value in self._state.read(self._learning_rate_slots()).values()]
-
-    def set_learning_rate(self, rate: float, group: int | None = None) -> None:
-        """Sets the learning rate of one parameter group, or of all, for the steps that follow."""
-        slots = self._learning_rate_slots()
-        if not slots:
-            raise ArgumentError("this module has no learning rate: it was not made by aot.export_training")
-        if not (hasattr(rate, "__float__") and 0 <= float(rate) < math.inf):
-            raise ArgumentError(f"the learning rate must be a finite number that is not negative, not {rate!r}")
-        if group is not None and group not in range(len(slots)):
-            raise ArgumentError(f"there is no parameter group {group!r}: the optimizer has {len(slots)}")
-        self._state.write({slot: np.array(float(rate)) for slot in (slots if group is None else [slots[group]])})
 
     def __getstate__(self) -> dict[str, Any]:
         state = self._state

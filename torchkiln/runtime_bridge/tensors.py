@@ -16,7 +16,7 @@ from iree.runtime import _binding as rt
 
 from torchkiln.common.signature import TensorSpec
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge.devices import Device
+from torchkiln.runtime_bridge.execution.devices import Device
 
 ALIGNMENT = 64  # what compiled kernels assume of a buffer
 

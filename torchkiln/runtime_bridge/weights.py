@@ -13,7 +13,7 @@ from iree.runtime import _binding as rt
 
 from torchkiln.common.files import StrPath
 from torchkiln.errors import ArgumentError, ArtifactError
-from torchkiln.runtime_bridge import tensor_files
+from torchkiln.runtime_bridge.files import tensor_files
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata
 from torchkiln.runtime_bridge.tensors import Port, aligned_empty, as_bytes, describe_spec, is_tensor, to_numpy
 

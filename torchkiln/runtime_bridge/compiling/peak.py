@@ -10,10 +10,10 @@ from iree.compiler import ir
 
 from torchkiln.common.signature import Method, Signature, TensorSpec
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.calling import Caller
 from torchkiln.runtime_bridge.compiling import driver, targets
+from torchkiln.runtime_bridge.execution.calling import Caller
+from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.metadata import Metadata
-from torchkiln.runtime_bridge.placement import Placement
 
 _STEPS = 50_000
 _GROUPS_PER_THREAD = 32

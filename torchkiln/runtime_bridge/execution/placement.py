@@ -10,8 +10,8 @@ import numpy as np
 from torchkiln.common.signature import KernelRecord
 from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.execution.session import Session
 from torchkiln.runtime_bridge.metadata import ExternalWeight
-from torchkiln.runtime_bridge.session import Session
 
 # Either takes one core about twice as long as it takes to wake the workers and to be woken by them.
 _SMALL_FLOPS = 8_000_000

@@ -20,12 +20,14 @@ import numpy as np
 from torchkiln.common.signature import KernelRecord, Method, Size
 from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge import devices, tensor_files, weights
+from torchkiln.runtime_bridge import weights
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.cpu import runtime_tool
+from torchkiln.runtime_bridge.execution import devices
+from torchkiln.runtime_bridge.execution.session import translate_status
+from torchkiln.runtime_bridge.files import tensor_files
 from torchkiln.runtime_bridge.metadata import ExternalWeight
-from torchkiln.runtime_bridge.profile_report import KernelTime, Profile
-from torchkiln.runtime_bridge.session import translate_status
+from torchkiln.runtime_bridge.profiling.report import KernelTime, Profile
 from torchkiln.runtime_bridge.shapes import bind_sizes
 from torchkiln.runtime_bridge.tensors import as_bytes, tool_type
 

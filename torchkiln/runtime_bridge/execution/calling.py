@@ -12,8 +12,8 @@ from iree.runtime import _binding as rt
 from torchkiln.common.signature import Method, Tree
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge import trees
-from torchkiln.runtime_bridge.placement import Placement
-from torchkiln.runtime_bridge.session import Session
+from torchkiln.runtime_bridge.execution.placement import Placement
+from torchkiln.runtime_bridge.execution.session import Session
 from torchkiln.runtime_bridge.shapes import bind_sizes
 from torchkiln.runtime_bridge.tensors import Port, is_torch, to_numpy, to_torch
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.execution.session import Session
 from torchkiln.runtime_bridge.metadata import Metadata
-from torchkiln.runtime_bridge.session import Session
 from torchkiln.runtime_bridge.tensors import Port, checksum, dtype_name, is_tensor, to_numpy, to_torch
 
 MODEL_ROLES = ("parameter", "buffer")

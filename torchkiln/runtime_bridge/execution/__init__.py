@@ -1,0 +1,1 @@
+"""A loaded artifact at work: devices, contexts, calls and state."""

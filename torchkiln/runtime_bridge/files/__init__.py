@@ -1,0 +1,1 @@
+"""Files of named tensors, and telling what a file is."""
