@@ -55,6 +55,7 @@ class ExportOutput:
         self._stages = Stages(imported, self._external)
         self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
+        self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata
 
     @property
     def signature(self) -> Signature:
@@ -178,7 +179,7 @@ class ExportOutput:
         imported.check_unchanged()
         outside = {state_key(weight.slot) for weight in self._external}
         inside = {key: array for key, array in imported.tensors.items() if key not in outside}
-        settings = (options, self.signature, self._external, self._fixed, driver.IREE_VERSION)
+        settings = (options, self.signature, self._external, self._fixed, self.extras, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
     def _lower(self, target: Target, precision: str, tuned: bool, keep_ir: Path | None) -> tuple[ir.Module, Metadata]:
@@ -191,6 +192,7 @@ class ExportOutput:
             kernels=kernels,
             external=self._external,
             fixed=self._fixed,
+            extras=self.extras,
         )
         return module, metadata
 

@@ -42,6 +42,7 @@ class Metadata:
     kernels: dict[str, list[KernelRecord]] = field(default_factory=dict)
     external: tuple[ExternalWeight, ...] = ()
     fixed: dict[str, int] = field(default_factory=dict)  # checksums of the compiled-in weights, beside state
+    extras: dict[str, Any] = field(default_factory=dict)  # JSON for what is built on a module, such as a tokenizer
 
     @property
     def has_state(self) -> bool:
