@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import Graph, GraphModule, Node
 
 from torchkiln.api.exporting import export
 from torchkiln.errors import ArgumentError
+from torchkiln.frontend import torch_internals
 from torchkiln.runtime_bridge.module import LoadedModule, load
 
 
@@ -25,7 +25,7 @@ def backend(
     module: GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None, mode: Any = None
 ) -> Any:
     """`options` may hold `threads`, and `precision` or other keywords of `ExportOutput.compile`."""
-    return aot_autograd(fw_compiler=lambda graph, _: _CompiledGraph(graph, options or {}))(module, example_inputs)
+    return torch_internals.aot_autograd(lambda graph, _: _CompiledGraph(graph, options or {}))(module, example_inputs)
 
 
 def _is_view(node: Node) -> bool:
@@ -53,7 +53,7 @@ class _CompiledGraph:
     """Compiles all but the views that the graph ends in. They compute nothing, and autograd needs them to alias."""
 
     def __init__(self, module: GraphModule, options: dict[str, Any]) -> None:
-        self._boxed_call = True  # tells AOTAutograd to pass one list; its wrappers copy only instance attributes
+        torch_internals.take_arguments_as_list(self)
         self._options = dict(options)
         self._threads = self._options.pop("threads", None)
         self._placeholders = module.graph.find_nodes(op="placeholder")

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from torchkiln import aot
 from torchkiln.errors import ExportError, UnsupportedError
 from torchkiln.frontend.capture.containers import pack
+from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import Location
 from torchkiln.frontend.tracing.replay import node_location
 from torchkiln.runtime_bridge.artifact import Artifact

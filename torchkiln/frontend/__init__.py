@@ -7,11 +7,11 @@ from typing import Any
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend.assemble import Imported, assemble
-from torchkiln.frontend.capture.exporting import capture
+from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.capture.programs import FxPrograms, FxProgramsBuilder
 from torchkiln.frontend.capture.training_mode import warn_if_training
 from torchkiln.frontend.decompositions import decomposition as register_decomposition
-from torchkiln.frontend.tracing.methods import Holdings, trace_method
+from torchkiln.frontend.tracing.methods import HeldTensors, trace_method
 
 __all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "register_decomposition"]
 
@@ -39,10 +39,10 @@ def import_model(
             raise ExportError("the FxProgramsBuilder has no method; add one with its export_program decorator")
         programs = model.programs
     else:
-        programs = {function_name: capture(model, args, kwargs, dynamic_shapes, strict)}
-    holdings = Holdings()
-    methods = [trace_method(name, program, holdings, supported) for name, program in programs.items()]
-    for held in holdings:
+        programs = {function_name: capture_program(model, args, kwargs, dynamic_shapes, strict)}
+    held_tensors = HeldTensors()
+    methods = [trace_method(name, program, held_tensors, supported) for name, program in programs.items()]
+    for held in held_tensors:
         held.is_state |= any(name in external for name in held.names)
     warn_if_training(getattr(model, "root_module", model), programs.values())
-    return assemble(methods, holdings, module_name)
+    return assemble(methods, held_tensors, module_name)

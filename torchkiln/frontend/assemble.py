@@ -13,15 +13,16 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 from torch.fx.experimental.sym_node import SymNode
 
+from torchkiln.common.arrays import dtype_name
 from torchkiln.common.signature import Method, Signature, StateEntry, TensorSpec, state_key
 from torchkiln.frontend.importer import Importer
-from torchkiln.frontend.passes.constants import Constants, dtype_name
+from torchkiln.frontend.passes.constants import Constants
 from torchkiln.frontend.passes.decompose import Decomposer
 from torchkiln.frontend.passes.simplify import binds_an_input, simplify
 from torchkiln.frontend.passes.small_sizes import restrict_small_sizes
 from torchkiln.frontend.tracing import generator
-from torchkiln.frontend.tracing.graph import Node, Value
-from torchkiln.frontend.tracing.methods import Held, Holdings, TracedMethod
+from torchkiln.frontend.tracing.graph import OpCall, TensorValue
+from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, TracedMethod
 
 
 @dataclass(frozen=True)
@@ -33,15 +34,15 @@ class Imported:
     check_unchanged: Callable[[], None]  # raises if weights that are shared with the model have changed since
 
 
-def assemble(methods: Sequence[TracedMethod], holdings: Holdings, module_name: str) -> Imported:
-    holdings.refuse_overlaps()
+def assemble(methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str) -> Imported:
+    held_tensors.refuse_overlaps()
     generator_state = generator.initial_state()
     for method in methods:
-        _optimize(method, holdings, generator_state)
+        _optimize(method, held_tensors, generator_state)
     constants = Constants()
-    for held in holdings:
+    for held in held_tensors:
         constants.belongs_to_model(held.names[0], held.tensor)
-    state = [held for held in holdings if held.is_state]
+    state = [held for held in held_tensors if held.is_state]
     slots = {held: slot for slot, held in enumerate(state)}
     for held, slot in slots.items():
         constants.store(state_key(slot), held.tensor)
@@ -53,7 +54,7 @@ def assemble(methods: Sequence[TracedMethod], holdings: Holdings, module_name: s
     return Imported(importer.module, constants.tensors, signature, programs, constants.check_unchanged)
 
 
-def _optimize(method: TracedMethod, holdings: Holdings, generator_state: torch.Tensor) -> None:
+def _optimize(method: TracedMethod, held_tensors: HeldTensors, generator_state: torch.Tensor) -> None:
     graph, symbols = method.graph, method.tracer.symbols
     for held, value in zip(method.held, graph.inputs[len(method.input_names) :], strict=True):
         if not held.is_state:
@@ -64,7 +65,7 @@ def _optimize(method: TracedMethod, holdings: Holdings, generator_state: torch.T
     decomposer.run(graph)
     if generator.draws(graph):
         generator.thread_generator(graph, method.tracer)
-        method.held.append(holdings.add("random.state", generator_state, "generator"))
+        method.held.append(held_tensors.add("random.state", generator_state, "generator"))
         method.held[-1].is_state = True
         method.changed.append(len(graph.inputs) - 1)
         if not method.changes_state:
@@ -94,16 +95,16 @@ def _check_scalar_arguments(method: TracedMethod) -> None:
         if condition.free_symbols <= scalars | in_shapes:
             holds = torch.SymBool(SymNode(condition, symbols.shape_env, bool, None))
             message = f"an integer argument breaks {symbols.text(condition)}, which the export assumed"
-            checks.append(Node(torch.ops.aten._assert_scalar.default, (holds, message), {}, [], reads[0].location))
+            checks.append(OpCall(torch.ops.aten._assert_scalar.default, (holds, message), {}, [], reads[0].location))
     graph.nodes = [*reads, *checks, *(node for node in graph.nodes if node not in reads)]
 
 
-def _state_entry(held: Held) -> StateEntry:
-    spec = TensorSpec(held.names[0], dtype_name(held.tensor.dtype), tuple(held.tensor.shape))
+def _state_entry(held: HeldTensor) -> StateEntry:
+    spec = TensorSpec(held.names[0], dtype_name(held.tensor), tuple(held.tensor.shape))
     return StateEntry(spec, held.role, tuple(held.names[1:]))
 
 
-def _import(method: TracedMethod, importer: Importer, slots: dict[Held, int]) -> Method:
+def _import(method: TracedMethod, importer: Importer, slots: dict[HeldTensor, int]) -> Method:
     graph, symbols = method.graph, method.tracer.symbols
     count, output_count = len(method.input_names), len(method.output_names)
     used = graph.used_values()
@@ -116,9 +117,9 @@ def _import(method: TracedMethod, importer: Importer, slots: dict[Held, int]) ->
     output_slots = {index: slots[method.held[position - count]] for index, position in changed if position >= count}
     importer.add_method(method.name, graph, symbols, input_slots, output_slots)
 
-    def specs(names: list[str], values: list[Value]) -> tuple[TensorSpec, ...]:
+    def specs(names: list[str], values: list[TensorValue]) -> tuple[TensorSpec, ...]:
         pairs = zip(names, values, strict=False)
-        return tuple(TensorSpec(name, dtype_name(value.dtype), symbols.shape(value)) for name, value in pairs)
+        return tuple(TensorSpec(name, dtype_name(value), symbols.shape(value)) for name, value in pairs)
 
     bound = symbols.mentioned_in(graph.inputs)
     return Method(

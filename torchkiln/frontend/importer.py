@@ -10,7 +10,8 @@ import torch
 from iree.compiler import ir
 
 from torchkiln.frontend.passes.constants import Constants
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Node, Value
+from torchkiln.frontend.torch_internals import schema
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, OpCall, TensorValue
 from torchkiln.frontend.tracing.symbols import Symbols
 
 # With torch-mlir's code for each.
@@ -81,7 +82,7 @@ class Importer:
     ) -> None:
         """The two dicts give the state slot of inputs and outputs, by position."""
         with self.context, ir.Location.unknown():
-            _Function(self, name, graph, symbols).build(input_slots, output_slots, public=True)
+            _FunctionWriter(self, name, graph, symbols).build(input_slots, output_slots, public=True)
 
     def literal(self, tensor: torch.Tensor) -> ir.Attribute:
         element = ir.Type.parse(_DTYPES[tensor.dtype][0])
@@ -97,13 +98,13 @@ class Importer:
         return self._literals[key]
 
 
-class _Function:
+class _FunctionWriter:
     def __init__(self, importer: Importer, name: str, graph: Graph, symbols: Symbols) -> None:
         self._importer = importer
         self._name = name
         self._graph = graph
         self._symbols = symbols
-        self._values: dict[Value, ir.Value] = {}
+        self._values: dict[TensorValue, ir.Value] = {}
         self._scalars: dict[Any, ir.Value] = {}
         self._callee_count = 0
 
@@ -111,7 +112,7 @@ class _Function:
         graph = self._graph
         inputs, outputs = [self._type(x) for x in graph.inputs], [self._type(x) for x in graph.outputs]
 
-        def described(value: Value | None, slot: int | None) -> ir.DictAttr:
+        def described(value: TensorValue | None, slot: int | None) -> ir.DictAttr:
             attributes = {} if slot is None else {"torchkiln.state": _i64(slot)}
             if value is not None and self._is_dynamic(value):
                 attributes["torchkiln.shape"] = _strings(self._symbols.shape(value))
@@ -137,23 +138,23 @@ class _Function:
             ir.Operation.create("func.return", operands=[self._operand(value) for value in graph.outputs])
 
     def _is_dynamic(self, result: Any) -> bool:
-        if isinstance(result, Value):
+        if isinstance(result, TensorValue):
             return not result.is_static and any(isinstance(size, str) for size in self._symbols.shape(result))
         return isinstance(result, SYMBOLIC)
 
     def _type(self, result: Any) -> ir.Type:
-        if not isinstance(result, Value):
+        if not isinstance(result, TensorValue):
             return ir.Type.parse(_SCALAR_TYPES.get(type(result), "!torch.none"))
         sizes = ",".join("?" if isinstance(size, str) else str(size) for size in self._symbols.shape(result))
         return ir.Type.parse(
             f"!torch.vtensor<[{sizes}],{_DTYPES[result.dtype][0] if result.dtype in _DTYPES else 'unk'}>"
         )
 
-    def _node(self, node: Node) -> None:
+    def _node(self, node: OpCall) -> None:
         attributes: dict[str, ir.Attribute] = {}
         refusal = node.refusal
         for value in (*node.operands(), *node.results):
-            if isinstance(value, Value) and value.dtype not in _DTYPES:
+            if isinstance(value, TensorValue) and value.dtype not in _DTYPES:
                 refusal = f"{value.dtype} is not supported"
         try:
             operands = [] if refusal else self._operands(node)
@@ -168,10 +169,10 @@ class _Function:
         name = f"torch.{node.op}".removesuffix(".default")
         operation = self._create(name, operands, [self._type(result) for result in node.results], attributes)
         pairs = zip(node.results, operation.results, strict=True)
-        self._values.update((value, result) for value, result in pairs if isinstance(value, Value))
+        self._values.update((value, result) for value, result in pairs if isinstance(value, TensorValue))
 
     def _sizes(self, result: Any) -> Sequence[Any]:
-        if isinstance(result, Value):
+        if isinstance(result, TensorValue):
             return self._symbols.shape(result)
         if isinstance(result, torch.SymBool):  # PyTorch writes a bool that is read from data as `symbol == 1`.
             return [self._symbols.text(symbol) for symbol in self._symbols.mentioned_in(result)]
@@ -180,7 +181,7 @@ class _Function:
     def _callee(self, graph: Graph) -> ir.Attribute:
         self._callee_count += 1
         name = f"{self._name}.region{self._callee_count}"
-        _Function(self._importer, name, graph, self._symbols).build({}, {}, public=False)
+        _FunctionWriter(self._importer, name, graph, self._symbols).build({}, {}, public=False)
         return ir.FlatSymbolRefAttr.get(name)
 
     def _create(self, name: str, operands: list[ir.Value], types: list[ir.Type], attributes: dict[str, Any]) -> Any:
@@ -197,14 +198,14 @@ class _Function:
                 operation.erase()
         return ir.Operation.create("torch.operator", types, operands, {"name": ir.StringAttr.get(name), **attributes})
 
-    def _operands(self, node: Node) -> list[ir.Value]:
+    def _operands(self, node: OpCall) -> list[ir.Value]:
         if isinstance(node.op, str):
             return [self._operand(argument) for argument in node.args]
-        arguments = zip(node.named_arguments().values(), node.op._schema.arguments, strict=True)
+        arguments = zip(node.named_arguments().values(), schema(node.op).arguments, strict=True)
         return [self._operand(value, declared.type) for value, declared in arguments]
 
     def _operand(self, argument: Any, declared: Any = None) -> ir.Value:
-        if isinstance(argument, Value):
+        if isinstance(argument, TensorValue):
             if argument not in self._values:
                 assert argument.data is not None
                 literal = self._importer.literal(argument.data)

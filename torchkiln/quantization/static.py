@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx.experimental import _config as shape_config
-from torch.utils import _pytree as pytree
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as marking
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torchkiln.errors import ArgumentError, ExportError
+from torchkiln.frontend.torch_internals import pytree
 
 aten = torch.ops.aten
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.torch_internals import pytree
 
 Name = tuple[str, str]  # a module's path, and its attribute
 
@@ -28,7 +29,11 @@ def _attributes(model: torch.nn.Module) -> dict[Name, Any]:
 def watching(model: torch.nn.Module) -> Iterator[list[Name]]:
     """Yields a list that a call of `model` fills with the attributes it assigns. Undoes its changes in place."""
     tensors = [value for value in _attributes(model).values() if isinstance(value, torch.Tensor)]
-    saved = [(x, x._version, x.detach().clone()) for x in tensors if not (x.is_inference() or x.requires_grad)]
+    saved = [
+        (x, torch_internals.version(x), x.detach().clone())
+        for x in tensors
+        if not (x.is_inference() or x.requires_grad)
+    ]
     before: dict[Name, Any] = {}
     assigned: list[Name] = []
 
@@ -43,7 +48,7 @@ def watching(model: torch.nn.Module) -> Iterator[list[Name]]:
             yield assigned
     finally:
         for tensor, version, original in saved:
-            if tensor._version != version:
+            if torch_internals.version(tensor) != version:
                 tensor.copy_(original)
 
 

@@ -10,15 +10,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import SYMBOLIC
 
 _LEAVES = (torch.Tensor, *SYMBOLIC, bool, int, float, str, type(None))
 
 
 @dataclasses.dataclass
-class Attributes:
+class PackedObject:
     """An object taken apart."""
 
     cls: type
@@ -26,25 +26,25 @@ class Attributes:
 
 
 @dataclasses.dataclass
-class Fixed:
+class FixedValue:
     """A value without tensors, such as a dtype, that later calls must repeat."""
 
     value: Any
 
 
 pytree.register_pytree_node(
-    Attributes,
+    PackedObject,
     lambda node: (list(node.values.values()), (node.cls, list(node.values))),
-    lambda values, context: Attributes(context[0], dict(zip(context[1], values, strict=True))),
+    lambda values, context: PackedObject(context[0], dict(zip(context[1], values, strict=True))),
     flatten_with_keys_fn=lambda node: (
         [(pytree.MappingKey(name), value) for name, value in node.values.items()],
         (node.cls, list(node.values)),
     ),
 )
 pytree.register_pytree_node(
-    Fixed,
+    FixedValue,
     lambda node: ([], [node.value]),
-    lambda _, context: Fixed(context[0]),
+    lambda _, context: FixedValue(context[0]),
     flatten_with_keys_fn=lambda node: ([], [node.value]),
 )
 
@@ -81,22 +81,22 @@ def pack(nest: Any, *, keep_registered: bool = False) -> Any:
             return pack(dict(leaf))
         attributes = _attributes(leaf)
         if attributes is not None and (dataclasses.is_dataclass(leaf) or _holds_tensors(leaf, set())):
-            return Attributes(type(leaf), pack(dict(attributes)))
-        return Fixed(leaf)
+            return PackedObject(type(leaf), pack(dict(attributes)))
+        return FixedValue(leaf)
 
     return pytree.tree_map(convert, nest, is_leaf=is_object)
 
 
 def unpack(nest: Any) -> Any:
     def convert(leaf: Any) -> Any:
-        if not isinstance(leaf, Attributes):
-            return leaf.value if isinstance(leaf, Fixed) else leaf
+        if not isinstance(leaf, PackedObject):
+            return leaf.value if isinstance(leaf, FixedValue) else leaf
         instance: Any = object.__new__(leaf.cls)
         for name, value in unpack(leaf.values).items():
             object.__setattr__(instance, name, value)
         return instance
 
-    return pytree.tree_map(convert, nest, is_leaf=lambda value: isinstance(value, Attributes | Fixed))
+    return pytree.tree_map(convert, nest, is_leaf=lambda value: isinstance(value, PackedObject | FixedValue))
 
 
 @contextlib.contextmanager

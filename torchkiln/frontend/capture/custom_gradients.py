@@ -8,13 +8,13 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
 
 # By the number that stands for each call of a torch.autograd.Function in the exported graph.
 _calls: dict[int, Callable[[list[Tensor]], list[Tensor]]] = {}
@@ -33,34 +33,22 @@ def _refuse_hook(*_: Any) -> None:
 @contextlib.contextmanager
 def preserving(model: torch.nn.Module) -> Iterator[None]:
     """Within it, a captured graph calls each torch.autograd.Function again when it is replayed."""
-    hooked = [name for name, parameter in model.named_parameters() if parameter._backward_hooks]
-    hooked += [name for name, parameter in model.named_parameters() if parameter._post_accumulate_grad_hooks]
-    hooked += [name for name, module in model.named_modules() if module._backward_hooks or module._backward_pre_hooks]
+    members = (*model.named_parameters(), *model.named_modules())
+    hooked = [name for name, member in members if torch_internals.has_backward_hooks(member)]
     if hooked:
         raise ExportError(f"{hooked[0] or 'the model'} has a backward hook, which a compiled step cannot run")
     with contextlib.ExitStack() as stack:
 
-        def intercept(cls: Any) -> None:
+        def replacement(cls: Any) -> Any:
             if cls is CheckpointFunction:
-                forward = _without_checkpoint
-            elif cls.__module__.startswith("torch."):
-                return
-            else:
-                forward = _marked(cls, getattr(cls.forward, "unmarked", cls.forward), stack)
-            stack.enter_context(mock.patch.object(cls, "forward", staticmethod(forward)))
+                return _without_checkpoint
+            if cls.__module__.startswith("torch."):
+                return None
+            return _marked(cls, getattr(cls.forward, "unmarked", cls.forward), stack)
 
-        # `apply` is often bound before the export, so it is `forward` that has to be replaced.
-        for cls in set(_subclasses(torch.autograd.Function)):
-            intercept(cls)
-        stack.enter_context(mock.patch.object(torch.autograd.Function, "__init_subclass__", classmethod(intercept)))
-        stack.enter_context(mock.patch.object(Tensor, "register_hook", _refuse_hook))
+        stack.enter_context(torch_internals.autograd_functions_replaced(replacement))
+        stack.enter_context(torch_internals.gradient_hooks_replaced(_refuse_hook))
         yield
-
-
-def _subclasses(cls: Any) -> Iterator[type]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def _without_checkpoint(_context: Any, function: Any, _preserve_rng_state: bool, *args: Any) -> Any:

@@ -9,26 +9,22 @@ import inspect
 import math
 import re
 import site
-import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from torch._guards import detect_fake_mode
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils import _pytree as pytree
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import attributes, containers
 from torchkiln.frontend.capture.composites import our_composites
+from torchkiln.frontend.torch_internals import OpOverload, pytree, storage_id
 from torchkiln.frontend.tracing.replay import is_users_file
 from torchkiln.frontend.tracing.symbols import assume, set_example
 
@@ -36,7 +32,7 @@ POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters tha
 _WEIGHTED = re.compile("linear$|conv|mm$|matmul|mv$|dot|einsum|_norm$|lstm|gru|rnn|prelu")
 
 
-class _Function(torch.nn.Module):
+class _FunctionModule(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
@@ -50,13 +46,12 @@ def with_forward(root: torch.nn.Module, function: Callable[..., Any]) -> torch.n
 
     forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     twin = type(type(root).__name__, (torch.nn.Module,), {"forward": forward})()
-    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
-        vars(twin)[table] = vars(root)[table]
+    torch_internals.share_members(root, twin)
     return twin
 
 
 @our_composites()
-def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: bool) -> ExportedProgram:
+def capture_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: bool) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes:
             raise ExportError("an ExportedProgram already has its arguments and shapes; give none with it")
@@ -71,8 +66,8 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
         if inspect.ismethod(model) and isinstance(model.__self__, torch.nn.Module):
             model = with_forward(model.__self__, model.__func__)
         else:
-            model = _Function(model)
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wraps
+            model = _FunctionModule(model)
+    model = torch_internals.uncompiled(model)
     args, kwargs = _examples(model, args, kwargs)
     assigned: list[attributes.Name] = []
     try:
@@ -85,8 +80,9 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
             if not strict:
                 assigned = stack.enter_context(attributes.watching(model))
                 packed = _distinct(containers.pack(packed, keep_registered=dynamic_shapes is not None))
-                for context in (containers.packed_calls(model), _all_frames_recorded(), _size_tests_recorded()):
-                    stack.enter_context(context)
+                stack.enter_context(containers.packed_calls(model))
+                stack.enter_context(torch_internals.recording_frames(_users_frame))
+                stack.enter_context(torch_internals.deciding_size_tests(_record_size_test))
             enlarged = _enlarged(model, packed[0], packed[1], dynamic_shapes)
             program = torch.export.export(model, *enlarged, dynamic_shapes=dynamic_shapes, strict=strict)
     except ExportError:
@@ -107,7 +103,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: boo
 
 def _mixes_dtypes(node: torch.fx.Node) -> bool:
     """Eager refuses mixed dtypes in layers with weights, where tracing often lets them pass."""
-    if not isinstance(node.target, torch._ops.OpOverload) or not _WEIGHTED.search(node.target._opname):
+    if not isinstance(node.target, OpOverload) or not _WEIGHTED.search(torch_internals.base_name(node.target)):
         return False
     examples = [operand.meta.get("val") for operand in node.all_input_nodes]
     return len({example.dtype for example in examples if isinstance(example, torch.Tensor)} - {torch.bool}) > 1
@@ -121,14 +117,14 @@ def _user_inputs(program: ExportedProgram) -> list[Any]:
 def _restore_guards(program: ExportedProgram) -> None:
     """A program that was loaded from a file has its guards only as Python code."""
     examples = _user_inputs(program)
-    fake_mode = detect_fake_mode(examples)
-    if not program._guards_code or (fake_mode and fake_mode.shape_env and fake_mode.shape_env.guards):
+    fake_mode = torch_internals.detect_fake_mode(examples)
+    if not torch_internals.saved_guards(program) or (fake_mode and fake_mode.shape_env and fake_mode.shape_env.guards):
         return
     args, kwargs = pytree.tree_unflatten(examples, program.call_spec.in_spec)
     names = program.module_call_graph[0].signature.forward_arg_names or []
     scope = {"flat_args": examples, "args": args, "kwargs": kwargs, **dict(zip(names, args, strict=False)), **kwargs}
     functions = {**SYMPY_INTERP, "math": math, "inf": math.inf, "min": torch.sym_min, "max": torch.sym_max}
-    for code in program._guards_code:
+    for code in torch_internals.saved_guards(program):
         try:
             condition = eval(code, {**functions, "L": scope})
         except (LookupError, NameError, AttributeError, TypeError):
@@ -143,7 +139,7 @@ def _restore_least_sizes(program: ExportedProgram) -> None:
     for example in _user_inputs(program):
         for size in example.shape if isinstance(example, torch.Tensor) else ():
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and (size.node.hint or 0) >= 2:
-                size.node.shape_env._update_var_to_range(size.node.expr, ValueRanges(2, int_oo))
+                torch_internals.assume_at_least(size, 2)
 
 
 def _examples(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -170,8 +166,8 @@ def _distinct(examples: Any) -> Any:
             return torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf.item()
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf
-        storage = leaf.untyped_storage()._cdata
-        is_shared = storage in seen or leaf._base is not None
+        storage = storage_id(leaf)
+        is_shared = storage in seen or torch_internals.is_view(leaf)
         seen.add(storage)
         return leaf.detach().clone() if is_shared or leaf.requires_grad or leaf.is_inference() else leaf
 
@@ -212,39 +208,22 @@ def _tune_for_given_sizes(program: ExportedProgram, examples: Any) -> None:
                 set_example(size, number)
 
 
-@contextlib.contextmanager
-def _all_frames_recorded() -> Iterator[None]:
-    """torch.export keeps only frames of methods named forward, and so would miss the line inside a helper."""
-    tracer = torch.fx.proxy.TracerBase
-    original = tracer._filter_traceback_frames
-
-    def keep_users_frames(self: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
-        start = max((index for index, frame in enumerate(frames) if frame.filename == __file__), default=-1)
-        kept = [frame for frame in frames[start + 1 :] if is_users_file(frame.filename)]
-        kept = [frame for frame in kept if not frame.filename.endswith("contextlib.py")]
-        return traceback.StackSummary.from_list(kept[-1:]) if kept else original(self, frames)
-
-    with mock.patch.object(tracer, "_filter_traceback_frames", keep_users_frames):
-        yield
+def _users_frame(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    start = max((index for index, frame in enumerate(frames) if frame.filename == __file__), default=-1)
+    kept = [frame for frame in frames[start + 1 :] if is_users_file(frame.filename)]
+    return [frame for frame in kept if not frame.filename.endswith("contextlib.py")][-1:]
 
 
-@contextlib.contextmanager
-def _size_tests_recorded() -> Iterator[None]:
+def _record_size_test(condition: torch.SymBool, decide: Callable[[torch.SymBool], bool], caller: Any) -> bool:
     """torch.export answers `if size == 1` with False and keeps no guard, which would give wrong results at size 1.
 
     Installed libraries are trusted to make such tests only as shortcuts.
     """
-    original = torch.SymBool.__bool__
-
-    def decide(condition: torch.SymBool) -> bool:
-        outcome = original(condition)
-        caller = sys._getframe(1).f_code.co_filename
-        if is_users_file(caller) and not caller.startswith(tuple(site.getsitepackages())):
-            assume(condition, outcome)
-        return outcome
-
-    with mock.patch.object(torch.SymBool, "__bool__", decide):
-        yield
+    outcome = decide(condition)
+    file = caller.f_code.co_filename
+    if is_users_file(file) and not file.startswith(tuple(site.getsitepackages())):
+        assume(condition, outcome)
+    return outcome
 
 
 def describe(value: Any) -> str:
@@ -261,7 +240,7 @@ def describe(value: Any) -> str:
 
 def _misfit(model: torch.nn.Module, args: Any, kwargs: Any, reason: str) -> str:
     given = [*map(describe, args), *(f"{name}={describe(value)}" for name, value in kwargs.items())]
-    name = model.forward.__name__ if isinstance(model, _Function) else type(model).__name__
+    name = model.forward.__name__ if isinstance(model, _FunctionModule) else type(model).__name__
     return f"the example arguments do not fit {name}: {reason}\n  given: {', '.join(given) or 'no arguments'}"
 
 

@@ -13,6 +13,7 @@ from iree.compiler import ir
 
 from torchkiln.errors import ExportError, Refusal, UnsupportedError
 from torchkiln.frontend.importer import _CODES, _DTYPES
+from torchkiln.frontend.torch_internals import OpOverload, schema
 
 _ELEMENT_TYPES = {name: dtype for dtype, (name, _) in _DTYPES.items()}
 _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[([\d,?]*)\],(.+)>")
@@ -73,6 +74,7 @@ class _Reader:
         self._resources = dict(_RESOURCE.findall(module.operation.get_asm().partition("{-#")[2]))
         self._path = path
         self._root = torch.nn.Module()
+        self._literal_count = 0
         self._graph = torch.fx.Graph()
 
     def read(self, block: ir.Block) -> torch.fx.GraphModule:
@@ -107,7 +109,8 @@ class _Reader:
         if name.startswith("torch.constant."):
             return [op.attributes["value"].value if "value" in op.attributes else None]
         if name == "torch.vtensor.literal":
-            buffer = f"constant{len(self._root._buffers)}"
+            buffer = f"constant{self._literal_count}"
+            self._literal_count += 1
             self._root.register_buffer(buffer, self._literal(op))
             return [graph.get_attr(buffer)]
         if name in ("torch.prim.ListConstruct", "torch.prim.TupleConstruct"):
@@ -118,7 +121,7 @@ class _Reader:
             graph.call_function(torch.ops.aten._assert_scalar.default, (operands[0], op.attributes["message"].value))
             return []
         result = self._call(op, name, operands)
-        returns = getattr(getattr(result.target, "_schema", None), "returns", ())
+        returns = schema(result.target).returns if isinstance(result.target, OpOverload) else ()
         is_unpacked = (
             returns and isinstance(returns[0].type, torch.ListType) and "!torch.list" not in str(op.results[0].type)
         )
@@ -143,7 +146,7 @@ class _Reader:
         if op.regions or not name.startswith("torch."):
             raise NotImplementedError("only ATen ops can be read from a file")
         args, kwargs = [], {}
-        for value, declared in zip(operands, target._schema.arguments):
+        for value, declared in zip(operands, schema(target).arguments):
             kind = next((kind for text, kind in _ENUMERATIONS.items() if text in str(declared.real_type)), None)
             if kind is not None and value is not None:
                 value = next(member for member, code in _CODES.items() if isinstance(member, kind) and code == value)

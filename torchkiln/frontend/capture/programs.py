@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.common.files import replacing
 from torchkiln.errors import ExportError
-from torchkiln.frontend.capture.exporting import capture, with_forward
+from torchkiln.frontend.capture.exporting import capture_program, with_forward
 
 _INDEX_VERSION = 1
 
@@ -84,5 +84,5 @@ class FxProgramsBuilder(FxPrograms):
             raise ExportError(f"a method named {name!r} has already been exported")
         if arg_device:
             raise ExportError("arg_device is not supported: every argument is on the CPU")
-        self.programs[name] = capture(with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
+        self.programs[name] = capture_program(with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
         return self.programs[name]

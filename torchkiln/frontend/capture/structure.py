@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from torchkiln.common.signature import Tree
-from torchkiln.frontend.capture.containers import Attributes, Fixed
+from torchkiln.frontend.capture.containers import FixedValue, PackedObject
+from torchkiln.frontend.torch_internals import pytree
 
 Describe = Callable[[str], Tree]  # the next leaf, given its name
 
@@ -36,7 +36,7 @@ def _name_of(cls: type) -> str:
 def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
     if spec.is_leaf():
         return describe_leaf(name)
-    if spec.type is Fixed:
+    if spec.type is FixedValue:
         return constant(spec.context[0])
     children = spec.children()
     kind, keys = _kind_and_keys(spec)
@@ -46,7 +46,7 @@ def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
         return {"kind": kind, "items": items}
     if kind == "dict":
         return {"kind": kind, "keys": keys, "items": items}
-    if spec.type is Attributes:
+    if spec.type is PackedObject:
         return {"kind": kind, "type": _name_of(spec.context[0]), "keys": keys, "items": items, "attributes": True}
     cls = spec.context if spec.type is collections.namedtuple else spec.type
     return {"kind": kind, "type": _name_of(cls), "keys": keys, "items": items}
@@ -54,7 +54,7 @@ def describe(spec: pytree.TreeSpec, name: str, describe_leaf: Describe) -> Tree:
 
 def _kind_and_keys(spec: pytree.TreeSpec) -> tuple[str, list[Any]]:
     positions = list(range(spec.num_children))
-    if spec.type is Attributes:
+    if spec.type is PackedObject:
         return "object", spec.context[1]
     if spec.type is collections.namedtuple:
         return "object", list(spec.context._fields)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from torchkiln.frontend.torch_internals import OpOverload, schema
+
 
 def warn_if_training(model: Any, programs: Iterable[ExportedProgram]) -> None:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
@@ -32,8 +34,8 @@ def _reads_mode(cls: type) -> bool:
 
 def _trains(program: ExportedProgram) -> bool:
     for node in program.graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
-            names = (argument.name for argument in node.target._schema.arguments)
+        if isinstance(node.target, OpOverload) and node.target.namespace == "aten":
+            names = (argument.name for argument in schema(node.target).arguments)
             given = dict(zip(names, node.args, strict=False))
             drops = given.get("train") and (given.get("p") or given.get("dropout"))
             if drops or (given.get("training") and given.get("running_mean") is not None):

@@ -14,7 +14,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.torch_internals import OpOverload, OpOverloadPacket, schema
 
 __all__ = ["decomposition", "registered_for"]
 
@@ -46,13 +47,13 @@ def registered_for(op: Any) -> list[Callable[..., Any]]:
 def _overloads(op: Any) -> list[Any]:
     if isinstance(op, str):  # such as "library.name.default", for an op that may not be defined yet
         return [op]
-    op = getattr(op, "_opoverload", op)  # what torch.library.custom_op returns
-    if isinstance(op, torch._ops.OpOverload):
+    op = torch_internals.operator_of(op)
+    if isinstance(op, OpOverload):
         return [op]
-    if not isinstance(op, torch._ops.OpOverloadPacket):
+    if not isinstance(op, OpOverloadPacket):
         raise TypeError(f"expected an operator such as torch.ops.aten.add.Tensor, got {op!r}")
     overloads = [getattr(op, name) for name in op.overloads()]
-    return [each for each in overloads if not any(argument.is_out for argument in each._schema.arguments)]
+    return [each for each in overloads if not any(argument.is_out for argument in schema(each).arguments)]
 
 
 @functools.cache

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torchkiln.frontend.decompositions import decomposition
+from torchkiln.frontend.torch_internals import outside_tracing
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def _int4_layout(rows: int, columns: int) -> tuple[list[int], list[int]]:
 
     Blocks of rows follow one another, and each holds its columns in turn.
     """
-    with _disable_current_modes():
+    with outside_tracing():
         numbers = torch.arange(2 * rows, dtype=torch.int32).view(rows, 2)
         held = torch.zeros(2 * rows, dtype=torch.int64)
         for shift in range(0, (2 * rows).bit_length(), 4):

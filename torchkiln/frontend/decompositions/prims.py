@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-import torch._prims
 
 from torchkiln.frontend.decompositions import decomposition
 

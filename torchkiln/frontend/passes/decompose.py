@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch._decomp
-import torch._refs
 
-from torchkiln.frontend import decompositions
+from torchkiln.frontend import decompositions, torch_internals
 from torchkiln.frontend.passes.simplify import remove_dead_code
+from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.generator import random_bits
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_values, type_of
-from torchkiln.frontend.tracing.symbols import depends_on_data
+from torchkiln.frontend.tracing.graph import (
+    SYMBOLIC,
+    Graph,
+    OpCall,
+    TensorValue,
+    fingerprint,
+    leaves,
+    map_values,
+    type_of,
+)
 from torchkiln.frontend.tracing.tracer import Tracer
 
 _log = logging.getLogger(__name__)
@@ -44,9 +50,9 @@ class Decomposer:
 
         def is_needed(result: Any) -> bool:
             sizes = self._tracer.symbols.mentioned_in(result)
-            return not isinstance(result, Value) or result in used or any(map(depends_on_data, sizes))
+            return not isinstance(result, TensorValue) or result in used or any(map(depends_on_data, sizes))
 
-        def expand(node: Node, nodes: list[Node]) -> list[Any] | None:
+        def expand(node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
             for subgraph in node.subgraphs:
                 self.run(subgraph)
             if isinstance(node.op, str) or node.refusal:
@@ -62,7 +68,7 @@ class Decomposer:
 
         graph.rewrite(expand)
 
-    def _expansion(self, node: Node, needed: tuple[bool, ...]) -> Graph | None:
+    def _expansion(self, node: OpCall, needed: tuple[bool, ...]) -> Graph | None:
         is_kept = self._tracer.has_pattern(node.op) or node.op is random_bits
         if is_kept and not decompositions.registered_for(node.op):
             return None
@@ -84,7 +90,7 @@ class Decomposer:
             self._expansions[key] = expansion
         return expansion
 
-    def _first_that_works(self, node: Node, needed: tuple[bool, ...], is_kept: bool) -> Graph | None:
+    def _first_that_works(self, node: OpCall, needed: tuple[bool, ...], is_kept: bool) -> Graph | None:
         ours = decompositions.registered_for(node.op)
         failures = []
         for function in [*ours, *(() if is_kept else _pytorch_decompositions(node.op))]:
@@ -102,7 +108,9 @@ class Decomposer:
             return None
         raise failures[0] if failures else _Failure(f"{node.op} has no pattern and no decomposition")
 
-    def _trace(self, function: Callable[..., Any], node: Node, needed: tuple[bool, ...], is_ours: bool) -> Graph | None:
+    def _trace(
+        self, function: Callable[..., Any], node: OpCall, needed: tuple[bool, ...], is_ours: bool
+    ) -> Graph | None:
         def call(*tensors: torch.Tensor) -> Any:
             remaining = iter(tensors)
             args, kwargs = map_values(lambda _: next(remaining), (node.args, node.kwargs))
@@ -125,13 +133,13 @@ class Decomposer:
         remove_dead_code(graph, self._tracer.symbols)
         return graph
 
-    def _carry_symbols_over(self, node: Node, expansion: Graph) -> None:
+    def _carry_symbols_over(self, node: OpCall, expansion: Graph) -> None:
         symbols = self._tracer.symbols
         known = symbols.mentioned_in((node.args, node.kwargs))
         for old, new in zip(node.results, expansion.outputs, strict=True):
             if new is None or old is None:
                 continue
-            pairs = zip(old.shape, new.shape, strict=True) if isinstance(old, Value) else [(old, new)]
+            pairs = zip(old.shape, new.shape, strict=True) if isinstance(old, TensorValue) else [(old, new)]
             for old_size, new_size in pairs:
                 if isinstance(old_size, SYMBOLIC):
                     symbol, expression = symbols.expression(old_size), symbols.expression(new_size)
@@ -141,7 +149,7 @@ class Decomposer:
 
 def _conform(result: Any, expected: Any) -> Any:
     """The result of a decomposition, with the dtype that the op has."""
-    if not isinstance(expected, Value):
+    if not isinstance(expected, TensorValue):
         return None if expected is None else result
     sizes = zip(result.shape, expected.shape, strict=False)
     if result.dim() != len(expected.shape) or any(type(a) is type(b) is int and a != b for a, b in sizes):
@@ -149,17 +157,16 @@ def _conform(result: Any, expected: Any) -> Any:
     return result.to(expected.dtype)
 
 
-@functools.cache
-def _core_table() -> dict[Any, Callable[..., Any]]:
-    return torch._decomp._core_aten_decompositions_post_autograd()
-
-
 def _pytorch_decompositions(op: Any) -> Iterator[Callable[..., Any]]:
-    if op._can_decompose():
+    if torch_internals.is_composite(op):
         yield op.decompose
-    if torch.Tag.view_copy in op.tags and op._opname.endswith("_copy"):
-        view = getattr(getattr(torch.ops.aten, op._opname.removesuffix("_copy"), None), op._overloadname, None)
+    if torch.Tag.view_copy in op.tags and torch_internals.base_name(op).endswith("_copy"):
+        view = getattr(
+            getattr(torch.ops.aten, torch_internals.base_name(op).removesuffix("_copy"), None),
+            torch_internals.overload_name(op),
+            None,
+        )
         if view is not None:
             yield view
-    tables = (_core_table(), torch._decomp.decomposition_table)
+    tables = torch_internals.decomposition_tables()
     yield from dict.fromkeys(table[op] for table in tables if op in table)

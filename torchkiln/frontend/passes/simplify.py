@@ -9,8 +9,19 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_values, type_of
-from torchkiln.frontend.tracing.symbols import Symbols, depends_on_data
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.torch_internals import depends_on_data
+from torchkiln.frontend.tracing.graph import (
+    SYMBOLIC,
+    Graph,
+    OpCall,
+    TensorValue,
+    fingerprint,
+    leaves,
+    map_values,
+    type_of,
+)
+from torchkiln.frontend.tracing.symbols import Symbols
 
 aten = torch.ops.aten
 
@@ -40,16 +51,16 @@ def simplify(graph: Graph, symbols: Symbols) -> None:
 
 
 def remove_dead_code(graph: Graph, symbols: Symbols) -> None:
-    binders: dict[Any, Node] = {}
+    binders: dict[Any, OpCall] = {}
     for node in graph.nodes:
         for symbol in filter(depends_on_data, symbols.mentioned_in(node.results)):
             binders.setdefault(symbol, node)
 
-    live_values = {value for value in graph.outputs if isinstance(value, Value)}
+    live_values = {value for value in graph.outputs if isinstance(value, TensorValue)}
     live_binders = {binders.get(symbol) for symbol in symbols.mentioned_in(graph.outputs)}
     kept = []
     for node in reversed(graph.nodes):
-        is_used = any(isinstance(result, Value) and result in live_values for result in node.results)
+        is_used = any(isinstance(result, TensorValue) and result in live_values for result in node.results)
         if is_used or node.has_effect or node in live_binders or binds_an_input(node, symbols):
             kept.append(node)
             live_values.update(node.operands())
@@ -60,21 +71,21 @@ def remove_dead_code(graph: Graph, symbols: Symbols) -> None:
     graph.nodes = kept[::-1]
 
 
-def binds_an_input(node: Node, symbols: Symbols) -> bool:
+def binds_an_input(node: OpCall, symbols: Symbols) -> bool:
     """An integer argument that varies arrives as a tensor, and is then read into its symbol."""
     is_read = node.op is aten._local_scalar_dense.default
     return is_read and not all(map(depends_on_data, symbols.mentioned_in(node.results)))
 
 
 def _merge_repeats(graph: Graph) -> None:
-    seen: dict[Any, Node] = {}
+    seen: dict[Any, OpCall] = {}
 
-    def merge(node: Node, _: list[Node]) -> list[Any] | None:
+    def merge(node: OpCall, _: list[OpCall]) -> list[Any] | None:
         if node.op in _IDENTITIES:
             return [node.args[0]]
         if (
             node.op is aten.copy.default
-            and isinstance(node.args[1], Value)
+            and isinstance(node.args[1], TensorValue)
             and type_of(node.args[0]) == type_of(node.args[1])
         ):
             return [node.args[1]]
@@ -82,7 +93,7 @@ def _merge_repeats(graph: Graph) -> None:
             return []
         if node.subgraphs or node.refusal or node.is_random:
             return None
-        sizes = [result.shape if isinstance(result, Value) else result for result in node.results]
+        sizes = [result.shape if isinstance(result, TensorValue) else result for result in node.results]
         earlier = seen.setdefault((node.op, fingerprint((node.args, node.kwargs, sizes), id)), node)
         return None if earlier is node else earlier.results
 
@@ -91,20 +102,20 @@ def _merge_repeats(graph: Graph) -> None:
 
 def _restore_safe_softmax(graph: Graph) -> None:
     """Core ATen's form of attention's softmax reads all the scores twice, which keeps it from being fused."""
-    producers: dict[Value, Node] = {}
+    producers: dict[TensorValue, OpCall] = {}
 
     def operands(value: Any, *ops: Any) -> tuple[Any, ...]:
         """Those of the last of `ops`, if `value` comes from that chain of first operands."""
         found: tuple[Any, ...] = (value,)
         for op in ops:
-            node = producers.get(found[0]) if isinstance(found[0], Value) else None
+            node = producers.get(found[0]) if isinstance(found[0], TensorValue) else None
             if node is None or node.op is not op:
                 return ()
             found = node.args
         return found
 
-    def restore(node: Node, nodes: list[Node]) -> list[Any] | None:
-        producers.update((value, node) for value in node.results if isinstance(value, Value))
+    def restore(node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
+        producers.update((value, node) for value in node.results if isinstance(value, TensorValue))
         if node.op is not aten.where.self or not (softmax := operands(node.args[2], aten._softmax.default)):
             return None
         (scores, axis, _), (is_empty, zeros, weights), negate = softmax, node.args, aten.logical_not.default
@@ -115,17 +126,17 @@ def _restore_safe_softmax(graph: Graph) -> None:
             or type_of(scores) != type_of(node.results[0])
         ):
             return None
-        nodes.append(Node(aten._safe_softmax.default, (scores, axis), {}, [Value.like(scores)], node.location))
+        nodes.append(OpCall(aten._safe_softmax.default, (scores, axis), {}, [TensorValue.like(scores)], node.location))
         return nodes[-1].results
 
     graph.rewrite(restore)
 
 
-def _bytes(value: Value) -> int:
+def _bytes(value: TensorValue) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
-def _is_narrow_weight(value: Value) -> bool:
+def _is_narrow_weight(value: TensorValue) -> bool:
     return value.dtype in (torch.int8, torch.uint8) and sum(size > 1 for size in value.shape) > 1
 
 
@@ -138,26 +149,32 @@ class _Folder:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._deferred: dict[Value, tuple[Node, int]] = {}  # with the stored bytes that it is made from
-        self._widened: set[Value] = set()  # made from 8-bit weights, which must stay narrow
-        self._producers: dict[Value, Node] = {}
+        self._deferred: dict[TensorValue, tuple[OpCall, int]] = {}  # with the stored bytes that it is made from
+        self._widened: set[TensorValue] = set()  # made from 8-bit weights, which must stay narrow
+        self._producers: dict[TensorValue, OpCall] = {}
         self._uses = Counter(value for node in graph.nodes for value in node.operands())
-        self._uses.update(value for value in graph.outputs if isinstance(value, Value))
+        self._uses.update(value for value in graph.outputs if isinstance(value, TensorValue))
 
     def run(self) -> None:
         self._graph.rewrite(self._visit)
 
-    def _is_known(self, value: Value | None) -> bool:
+    def _is_known(self, value: TensorValue | None) -> bool:
         return value is None or value.data is not None or value in self._deferred
 
-    def _visit(self, node: Node, nodes: list[Node]) -> list[Any] | None:
+    def _visit(self, node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
         if self._is_foldable(node):
             operands = set(node.operands())
             stored = sum(self._deferred[value][1] if value.data is None else _bytes(value) for value in operands)
             size = sum(_bytes(value) for value in node.results if value is not None)
             is_view = node.op.is_view or node.op is aten._unsafe_view.default
             is_narrow = any(value in self._widened or _is_narrow_weight(value) for value in operands)
-            allowed = 0 if is_narrow else _SMALL_BYTES if _CHEAP.fullmatch(node.op._opname) else _COSTLY_BYTES
+            allowed = (
+                0
+                if is_narrow
+                else _SMALL_BYTES
+                if _CHEAP.fullmatch(torch_internals.base_name(node.op))
+                else _COSTLY_BYTES
+            )
             if (is_view and size > _SMALL_BYTES) or size > max(stored, allowed):
                 self._widened.update(node.results if is_narrow else ())
                 self._deferred.update((value, (node, stored)) for value in node.results if value is not None)
@@ -165,18 +182,18 @@ class _Folder:
                 return results
         elif node.op is _BATCH_NORM and all(map(self._is_known, node.args[1:5])):
             return self._batch_norm(node, nodes)
-        self._producers.update((value, node) for value in node.results if isinstance(value, Value))
+        self._producers.update((value, node) for value in node.results if isinstance(value, TensorValue))
         return None
 
-    def _is_foldable(self, node: Node) -> bool:
+    def _is_foldable(self, node: OpCall) -> bool:
         if isinstance(node.op, str) or node.refusal or not node.results:
             return False
         if not all(map(self._is_known, node.operands())) or node.is_random:
             return False
         has_symbols = any(isinstance(leaf, SYMBOLIC) for leaf in leaves((node.args, node.kwargs)))
-        return not has_symbols and all(r is None or (isinstance(r, Value) and r.is_static) for r in node.results)
+        return not has_symbols and all(r is None or (isinstance(r, TensorValue) and r.is_static) for r in node.results)
 
-    def _try(self, node: Node) -> list[Any] | None:
+    def _try(self, node: OpCall) -> list[Any] | None:
         try:
             tensors = self._compute(node, {})
         except (RuntimeError, IndexError, ValueError, TypeError):
@@ -184,14 +201,16 @@ class _Folder:
         pairs = list(zip(node.results, tensors, strict=True))
         if any(old and (new is None or (old.dtype, old.shape) != (new.dtype, new.shape)) for old, new in pairs):
             return None
-        return [old and Value.constant(new) for old, new in pairs]
+        return [old and TensorValue.constant(new) for old, new in pairs]
 
-    def _compute(self, node: Node, computed: dict[Node, list[Any]]) -> list[Any]:
+    def _compute(self, node: OpCall, computed: dict[OpCall, list[Any]]) -> list[Any]:
         args, kwargs = map_values(lambda value: self._tensor(value, computed), (node.args, node.kwargs))
         results = list(leaves(node.op(*args, **kwargs)))
-        return [result.zero_() for result in results] if node.op._opname in _UNINITIALIZED else results
+        return (
+            [result.zero_() for result in results] if torch_internals.base_name(node.op) in _UNINITIALIZED else results
+        )
 
-    def _tensor(self, value: Value, computed: dict[Node, list[Any]] | None = None) -> torch.Tensor:
+    def _tensor(self, value: TensorValue, computed: dict[OpCall, list[Any]] | None = None) -> torch.Tensor:
         if value.data is not None:
             return value.data.contiguous()
         node = self._deferred[value][0]
@@ -200,7 +219,7 @@ class _Folder:
             computed[node] = self._compute(node, computed)
         return computed[node][node.results.index(value)].contiguous()
 
-    def _batch_norm(self, node: Node, nodes: list[Node]) -> list[Any] | None:
+    def _batch_norm(self, node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
         source, *statistics, _, epsilon = node.args
         if any(self._uses[result] for result in node.results[1:]):
             return None
@@ -208,8 +227,8 @@ class _Folder:
         scale = (variance + epsilon).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
 
-        def append(op: Any, args: tuple[Any, ...], dtype: torch.dtype, like: Node = node) -> Value:
-            nodes.append(Node(op, args, {}, [Value(dtype, source.shape)], like.location))
+        def append(op: Any, args: tuple[Any, ...], dtype: torch.dtype, like: OpCall = node) -> TensorValue:
+            nodes.append(OpCall(op, args, {}, [TensorValue(dtype, source.shape)], like.location))
             return nodes[-1].results[0]
 
         producer = self._producers.get(source)
@@ -224,19 +243,21 @@ class _Folder:
             else:
                 factors = scale
             factors = factors.view(*factors.shape, *[1] * (kernel.dim() - factors.dim()))
-            arguments["weight"] = Value.constant(kernel * factors.to(kernel.dtype))
-            arguments["bias"] = Value.constant(shift.to(kernel.dtype))
+            arguments["weight"] = TensorValue.constant(kernel * factors.to(kernel.dtype))
+            arguments["bias"] = TensorValue.constant(shift.to(kernel.dtype))
             return [append(producer.op, tuple(arguments.values()), source.dtype, producer), None, None]
 
         wide = torch.promote_types(source.dtype, torch.float32)
-        scale, shift = (Value.constant(x.to(wide).view(-1, *[1] * (len(source.shape) - 2))) for x in (scale, shift))
+        scale, shift = (
+            TensorValue.constant(x.to(wide).view(-1, *[1] * (len(source.shape) - 2))) for x in (scale, shift)
+        )
         result = append(aten.add.Tensor, (append(aten.mul.Tensor, (source, scale), wide), shift), wide)
         if wide != source.dtype:
             result = append(aten._to_copy.default, (result,), source.dtype)
             nodes[-1].kwargs["dtype"] = source.dtype
         return [result, None, None]
 
-    def _absorbs(self, producer: Node, result: Value) -> bool:
+    def _absorbs(self, producer: OpCall, result: TensorValue) -> bool:
         """Half-precision weights would lose accuracy by being scaled."""
         is_linear = producer.op is aten.linear.default and len(result.shape) == 2
         if not (is_linear or producer.op is aten.convolution.default) or producer.args[1] in self._widened:

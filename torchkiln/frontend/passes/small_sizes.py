@@ -13,8 +13,18 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from torchkiln.common.size_expressions import evaluate
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Node, Value, fingerprint, leaves, map_leaves, type_of
-from torchkiln.frontend.tracing.symbols import Symbols, depends_on_data
+from torchkiln.frontend.torch_internals import depends_on_data
+from torchkiln.frontend.tracing.graph import (
+    SYMBOLIC,
+    Graph,
+    OpCall,
+    TensorValue,
+    fingerprint,
+    leaves,
+    map_leaves,
+    type_of,
+)
+from torchkiln.frontend.tracing.symbols import Symbols
 
 aten = torch.ops.aten
 
@@ -46,7 +56,7 @@ def restrict_small_sizes(graph: Graph, symbols: Symbols) -> None:
                         symbols.least[symbol] = size + 1
 
 
-def _may_differ(node: Node) -> bool:
+def _may_differ(node: OpCall) -> bool:
     if isinstance(node.op, str) or node.refusal or not node.results:
         return False
     if "backward" in node.op.name():
@@ -54,12 +64,12 @@ def _may_differ(node: Node) -> bool:
     return node.op.overloadpacket not in _UNIFORM and torch.Tag.pointwise not in node.op.tags
 
 
-def _holds(node: Node, symbols: Symbols, sizes: dict[str, int], device: str) -> bool:
-    def shape(value: Value) -> tuple[int, ...]:
+def _holds(node: OpCall, symbols: Symbols, sizes: dict[str, int], device: str) -> bool:
+    def shape(value: TensorValue) -> tuple[int, ...]:
         return tuple(evaluate(size, sizes) for size in symbols.shape(value))
 
     def concrete(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
+        if isinstance(leaf, TensorValue):
             return torch.zeros(shape(leaf), dtype=leaf.dtype, device=device)
         if isinstance(leaf, SYMBOLIC):
             return leaf.node.pytype(evaluate(symbols.size(leaf), sizes))
@@ -70,6 +80,6 @@ def _holds(node: Node, symbols: Symbols, sizes: dict[str, int], device: str) -> 
             warnings.simplefilter("ignore")
             results = leaves(node.op(*map_leaves(concrete, node.args), **map_leaves(concrete, node.kwargs)))
         pairs = zip(node.results, results, strict=True)
-        return all(shape(traced) == actual.shape for traced, actual in pairs if isinstance(traced, Value))
+        return all(shape(traced) == actual.shape for traced, actual in pairs if isinstance(traced, TensorValue))
     except (RuntimeError, IndexError, ValueError, TypeError, ArithmeticError, AssertionError):
         return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchkiln.frontend.tracing.graph import COND, WHILE_LOOP, Graph, Value, leaves
+from torchkiln.frontend.tracing.graph import COND, WHILE_LOOP, Graph, TensorValue, leaves
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
@@ -79,7 +79,9 @@ def cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequen
     def restate(branch: Function, *values: Any) -> list[torch.Tensor]:
         results = _results(branch(*values))
         for (index, axis), size in zip(varying, sizes, strict=True):
-            like = Value(results[index].dtype, (*results[index].shape[:axis], size, *results[index].shape[axis + 1 :]))
+            like = TensorValue(
+                results[index].dtype, (*results[index].shape[:axis], size, *results[index].shape[axis + 1 :])
+            )
             (results[index],) = current_recorder().emit(aten.slice.Tensor, (results[index], axis, 0, size), [like])
         return results
 

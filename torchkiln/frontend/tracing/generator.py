@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.tracing.graph import COND, Graph, Node, Value
+from torchkiln.frontend.tracing.graph import COND, Graph, OpCall, TensorValue
 from torchkiln.frontend.tracing.tracer import Tracer
 
 _library = torch.library.Library("torchkiln", "FRAGMENT")
@@ -59,16 +59,16 @@ def _bits(low: torch.Tensor, high: torch.Tensor, draw: int, size: Any) -> torch.
 
 def thread_generator(graph: Graph, tracer: Tracer, position: int | None = None) -> None:
     """Gives `graph` the generator's state as an input at `position` (or last), and its new value as the last output."""
-    state = Value(torch.int64, (2,))
+    state = TensorValue(torch.int64, (2,))
     graph.inputs.insert(len(graph.inputs) if position is None else position, state)
     sites = [node for node in graph.nodes if node.op is random_bits]
-    words: list[Value] = []
+    words: list[TensorValue] = []
     drawn = 0
 
-    def apply(function: Any, operands: list[Value], node: Node, nodes: list[Node]) -> list[Value]:
+    def apply(function: Any, operands: list[TensorValue], node: OpCall, nodes: list[OpCall]) -> list[TensorValue]:
         return tracer.trace(function, operands, node.location)[0].inline(operands, node.location, nodes)
 
-    def visit(node: Node, nodes: list[Node]) -> list[Any] | None:
+    def visit(node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
         nonlocal state, drawn
         if node.op is random_bits:
             if not words:
@@ -80,7 +80,7 @@ def thread_generator(graph: Graph, tracer: Tracer, position: int | None = None) 
             index = len(node.args) if node.op == COND else len(node.results)
             if node.op != COND:  # The condition cannot advance the state, so the body skips what it has drawn.
                 node.subgraphs[1].nodes[:0] = [
-                    Node(random_bits, ([],), {}, [Value(torch.int32, ())], node.location)
+                    OpCall(random_bits, ([],), {}, [TensorValue(torch.int32, ())], node.location)
                     for each in node.subgraphs[0].walk()
                     if each.op is random_bits
                 ]
@@ -89,7 +89,7 @@ def thread_generator(graph: Graph, tracer: Tracer, position: int | None = None) 
             if node.op != COND:
                 node.subgraphs[0].outputs.pop()
             node.args = (*node.args[:index], state, *node.args[index:])
-            state = Value.like(state)
+            state = TensorValue.like(state)
             node.results = [*node.results, state]
         return None
 

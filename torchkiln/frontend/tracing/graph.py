@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchkiln.frontend.torch_internals import schema
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 COND = "higher_order.cond"
 WHILE_LOOP = "higher_order.while_loop"
@@ -21,17 +23,17 @@ class Location:
 
 
 @dataclass(eq=False)
-class Value:
+class TensorValue:
     dtype: torch.dtype
     shape: tuple[Any, ...]  # of int and SymInt
     data: torch.Tensor | None = None  # set for a constant
 
     @classmethod
-    def like(cls, tensor: torch.Tensor | Value) -> Value:
+    def like(cls, tensor: torch.Tensor | TensorValue) -> TensorValue:
         return cls(tensor.dtype, tuple(tensor.shape))
 
     @classmethod
-    def constant(cls, tensor: torch.Tensor) -> Value:
+    def constant(cls, tensor: torch.Tensor) -> TensorValue:
         return cls(tensor.dtype, tuple(tensor.shape), tensor)
 
     @property
@@ -40,25 +42,25 @@ class Value:
 
 
 @dataclass(eq=False)
-class Node:
+class OpCall:
     op: Any  # an OpOverload, or the name of a higher-order op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: list[Any]  # flat; each a Value, a symbolic scalar or None
+    results: list[Any]  # flat; each a TensorValue, a symbolic scalar or None
     location: Location
     subgraphs: tuple[Graph, ...] = ()
     refusal: str | None = None  # why it cannot be compiled, where the frontend already knows
 
-    def operands(self) -> Iterator[Value]:
-        return (leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Value))
+    def operands(self) -> Iterator[TensorValue]:
+        return (leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, TensorValue))
 
     def named_arguments(self) -> dict[str, Any]:
         """All arguments of the op's schema, in its order, with defaults filled in."""
-        schema = self.op._schema.arguments
-        given = {argument.name: value for argument, value in zip(schema, self.args, strict=False)} | self.kwargs
-        return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+        declared = schema(self.op).arguments
+        given = {argument.name: value for argument, value in zip(declared, self.args, strict=False)} | self.kwargs
+        return {argument.name: given.get(argument.name, argument.default_value) for argument in declared}
 
-    def with_operands(self, substitute: Callable[[Value], Value]) -> Node:
+    def with_operands(self, substitute: Callable[[TensorValue], TensorValue]) -> OpCall:
         return replace(self, args=map_values(substitute, self.args), kwargs=map_values(substitute, self.kwargs))
 
     @property
@@ -78,26 +80,26 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    inputs: list[Value] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
+    inputs: list[TensorValue] = field(default_factory=list)
+    nodes: list[OpCall] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
 
-    def walk(self) -> Iterator[Node]:
+    def walk(self) -> Iterator[OpCall]:
         for node in self.nodes:
             yield node
             for subgraph in node.subgraphs:
                 yield from subgraph.walk()
 
-    def used_values(self) -> set[Value]:
+    def used_values(self) -> set[TensorValue]:
         used = {value for node in self.nodes for value in node.operands()}
-        return used | {value for value in self.outputs if isinstance(value, Value)}
+        return used | {value for value in self.outputs if isinstance(value, TensorValue)}
 
-    def rewrite(self, rule: Callable[[Node, list[Node]], Iterable[Any] | None]) -> None:
+    def rewrite(self, rule: Callable[[OpCall, list[OpCall]], Iterable[Any] | None]) -> None:
         """Offers each node to `rule`, which returns None to keep it, or else appends nodes and returns new results."""
-        replaced: dict[Value, Value] = {}
-        nodes: list[Node] = []
+        replaced: dict[TensorValue, TensorValue] = {}
+        nodes: list[OpCall] = []
 
-        def current(value: Value) -> Value:
+        def current(value: TensorValue) -> TensorValue:
             return replaced.get(value, value)
 
         for original in self.nodes:
@@ -107,19 +109,19 @@ class Graph:
                 nodes.append(node)
             else:
                 pairs = zip(node.results, results, strict=True)
-                replaced.update((old, new) for old, new in pairs if isinstance(old, Value) and new is not None)
+                replaced.update((old, new) for old, new in pairs if isinstance(old, TensorValue) and new is not None)
         self.nodes = nodes
         self.outputs = map_values(current, self.outputs)
 
-    def inline(self, operands: Iterable[Value], location: Location, nodes: list[Node]) -> list[Any]:
+    def inline(self, operands: Iterable[TensorValue], location: Location, nodes: list[OpCall]) -> list[Any]:
         """Appends a copy of this graph, applied to `operands`, to `nodes`, and returns the copy's outputs."""
         copies = dict(zip(self.inputs, operands, strict=True))
 
-        def copy_of(value: Value) -> Value:
+        def copy_of(value: TensorValue) -> TensorValue:
             return copies.get(value, value)
 
         for node in self.nodes:
-            copies.update((value, Value.like(value)) for value in node.results if isinstance(value, Value))
+            copies.update((value, TensorValue.like(value)) for value in node.results if isinstance(value, TensorValue))
             copy = node.with_operands(copy_of)
             copy.results = map_values(copy_of, node.results)
             copy.location = location
@@ -128,7 +130,7 @@ class Graph:
         return map_values(copy_of, self.outputs)
 
     def copy(self, location: Location) -> Graph:
-        graph = Graph([Value.like(value) for value in self.inputs])
+        graph = Graph([TensorValue.like(value) for value in self.inputs])
         graph.outputs = self.inline(graph.inputs, location, graph.nodes)
         return graph
 
@@ -150,13 +152,13 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def map_values(function: Callable[[Value], Any], nest: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf, nest)
+def map_values(function: Callable[[TensorValue], Any], nest: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, TensorValue) else leaf, nest)
 
 
-def fingerprint(nest: Any, of_value: Callable[[Value], Any]) -> Any:
+def fingerprint(nest: Any, of_value: Callable[[TensorValue], Any]) -> Any:
     """A hashable form of arguments that tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    if isinstance(nest, Value):
+    if isinstance(nest, TensorValue):
         return of_value(nest)
     if isinstance(nest, dict):
         return tuple((key, fingerprint(item, of_value)) for key, item in nest.items())
@@ -165,5 +167,5 @@ def fingerprint(nest: Any, of_value: Callable[[Value], Any]) -> Any:
     return nest.node.expr if isinstance(nest, SYMBOLIC) else repr(nest)
 
 
-def type_of(value: Value) -> Any:
+def type_of(value: TensorValue) -> Any:
     return value.dtype, fingerprint(value.shape, type_of)

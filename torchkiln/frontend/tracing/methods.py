@@ -8,21 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._export.utils import _detect_fake_mode_from_gm
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchkiln.common.signature import Size, Tree
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import structure
 from torchkiln.frontend.capture.composites import our_composites
 from torchkiln.frontend.capture.exporting import POSITIONAL
+from torchkiln.frontend.torch_internals import FakeTensorMode, is_traceable_wrapper_subclass, pytree, storage_id
 from torchkiln.frontend.tracing.control_flow import as_tensor
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Value
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, TensorValue
 from torchkiln.frontend.tracing.replay import replay
 from torchkiln.frontend.tracing.tracer import Tracer, current_recorder
 
@@ -30,7 +28,7 @@ aten = torch.ops.aten
 
 
 @dataclass(eq=False)
-class Held:
+class HeldTensor:
     """A tensor that the model or its optimizer holds. It becomes state if any method changes it, or else a constant."""
 
     names: list[str]
@@ -50,16 +48,16 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
-class Holdings:
+class HeldTensors:
     """The held tensors of all methods. Tied tensors appear once."""
 
     def __init__(self) -> None:
-        self._by_memory: dict[Any, Held] = {}
+        self._by_memory: dict[Any, HeldTensor] = {}
 
-    def add(self, name: str, tensor: torch.Tensor, role: str) -> Held:
+    def add(self, name: str, tensor: torch.Tensor, role: str) -> HeldTensor:
         _require_dense(name, tensor)
-        key = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-        held = self._by_memory.setdefault(key, Held([], tensor, role))
+        key = storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        held = self._by_memory.setdefault(key, HeldTensor([], tensor, role))
         if name not in held.names:
             held.names.append(name)
         return held
@@ -73,7 +71,7 @@ class Holdings:
                 if first.is_changed or second.is_changed:
                     raise ExportError(f"{first.names[0]} and {second.names[0]} overlap in memory, and one is changed")
 
-    def __iter__(self) -> Iterator[Held]:
+    def __iter__(self) -> Iterator[HeldTensor]:
         return iter(self._by_memory.values())
 
 
@@ -91,7 +89,7 @@ class TracedMethod:
     exported_shapes: list[tuple[Size, ...]] = field(default_factory=list)  # of the inputs, before we trace
     result: Tree = field(default_factory=dict)
     output_names: list[str] = field(default_factory=list)
-    held: list[Held] = field(default_factory=list)
+    held: list[HeldTensor] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # positions among the graph's inputs
     changes_state: bool = True
 
@@ -102,25 +100,25 @@ class TracedMethod:
 
 
 # Is given a function that runs the model, and the traced stand-in of each held tensor. Returns the method's result.
-Wrapper = Callable[[Callable[[], list[Any]], dict[Held, torch.Tensor]], Any]
+Wrapper = Callable[[Callable[[], list[Any]], dict[HeldTensor, torch.Tensor]], Any]
 
 
 @our_composites()
 def trace_method(
     name: str,
     program: ExportedProgram,
-    holdings: Holdings,
+    held_tensors: HeldTensors,
     supported: frozenset[str],
     training: Wrapper | None = None,
 ) -> TracedMethod:
-    fake_mode = _detect_fake_mode_from_gm(program.graph_module) or FakeTensorMode(shape_env=ShapeEnv())
+    fake_mode = torch_internals.fake_mode_of(program) or FakeTensorMode(shape_env=ShapeEnv())
     method = TracedMethod(name, program, Tracer(fake_mode, supported))
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     specs = program.graph_signature.input_specs
     users = [example for example, spec in zip(examples, specs, strict=True) if spec.kind == InputKind.USER_INPUT]
     _describe_arguments(method, users)
-    sources = [None if spec.kind == InputKind.USER_INPUT else _hold(program, spec, holdings) for spec in specs]
-    method.held = list(holdings)
+    sources = [None if spec.kind == InputKind.USER_INPUT else _hold(program, spec, held_tensors) for spec in specs]
+    method.held = list(held_tensors)
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)
@@ -134,7 +132,7 @@ def trace_method(
             return _describe_result(method, forward(), program.call_spec.out_spec)
         return _describe_result(method, *pytree.tree_flatten(training(forward, held)))
 
-    inputs = [x if isinstance(x, torch.Tensor) else Value(_scalar_dtype(x), ()) for x in users if _varies(x)]
+    inputs = [x if isinstance(x, torch.Tensor) else TensorValue(_scalar_dtype(x), ()) for x in users if _varies(x)]
     inputs += [held.tensor for held in method.held]
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         method.graph, changes = method.tracer.trace(run, inputs, Location(), autograd=training is not None)
@@ -157,18 +155,20 @@ def _argument(example: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return next(tensors) if isinstance(example, torch.Tensor) else example
 
 
-def _hold(program: ExportedProgram, spec: Any, holdings: Holdings) -> Callable[[dict[Held, torch.Tensor]], Any]:
+def _hold(
+    program: ExportedProgram, spec: Any, held_tensors: HeldTensors
+) -> Callable[[dict[HeldTensor, torch.Tensor]], Any]:
     """Returns a function that finds this input of the program among the stand-ins of held tensors."""
     if spec.kind == InputKind.TOKEN:
         return lambda _: None
     is_persistent = spec.target in program.state_dict
     role = "parameter" if spec.kind == InputKind.PARAMETER else "buffer" if is_persistent else "transient"
 
-    def hold(name: str, tensor: Any) -> Callable[[dict[Held, torch.Tensor]], Any]:
+    def hold(name: str, tensor: Any) -> Callable[[dict[HeldTensor, torch.Tensor]], Any]:
         if not isinstance(tensor, torch.Tensor):
             raise ExportError(f"{name} is a {type(tensor).__name__}, which cannot be compiled")
         if not is_traceable_wrapper_subclass(tensor):
-            held = holdings.add(name, tensor, role)
+            held = held_tensors.add(name, tensor, role)
             return lambda stand_ins: stand_ins[held]
         attributes, context = tensor.__tensor_flatten__()
         parts = {attribute: hold(f"{name}.{attribute}", getattr(tensor, attribute)) for attribute in attributes}
@@ -240,7 +240,7 @@ def _describe_result(method: TracedMethod, results: list[Any], spec: pytree.Tree
     return [as_tensor(result) for result in results if _varies(result)]
 
 
-def _record_change(method: TracedMethod, position: int, value: Value) -> None:
+def _record_change(method: TracedMethod, position: int, value: TensorValue) -> None:
     count = len(method.input_names)
     name = method.input_names[position] if position < count else method.held[position - count].names[0]
     before, after = (method.tracer.symbols.shape(each) for each in (method.graph.inputs[position], value))

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
-from torch.utils import _pytree as pytree
 
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.torch_internals import HigherOrderOperator, depends_on_data, pytree
 from torchkiln.frontend.tracing import control_flow
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Location, leaves
-from torchkiln.frontend.tracing.symbols import depends_on_data
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
@@ -60,9 +60,9 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
             values[node] = functools.partial(replay, attribute) if is_graph else attribute
         elif node.op == "call_function":
             recorder.location = node_location(node, outer)
-            first = torch.autograd._get_sequence_nr()
+            first = torch_internals.next_autograd_number()
             values[node] = _run(node, args, kwargs)
-            for number in range(first, torch.autograd._get_sequence_nr()):
+            for number in range(first, torch_internals.next_autograd_number()):
                 recorder.forward_locations.setdefault(number, recorder.location)
         elif node.op == "output":
             return args[0]
@@ -74,7 +74,7 @@ def _take_over_symbol(given: Any, expected: Any) -> None:
     if isinstance(given, torch.SymInt) and isinstance(expected, torch.SymInt):
         new, old = given.node.expr, expected.node.expr
         if new != old and all(each.is_Symbol and depends_on_data(each) for each in (new, old)):
-            given.node.shape_env._rename_unbacked_to(new, old)
+            torch_internals.rename_symbol(given, old)
 
 
 def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
@@ -92,7 +92,7 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
         if not isinstance(error, NotImplementedError):
             reason = f"tracing it failed with {type(error).__name__}: {reason}"
         # Going on with stand-ins lets one error list every refusal.
-        name = f"higher_order.{node.target}" if isinstance(node.target, torch._ops.HigherOrderOperator) else node.target
+        name = f"higher_order.{node.target}" if isinstance(node.target, HigherOrderOperator) else node.target
         recorder.emit(str(name), (), (), refusal=reason)
         stand_ins = [
             torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x for x in leaves(expected)
@@ -135,7 +135,7 @@ def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
         return None if symbols.mentioned_in(args) & symbols.of_layouts else current_recorder().emit(target, args, ())
     if target is aten.embedding.default:
         args = args[:4]  # Its gradient is dense here.
-    if not isinstance(target, torch._ops.HigherOrderOperator):
+    if not isinstance(target, HigherOrderOperator):
         return target(*args, **kwargs)
     if target.name() not in _HIGHER_ORDER:
         raise NotImplementedError("this higher-order op is not supported")
@@ -171,12 +171,6 @@ def _associative_scan(combine: Any, sequences: Any, extra: Any = ()) -> list[tor
     return [torch.cat([first.unsqueeze(0), others]) for first, others in zip(firsts, rest, strict=True)]
 
 
-def _auto_functionalized(name: str, op: Any, **kwargs: Any) -> Any:
-    from torch._higher_order_ops import auto_functionalize
-
-    return getattr(auto_functionalize, f"{name}_dense")(op, **kwargs)
-
-
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": control_flow.cond,
     "while_loop": control_flow.while_loop,
@@ -192,6 +186,6 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "strict_mode": lambda function, args: function(*args),
     "hints_wrapper": lambda function, args, kwargs, **_: function(*args, **kwargs),
     "with_effects": lambda token, op, *args, **kwargs: (token, *leaves(op(*args, **kwargs))),
-    "auto_functionalized": functools.partial(_auto_functionalized, "auto_functionalized"),
-    "auto_functionalized_v2": functools.partial(_auto_functionalized, "auto_functionalized_v2"),
+    "auto_functionalized": functools.partial(torch_internals.run_auto_functionalized, "auto_functionalized"),
+    "auto_functionalized_v2": functools.partial(torch_internals.run_auto_functionalized, "auto_functionalized_v2"),
 }

@@ -11,13 +11,12 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, optimization_hint
-from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from torchkiln.common.signature import Size
 from torchkiln.common.size_expressions import FUNCTIONS
 from torchkiln.errors import Refusal, UnsupportedError
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Value, leaves
+from torchkiln.frontend.torch_internals import IsNonOverlappingAndDenseIndicator
+from torchkiln.frontend.tracing.graph import SYMBOLIC, TensorValue, leaves
 
 # By the name of the SymPy class.
 _INFIX = {
@@ -93,10 +92,6 @@ def to_text(expression: Any, names: dict[Any, str]) -> str:
     return _CALLS[kind].format(*operands)
 
 
-def depends_on_data(symbol: Any) -> bool:
-    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
-
-
 @dataclass
 class _Assumptions:
     exported_guards: int  # how many of the ShapeEnv's guards torch.export made
@@ -166,12 +161,12 @@ class Symbols:
         """What the kernels are tuned for."""
         return self._assumptions.examples.get(self.expression(size)) or optimization_hint(size)
 
-    def shape(self, value: Value) -> tuple[Size, ...]:
+    def shape(self, value: TensorValue) -> tuple[Size, ...]:
         return tuple(map(self.size, value.shape))
 
     def mentioned_in(self, nest: Any) -> set[Any]:
         """The symbols in the scalars and in the values' shapes of `nest`."""
-        sizes = (size for leaf in leaves(nest) for size in (leaf.shape if isinstance(leaf, Value) else (leaf,)))
+        sizes = (size for leaf in leaves(nest) for size in (leaf.shape if isinstance(leaf, TensorValue) else (leaf,)))
         return {symbol for size in sizes if isinstance(size, SYMBOLIC) for symbol in self.expression(size).free_symbols}
 
     def range(self, symbol: Any, exported: dict[Any, Any]) -> tuple[int, int | None]:

@@ -12,15 +12,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.export._trace import _ignore_backend_decomps
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from torchkiln.frontend import decompositions
+from torchkiln.frontend import decompositions, torch_internals
+from torchkiln.frontend.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    FunctionalTensor,
+    outside_tracing,
+    schema,
+    storage_id,
+)
 from torchkiln.frontend.tracing import strides
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, Node, Value, leaves, map_leaves
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, OpCall, TensorValue, leaves, map_leaves
 from torchkiln.frontend.tracing.symbols import Symbols
 
 aten = torch.ops.aten
@@ -53,26 +56,26 @@ class Tracer:
     def has_pattern(self, op: Any) -> bool:
         return str(op) in self.supported or str(getattr(op, "overloadpacket", op)) in self.supported
 
-    def fake(self, like: Value | torch.Tensor) -> torch.Tensor:
-        """A new fake tensor: contiguous for a Value, and with a tensor's own strides."""
-        with _disable_current_modes(), self.fake_mode:
-            if isinstance(like, Value):
+    def fake(self, like: TensorValue | torch.Tensor) -> torch.Tensor:
+        """A new fake tensor: contiguous for a TensorValue, and with a tensor's own strides."""
+        with outside_tracing(), self.fake_mode:
+            if isinstance(like, TensorValue):
                 return torch.empty(like.shape, dtype=like.dtype)
             return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
 
     def trace(
         self,
         function: Callable[..., Any],
-        inputs: Sequence[Value | torch.Tensor],
+        inputs: Sequence[TensorValue | torch.Tensor],
         location: Location,
         *,
         autograd: bool = False,
-    ) -> tuple[Graph, dict[int, Value]]:
+    ) -> tuple[Graph, dict[int, TensorValue]]:
         """The graph of `function`, with its results flattened, and the new values of the inputs that it changes."""
         fakes = [self.fake(like) for like in inputs]
         recorder = Recorder(self, location)
         graph = recorder.graph
-        graph.inputs = [recorder.bind(fake, Value.like(fake)) for fake in fakes]
+        graph.inputs = [recorder.bind(fake, TensorValue.like(fake)) for fake in fakes]
         with recorder.recording(autograd):
             tensors = [recorder.wrap(fake) for fake in fakes]
             results = function(*tensors)
@@ -81,7 +84,7 @@ class Tracer:
         return graph, {index: final for index, final in enumerate(finals) if final is not graph.inputs[index]}
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(torch_internals.BelowFunctionalization):
     """Appends each call that reaches it to `graph`."""
 
     def __init__(self, tracer: Tracer, location: Location) -> None:
@@ -90,48 +93,29 @@ class Recorder(TorchDispatchMode):
         self.graph = Graph()
         self.location = location
         self.has_autograd = False
-        self.forward_locations: dict[int, Location] = {}  # by autograd's sequence number
+        self.forward_locations: dict[int | None, Location] = {}  # by autograd's sequence number
         self._functionalizer = _Functionalizer(self)
-        self._values: dict[int, tuple[torch.Tensor, Value]] = {}  # holds each tensor, so that its id stays its own
+        self._values: dict[int, tuple[torch.Tensor, TensorValue]] = {}  # holding a tensor keeps its id its own
         self._owners: dict[int, torch.Tensor] = {}  # the first tensor seen on each storage
 
     @contextlib.contextmanager
     def recording(self, autograd: bool) -> Iterator[None]:
         self.has_autograd = autograd
-        with contextlib.ExitStack() as stack:
-            stack.callback(_current.reset, _current.set(self))
-            # Choosing among eager's backends would put conditions on sizes.
-            stack.enter_context(_ignore_backend_decomps())
-            for context in (_disable_current_modes(), enable_python_dispatcher(), self.tracer.fake_mode):
-                stack.enter_context(context)
-            stack.enter_context(torch.set_grad_enabled(autograd))
-            if not autograd:  # Autograd would take composite ops apart before we see them.
-                stack.enter_context(torch._C._AutoDispatchBelowAutograd())
-            stack.callback(torch._functionalize_enable_reapply_views, torch._functionalize_enable_reapply_views(True))
-            stack.enter_context(self)
-            stack.enter_context(self._functionalizer)
-            yield
+        token = _current.set(self)
+        try:
+            with torch_internals.fake_dispatch(self.tracer.fake_mode, autograd), self, self._functionalizer:
+                yield
+        finally:
+            _current.reset(token)
 
-    # As an infrastructure mode in the proxy's place, it runs below functionalization and above the fake mode.
-    _mode_key = torch._C._TorchDispatchModeKey.PROXY
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        return True
-
-    def __sym_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return func(*args, **kwargs)  # Sizes carry their own expressions, and need no recording.
-
-    def bind(self, fake: torch.Tensor, value: Value) -> Value:
+    def bind(self, fake: torch.Tensor, value: TensorValue) -> TensorValue:
         self._values[id(fake)] = fake, value
         if fake.layout == torch.strided:
-            self._owners.setdefault(fake.untyped_storage()._cdata, fake)
+            self._owners.setdefault(storage_id(fake), fake)
         return value
 
     def wrap(self, fake: Any) -> Any:
-        if not isinstance(fake, torch.Tensor):
-            return fake
-        return FunctionalTensor(torch._to_functional_tensor(fake), self._functionalizer)
+        return self._functionalizer.wrap(fake) if isinstance(fake, torch.Tensor) else fake
 
     def value_of(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor):
@@ -143,21 +127,22 @@ class Recorder(TorchDispatchMode):
             raise NotImplementedError("it uses a tensor that is not among its arguments")
         if tensor.requires_grad and self.has_autograd:
             raise NotImplementedError("it uses a parameter that is not among its arguments")
-        with _disable_current_modes():
-            return self.bind(tensor, Value.constant(tensor.detach()))
+        with outside_tracing():
+            return self.bind(tensor, TensorValue.constant(tensor.detach()))
 
     def emit(self, op: Any, args: Sequence[Any], results: Sequence[Any], **fields: Any) -> list[Any]:
         """Records an op that is not run. `results` describe its tensors; new ones that stand for them are returned."""
-        fakes = [self.tracer.fake(Value.like(like)) if hasattr(like, "shape") else like for like in results]
+        fakes = [self.tracer.fake(TensorValue.like(like)) if hasattr(like, "shape") else like for like in results]
         self._append(op, tuple(args), {}, fakes, **fields)
         return [self.wrap(fake) for fake in fakes]
 
     def _append(self, op: Any, args: Any, kwargs: Any, results: Any, **fields: Any) -> None:
         args, kwargs = map_leaves(self.value_of, (args, kwargs))
-        values = [self.bind(item, Value.like(item)) if isinstance(item, torch.Tensor) else item for item in results]
-        backward = torch._C._current_autograd_node()
-        location = self.forward_locations.get(backward._sequence_nr(), self.location) if backward else self.location
-        self.graph.nodes.append(Node(op, args, kwargs, values, location, **fields))
+        values = [
+            self.bind(item, TensorValue.like(item)) if isinstance(item, torch.Tensor) else item for item in results
+        ]
+        location = self.forward_locations.get(torch_internals.running_autograd_number(), self.location)
+        self.graph.nodes.append(OpCall(op, args, kwargs, values, location, **fields))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -171,10 +156,10 @@ class Recorder(TorchDispatchMode):
             return self._record_strided(func, args, kwargs)
         result = func(*map_leaves(self._as_fake, args), **map_leaves(self._as_fake, kwargs))
         if func in (aten.view.default, aten._unsafe_view.default) and not args[1] and result.dim():
-            result = self.tracer.fake(Value(result.dtype, ()))  # PyTorch keeps a size that depends on data here.
-        results = list(leaves(result)) if func._schema.returns else []
+            result = self.tracer.fake(TensorValue(result.dtype, ()))  # PyTorch keeps a size that depends on data here.
+        results = list(leaves(result)) if schema(func).returns else []
         reads_data = torch.Tag.data_dependent_output in func.tags and isinstance(result, SYMBOLIC)
-        if reads_data or not func._schema.returns or any(isinstance(item, torch.Tensor) for item in results):
+        if reads_data or not schema(func).returns or any(isinstance(item, torch.Tensor) for item in results):
             self._append(func, args, kwargs, results)
         return result
 
@@ -184,7 +169,7 @@ class Recorder(TorchDispatchMode):
 
     def _record_strided(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         result = func(*args, **kwargs)
-        owner = self._owners[args[0].untyped_storage()._cdata]
+        owner = self._owners[storage_id(args[0])]
         with self:
             equal = strides.without_layout(func, owner, *args, **kwargs)
         self.bind(result, self.value_of(equal))
@@ -196,11 +181,11 @@ def _unwrap(leaf: Any) -> Any:
 
 
 def _may_alias_or_mutate(op: Any) -> bool:
-    annotated = any(argument.alias_info is not None for argument in op._schema.arguments)
+    annotated = any(argument.alias_info is not None for argument in schema(op).arguments)
     return annotated or torch.Tag.maybe_aliasing_or_mutating in op.tags
 
 
-class _Functionalizer(FunctionalTensorMode):
+class _Functionalizer(torch_internals.Functionalization):
     """PyTorch's functionalization, except that composite ops which we know stay whole."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -221,14 +206,11 @@ class _Functionalizer(FunctionalTensorMode):
                 return map_leaves(self._recorder.wrap, result)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def _sync_view_replay_annotations(self, *_: Any, **__: Any) -> None:
-        """There are no FX nodes to annotate."""
-
     def _stays_whole(self, func: Any) -> bool:
         if func in (aten._unsafe_view.default, aten.lift_fresh_copy.default, aten.native_batch_norm.default):
             return False
         known = self._recorder.tracer.has_pattern(func) or decompositions.registered_for(func)
-        return bool(known) or not func._schema.returns
+        return bool(known) or not schema(func).returns
 
     def _mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A decomposition of an op that mutates must run here, while mutation still exists."""
@@ -243,6 +225,6 @@ class _Functionalizer(FunctionalTensorMode):
                     return result
         finally:
             self._decomposing.remove(func)
-        if func.namespace != "aten" and func._schema.is_mutable and not func._can_decompose():
+        if func.namespace != "aten" and schema(func).is_mutable and not torch_internals.is_composite(func):
             raise NotImplementedError("a custom op that changes its arguments needs a decomposition")
         return NotImplemented

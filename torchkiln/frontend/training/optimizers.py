@@ -11,21 +11,22 @@ import torch
 from torch import Tensor
 
 from torchkiln.errors import ExportError
-from torchkiln.frontend.tracing.methods import Held, Holdings
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors
 
 
 class Optimizer:
     """Takes over an optimizer's settings and its state so far, and leaves the original alone."""
 
-    def __init__(self, optimizer: Any, parameters: dict[Tensor, Held], holdings: Holdings) -> None:
+    def __init__(self, optimizer: Any, parameters: dict[Tensor, HeldTensor], held_tensors: HeldTensors) -> None:
         step = inspect.unwrap(getattr(type(optimizer), "step", len))
         self._is_sgd = step is inspect.unwrap(torch.optim.SGD.step)
         if not self._is_sgd and step is not inspect.unwrap(torch.optim.Adam.step):
             name = optimizer.__name__ + " itself" if isinstance(optimizer, type) else type(optimizer).__name__
             raise ExportError(f"optimizer must be an instance of torch.optim.SGD, Adam or AdamW, got {name}")
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if torch_internals.has_step_hooks(optimizer):
             raise ExportError("the optimizer has step hooks, which a compiled step cannot run")
-        self._holdings = holdings
+        self._held_tensors = held_tensors
         self._groups = optimizer.param_groups
         self._rates = [
             self._hold(
@@ -33,8 +34,8 @@ class Optimizer:
             )
             for index, group in enumerate(self._groups)
         ]
-        self._counters: dict[int, Held] = {}  # Parameters that have taken equally many steps share one.
-        self._members: dict[Held, tuple[int, dict[str, Held]]] = {}  # each one's group and state
+        self._counters: dict[int, HeldTensor] = {}  # Parameters that have taken equally many steps share one.
+        self._members: dict[HeldTensor, tuple[int, dict[str, HeldTensor]]] = {}  # each one's group and state
         for index, group in enumerate(self._groups):
             for position, parameter in enumerate(group["params"]):
                 if parameter not in parameters:
@@ -46,12 +47,12 @@ class Optimizer:
                     held = parameters[parameter]
                     self._members[held] = index, self._state(held, group, optimizer.state.get(parameter, {}))
 
-    def _hold(self, name: str, tensor: Tensor, role: str = "optimizer") -> Held:
-        held = self._holdings.add(name, tensor, role)
+    def _hold(self, name: str, tensor: Tensor, role: str = "optimizer") -> HeldTensor:
+        held = self._held_tensors.add(name, tensor, role)
         held.is_state = True
         return held
 
-    def _state(self, held: Held, group: dict[str, Any], so_far: dict[str, Any]) -> dict[str, Held]:
+    def _state(self, held: HeldTensor, group: dict[str, Any], so_far: dict[str, Any]) -> dict[str, HeldTensor]:
         if self._is_sgd:
             keys = ["momentum_buffer"] if group["momentum"] else []
             steps = int(so_far.get("momentum_buffer") is not None) if keys and group["dampening"] else None
@@ -70,10 +71,12 @@ class Optimizer:
             state["step"] = self._counters[steps]
         return state
 
-    def updates(self, held: Held) -> bool:
+    def updates(self, held: HeldTensor) -> bool:
         return held in self._members
 
-    def step(self, gradients: dict[Held, Tensor], tensors: dict[Held, Tensor], at: Callable[[Held], None]) -> None:
+    def step(
+        self, gradients: dict[HeldTensor, Tensor], tensors: dict[HeldTensor, Tensor], at: Callable[[HeldTensor], None]
+    ) -> None:
         """Changes `tensors` in place. `at` is told whose update comes next."""
         for counter in self._counters.values():
             tensors[counter].add_(1)
@@ -95,7 +98,7 @@ class Optimizer:
                 step_size, spread = corrections(index, state["step"])
                 weight.sub_(step_size * _adam_direction(gradient, current, group, spread))
 
-    def _corrections(self, index: int, step: Tensor, tensors: dict[Held, Tensor]) -> tuple[Tensor, Tensor]:
+    def _corrections(self, index: int, step: Tensor, tensors: dict[HeldTensor, Tensor]) -> tuple[Tensor, Tensor]:
         """Adam's step size and the correction of its spread, in double precision as in eager."""
         first, second = (1 - float(beta) ** step.double() for beta in self._groups[index]["betas"])
         return tensors[self._rates[index]] / first, second.sqrt()

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.assemble import Imported, assemble
 from torchkiln.frontend.capture import custom_gradients
-from torchkiln.frontend.capture.exporting import capture, describe
+from torchkiln.frontend.capture.exporting import capture_program, describe
 from torchkiln.frontend.tracing.graph import Location
-from torchkiln.frontend.tracing.methods import Held, Holdings, trace_method
+from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, trace_method
 from torchkiln.frontend.tracing.tracer import current_recorder
 from torchkiln.frontend.training.optimizers import Optimizer
 
@@ -41,36 +42,38 @@ def import_training(
     for name, limit in (("max_grad_norm", max_grad_norm), ("max_grad_value", max_grad_value)):
         if limit is not None and not (isinstance(limit, int | float) and 0 < limit <= math.inf):
             raise ExportError(f"{name} must be a positive number, got {limit!r}")
-    model = getattr(model, "_orig_mod", model)
-    holdings = Holdings()
+    model = torch_internals.uncompiled(model)
+    held_tensors = HeldTensors()
     parameters = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor):
-            held = holdings.add(name, tensor, "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer")
+            held = held_tensors.add(name, tensor, "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer")
             held.is_state = True
             if held.role == "parameter":
                 parameters[tensor] = held
     trainable = [held for tensor, held in parameters.items() if tensor.requires_grad]
-    trainer = _Trainer(trainable, Optimizer(optimizer, parameters, holdings), max_grad_norm, max_grad_value)
+    trainer = _Trainer(trainable, Optimizer(optimizer, parameters, held_tensors), max_grad_norm, max_grad_value)
 
     with custom_gradients.preserving(model), torch.inference_mode(False), torch.enable_grad():
-        program = capture(model, args, kwargs, dynamic_shapes, strict=False)
+        program = capture_program(model, args, kwargs, dynamic_shapes, strict=False)
         # The fused attention kernel that PyTorch would pick has a backward op of its own.
         with sdpa_kernel(SDPBackend.MATH):
-            step = trace_method("step", program, holdings, supported, trainer.step)
-            gradients = trace_method("gradients", program, holdings, supported, trainer.gradients)
+            step = trace_method("step", program, held_tensors, supported, trainer.step)
+            gradients = trace_method("gradients", program, held_tensors, supported, trainer.gradients)
     gradients.discard_state_changes()
-    return assemble([step, gradients], holdings, module_name)
+    return assemble([step, gradients], held_tensors, module_name)
 
 
 @dataclass
 class _Trainer:
-    trainable: list[Held]
+    trainable: list[HeldTensor]
     optimizer: Optimizer
     max_norm: float | None
     max_value: float | None
 
-    def _backward(self, forward: Forward, tensors: dict[Held, Tensor], wanted: list[Held]) -> tuple[Tensor, Any]:
+    def _backward(
+        self, forward: Forward, tensors: dict[HeldTensor, Tensor], wanted: list[HeldTensor]
+    ) -> tuple[Tensor, Any]:
         for held in wanted:
             tensors[held].requires_grad_()
         loss = next(iter(forward()), None)
@@ -86,18 +89,18 @@ class _Trainer:
         except RuntimeError as error:
             raise ExportError(f"PyTorch cannot trace the model's backward pass: {error}") from error
 
-    def gradients(self, forward: Forward, tensors: dict[Held, Tensor]) -> Any:
+    def gradients(self, forward: Forward, tensors: dict[HeldTensor, Tensor]) -> Any:
         loss, gradients = self._backward(forward, tensors, self.trainable)
         return loss, {held.names[0]: gradient for held, gradient in zip(self.trainable, gradients, strict=True)}
 
-    def step(self, forward: Forward, tensors: dict[Held, Tensor]) -> Tensor:
+    def step(self, forward: Forward, tensors: dict[HeldTensor, Tensor]) -> Tensor:
         wanted = list(filter(self.optimizer.updates, self.trainable))
         loss, found = self._backward(forward, tensors, wanted)
         loss = loss.clone()
         recorder = current_recorder()
         recorder.location = Location("optimizer", "<optimizer>")
 
-        def at(held: Held) -> None:
+        def at(held: HeldTensor) -> None:
             recorder.location = Location(held.names[0], "<optimizer>")
 
         with torch.no_grad():
@@ -105,7 +108,7 @@ class _Trainer:
             self.optimizer.step(self._clipped(gradients), tensors, at)
         return loss
 
-    def _clipped(self, gradients: dict[Held, Tensor]) -> dict[Held, Tensor]:
+    def _clipped(self, gradients: dict[HeldTensor, Tensor]) -> dict[HeldTensor, Tensor]:
         if self.max_value is not None:
             gradients = {held: each.clamp(-self.max_value, self.max_value) for held, each in gradients.items()}
         if self.max_norm is not None and gradients:

@@ -1,0 +1,313 @@
+"""Every private name of PyTorch that we use, and every patch that we apply to it, with the reason for each.
+
+A new release of PyTorch is checked against this file. Operators whose names start with an underscore, such as
+`aten._softmax`, are part of the graphs that PyTorch exports, and `torch._check` is documented: neither is listed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch._prims  # defines torch.ops.prims, in which PyTorch's decompositions end
+import torch._refs  # fills the table of decompositions
+from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _detect_fake_mode_from_gm
+from torch._guards import detect_fake_mode
+from torch._library.fake_impl import FakeImplCtx
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses import fake_impls
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
+from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.value_ranges import ValueRanges
+
+__all__ = [
+    # The kinds of targets in an exported graph.
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    # Tensors without data, on which we trace, and the mode that an exported graph's examples belong to.
+    "FakeTensor",
+    "FakeTensorMode",
+    "FunctionalTensor",
+    "detect_fake_mode",
+    # Sees each op that runs; computes on real tensors in the midst of a trace.
+    "TorchDispatchMode",
+    "outside_tracing",
+    # Quantized weights are subclasses that wrap plain tensors.
+    "is_traceable_wrapper_subclass",
+    # Stands in guards on strides, which our graphs do not have.
+    "IsNonOverlappingAndDenseIndicator",
+    # An ExportedProgram describes its arguments and results in these terms.
+    "pytree",
+]
+
+# Operators
+
+
+def schema(op: OpOverload) -> Any:
+    """The op's declared arguments and results."""
+    return op._schema
+
+
+def base_name(op: OpOverload) -> str:
+    """The name without namespace and overload."""
+    return op._opname
+
+
+def overload_name(op: OpOverload) -> str:
+    return op._overloadname
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op.decompose` can say it in other ops."""
+    return op._can_decompose()
+
+
+def operator_of(op: Any) -> Any:
+    """The operator behind what `torch.library.custom_op` returns."""
+    return getattr(op, "_opoverload", op)
+
+
+@functools.cache
+def decomposition_tables() -> tuple[Mapping[Any, Callable[..., Any]], ...]:
+    """Core ATen's, then all others. The public table leaves out most of the second."""
+    return torch._decomp._core_aten_decompositions_post_autograd(), torch._decomp.decomposition_table
+
+
+def run_auto_functionalized(name: str, op: OpOverload, **kwargs: Any) -> Any:
+    """Runs a mutating custom op on copies, as the higher-order op called `name` means it."""
+    from torch._higher_order_ops import auto_functionalize
+
+    return getattr(auto_functionalize, f"{name}_dense")(op, **kwargs)
+
+
+# Tensors and modules
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share memory. Unlike an address, fake and empty tensors have one."""
+    return tensor.untyped_storage()._cdata
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts changes in place."""
+    return tensor._version
+
+
+def with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd makes tensors of zeros that have none."""
+    return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor._is_zerotensor() else tensor
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` wraps."""
+    return getattr(model, "_orig_mod", model)
+
+
+def share_members(source: torch.nn.Module, twin: torch.nn.Module) -> None:
+    """Both modules then have the same parameters, buffers and children, even ones that are assigned later."""
+    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
+        vars(twin)[table] = vars(source)[table]
+
+
+def has_backward_hooks(owner: torch.nn.Module | torch.Tensor) -> bool:
+    """Hooks can be added in public, but not listed."""
+    if isinstance(owner, torch.Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    return bool(owner._backward_hooks or owner._backward_pre_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Its own, or those that hold for all optimizers."""
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or shared._global_optimizer_pre_hooks or shared._global_optimizer_post_hooks)
+
+
+# Autograd numbers its nodes, which lets an op of the backward pass take the source line of its forward op.
+
+
+def next_autograd_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return node._sequence_nr() if node else None
+
+
+def aot_autograd(compiler: Callable[..., Any]) -> Callable[..., Any]:
+    """A backend for torch.compile that hands `compiler` a forward and a backward graph of ATen ops."""
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=compiler)
+
+
+def take_arguments_as_list(compiled: Any) -> None:
+    """Tells AOTAutograd so. Its wrappers copy only attributes of the instance."""
+    compiled._boxed_call = True
+
+
+# Symbolic sizes
+
+
+def fake_mode_of(program: ExportedProgram) -> FakeTensorMode | None:
+    return _detect_fake_mode_from_gm(program.graph_module)
+
+
+def saved_guards(program: ExportedProgram) -> list[str]:
+    """Python expressions, which are all that a saved program keeps of its conditions on sizes."""
+    return program._guards_code
+
+
+def depends_on_data(symbol: Any) -> bool:
+    return symbol_is_type(symbol, (SymT.UNBACKED_INT, SymT.UNBACKED_FLOAT))
+
+
+def assume_at_least(size: torch.SymInt, least: int) -> None:
+    """Narrows a symbol's range without leaving a guard."""
+    size.node.shape_env._update_var_to_range(size.node.expr, ValueRanges(least, int_oo))
+
+
+def rename_symbol(size: torch.SymInt, symbol: Any) -> None:
+    """A size that depends on data is known as `symbol` from now on."""
+    size.node.shape_env._rename_unbacked_to(size.node.expr, symbol)
+
+
+# Tracing. make_fx would build an FX graph with strides, and take composite ops apart.
+
+
+class BelowFunctionalization(TorchDispatchMode):
+    """As an infrastructure mode in the proxy's place, it runs below functionalization and above the fake mode."""
+
+    _mode_key = torch._C._TorchDispatchModeKey.PROXY
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True
+
+    def __sym_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)  # Sizes carry their own expressions, and need no recording.
+
+
+class Functionalization(FunctionalTensorMode):
+    """Turns changes in place into new values."""
+
+    def wrap(self, fake: torch.Tensor) -> FunctionalTensor:
+        return FunctionalTensor(torch._to_functional_tensor(fake), self)
+
+    def _sync_view_replay_annotations(self, *_: Any, **__: Any) -> None:
+        """There are no FX nodes to annotate."""
+
+
+@contextlib.contextmanager
+def fake_dispatch(fake_mode: FakeTensorMode, autograd: bool) -> Iterator[None]:
+    """Sets the dispatcher up as AOTAutograd does for a trace."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_ignore_backend_decomps())  # Choosing among eager's backends would put conditions on sizes.
+        for context in (outside_tracing(), enable_python_dispatcher(), fake_mode):
+            stack.enter_context(context)
+        stack.enter_context(torch.set_grad_enabled(autograd))
+        if not autograd:  # Autograd would take composite ops apart before we see them.
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        stack.callback(torch._functionalize_enable_reapply_views, torch._functionalize_enable_reapply_views(True))
+        yield
+
+
+# Patches. Each lasts for one capture or trace.
+
+
+@contextlib.contextmanager
+def composites_defined_as(definitions: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """PyTorch's own definition of a composite op runs before any table of decompositions is asked."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for op, definition in definitions.items():
+            used = [keys.CompositeImplicitAutograd, *(k for k in (keys.Autograd, keys.Meta) if k in op.py_kernels)]
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, dict.fromkeys(used, definition)))
+            op._dispatch_cache.clear()
+        stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, definitions))
+        yield
+
+
+def shape_rules(rules: Mapping[OpOverload, Callable[..., Any]]) -> contextlib.AbstractContextManager[Any]:
+    """`register_fake` refuses an ATen op. A rule takes the fake mode, the op and its arguments."""
+    return mock.patch.dict(fake_impls.op_implementations_dict, rules)
+
+
+masked_select_shapes = fake_impls.masked_select  # PyTorch's rule, which ours corrects
+
+
+def data_dependent_sizes_from_zero() -> contextlib.AbstractContextManager[Any]:
+    """Older custom ops, such as torchvision's nms, declare by default that a size is at least 2, which is not so."""
+    return mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
+
+
+def recording_frames(
+    choose: Callable[[traceback.StackSummary], list[traceback.FrameSummary]],
+) -> contextlib.AbstractContextManager[Any]:
+    """torch.export keeps only frames of methods named forward, and so would miss the line inside a helper."""
+    original = torch.fx.proxy.TracerBase._filter_traceback_frames
+
+    def keep(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list(chosen) if (chosen := choose(frames)) else original(tracer, frames)
+
+    return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep)
+
+
+def deciding_size_tests(
+    decide: Callable[[torch.SymBool, Callable[[torch.SymBool], bool], Any], bool],
+) -> contextlib.AbstractContextManager[Any]:
+    """No hook sees a test of sizes that PyTorch can answer. `decide` also gets PyTorch's way and the caller's frame."""
+    original = torch.SymBool.__bool__
+    return mock.patch.object(torch.SymBool, "__bool__", lambda test: decide(test, original, sys._getframe(1)))
+
+
+@contextlib.contextmanager
+def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
+    """Gives each torch.autograd.Function, even a later one, the `forward` that `replace` returns for its class.
+
+    torch.export traces through them and drops their `backward`. `apply` is often bound before the export.
+    """
+
+    def subclasses(cls: type) -> Iterator[type]:
+        for subclass in cls.__subclasses__():
+            yield subclass
+            yield from subclasses(subclass)
+
+    with contextlib.ExitStack() as stack:
+
+        def intercept(cls: type) -> None:
+            if (forward := replace(cls)) is not None:
+                stack.enter_context(mock.patch.object(cls, "forward", staticmethod(forward)))
+
+        for cls in set(subclasses(torch.autograd.Function)):
+            intercept(cls)
+        stack.enter_context(mock.patch.object(torch.autograd.Function, "__init_subclass__", classmethod(intercept)))
+        yield
+
+
+def gradient_hooks_replaced(register: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """torch.export drops a hook that the model puts on a tensor's gradient, without a word."""
+    return mock.patch.object(torch.Tensor, "register_hook", register)
