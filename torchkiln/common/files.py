@@ -1,8 +1,10 @@
-"""Writing a file so that readers see all of it or none."""
+"""Writing a file so that readers see all of it or none, and naming one."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import os
 import secrets
 import shutil
@@ -39,3 +41,11 @@ def replacing(path: StrPath, durable: bool = True) -> Iterator[Path]:
         os.replace(scratch, final)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@functools.cache
+def portable_path(file: str) -> str:
+    """A source file's name from its top package down, which says nothing of the machine that it is on."""
+    path = Path(file)
+    packages = itertools.takewhile(lambda folder: folder.name and (folder / "__init__.py").exists(), path.parents)
+    return "/".join(path.parts[-1 - len(list(packages)) :])

@@ -8,6 +8,9 @@ from typing import Any
 # A fixed size, or an expression over size symbols (see size_expressions).
 Size = int | str
 
+# No tensor may be larger. Sizes are int64, and allocations are rounded up to a power of two.
+MAX_TENSOR_BYTES = 2**62
+
 # The nesting of arguments or results, as JSON. Each node has a "kind":
 #   tensor, scalar      {"index": i}: flat input or output i; a Python scalar travels as a 0-d tensor
 #   constant            {"value": v}: None, or a value that was fixed at export. What JSON cannot hold is given as
