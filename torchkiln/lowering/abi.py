@@ -11,8 +11,9 @@ from torchkiln.lowering.emit.builder import as_int64, function, index_constant, 
 from torchkiln.lowering.emit.host import Globals, Host, load_global
 from torchkiln.lowering.ir.dtypes import DType, int64
 from torchkiln.lowering.ir.program import Function, Program
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Constant, Tensor, real_parts
-from torchkiln.lowering.plan import Buffer, Planner
+from torchkiln.lowering.plan import Planner
 
 
 def _outside(buffer: Buffer, dtype: DType) -> Buffer:

@@ -3,79 +3,18 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from torchkiln.lowering.fusion import Fusion, Recipe
-from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, flatten, named, product
+from torchkiln.lowering.ir.index import flatten
 from torchkiln.lowering.ir.program import Block, Branch, Check, Function, While
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
-from torchkiln.lowering.ir.routine import Private, Routine, map_values, values_in
+from torchkiln.lowering.ir.routine import Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Layout, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor, current_origin
-
-
-class Buffer(Tensor):
-    """Memory, as kernels see it: one flat axis. The host gives it the type `dims`."""
-
-    def __init__(self, dims: Sequence[Size], dtype: DType, data: Callable[[], np.ndarray] | None = None) -> None:
-        self.dims = tuple(map(named, dims))
-        super().__init__([product(self.dims)], dtype)
-        self.data = data  # a constant's bytes, made only when they are written out
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A tensor in a buffer, with its axes in `order`, outermost first."""
-
-    buffer: Buffer
-    order: tuple[int, ...]
-
-    def address(self, position: Sequence[Size]) -> Size:
-        return flatten([position[axis] for axis in self.order], [self.buffer.dims[axis] for axis in self.order])
-
-    def at(self, position: Sequence[Size]) -> Scalar:
-        return self.buffer.stored(self.address(position))
-
-    @property
-    def is_row_major(self) -> bool:
-        order = [axis for axis in self.order if self.buffer.dims[axis] != 1]
-        return order == sorted(order)
-
-
-@dataclass
-class Dispatch:
-    """A routine on buffers, with a workgroup for each position."""
-
-    routine: Routine
-    kind: str
-    flops: Size = 0
-    dtype: str = "float32"
-
-
-@dataclass
-class Verify:
-    code: Scalar
-    failures: list[tuple[str, str]]
-
-
-@dataclass
-class Steps:
-    arguments: list[Buffer]
-    steps: list[Any] = field(default_factory=list)
-    results: list[Buffer] = field(default_factory=list)
-
-
-@dataclass
-class Control:
-    is_loop: bool
-    operands: list[Buffer]
-    blocks: list[Steps]
-    outputs: list[Buffer]
+from torchkiln.lowering.passes.overwrites import settle_overwrites
+from torchkiln.lowering.passes.verifier import verify_plan
 
 
 class Planner(abc.ABC):
@@ -85,7 +24,7 @@ class Planner(abc.ABC):
 
     def __init__(self) -> None:
         self.layouts: dict[Tensor, Layout] = {}
-        self.steps: list[Any] = []
+        self.steps: list[Step] = []
         self.wanted_row_major: set[Tensor] = set()
 
     def recipe_for(self, node: Node) -> Recipe | None:
@@ -102,17 +41,18 @@ class Planner(abc.ABC):
     def run(self, routine: Routine) -> None:
         """Adds the steps that run `routine`, which is on buffers."""
 
+    @abc.abstractmethod
+    def copier(self, buffer: Buffer) -> Dispatch:
+        """A step that makes a copy of `buffer`."""
+
     def plan(self, function: Function) -> Steps:
         self.fusion = Fusion(function.block, self.recipe_for, self.nest_loops)
         self.absorbed = {epilogue.product for epilogue in self.fusion.epilogues.values()}
         self.state = set(function.state_read.values())
-        unchanged = (tensor for slot, tensor in function.state_read.items() if slot not in function.state_written)
         new_values = function.block.results[len(function.result_dtypes) :]
         self.replaces = {
             new: function.state_read.get(slot) for new, slot in zip(new_values, function.state_written, strict=True)
         }
-        self.finished: set[Node | None] = set()
-        self.borrowed = {*function.block.arguments, *unchanged}
         self.addressed = Rewriter({}, self._address)
         self.resolved = Rewriter({}, self._inline)
         for tensor in self.state:
@@ -120,7 +60,12 @@ class Planner(abc.ABC):
         # State may change in place only once no check can fail.
         self.before_checks = self._needed_by_checks() if function.state_written else set()
         self.prepare()
-        return self._block(function.block)
+        planned = self._block(function.block)
+        state = {slot: self.layout(tensor).buffer for slot, tensor in function.state_read.items()}
+        replaced = [state[slot] for slot in function.state_written if slot in state]
+        settle_overwrites(planned, replaced, len(function.state_written), self.copier)
+        verify_plan(planned, [*planned.arguments, *state.values()], replaced)
+        return planned
 
     def allocate(self, tensor: Tensor, order: Sequence[int] | None = None) -> Layout:
         data = (lambda: tensor.array) if isinstance(tensor, Constant) else None
@@ -157,24 +102,19 @@ class Planner(abc.ABC):
         self._node(copied)
         return self.layouts[copied].buffer
 
-    def _is_ours(self, tensor: Tensor, user: Node) -> bool:
-        """Whether `user` may overwrite it. IREE copies what is still needed, but not what the caller owns."""
-        protected = tensor in self.state and user in self.before_checks
-        return not (tensor in self.borrowed or isinstance(tensor, Constant) or protected)
-
-    def overwritten_by(self, tensor: Computed) -> Tensor | None:
-        """The state that `tensor` is the new value of, if nothing else still needs the old one."""
+    def replaceable_state(self, tensor: Computed) -> Buffer | None:
+        """The state that `tensor` is the new value of, if each element needs only its own old value."""
         old = self.replaces.get(tensor)
-        if old is None or not self._is_ours(old, tensor) or self.fusion.readers[old] - self.finished - {tensor}:
+        if old is None or not self.layout(tensor).is_row_major:
             return None
         value = self.resolved(tensor.body)
         reads = [load for load in loads_in([value]) if load.detail is old]
-        return old if not has_loop(value) and all(list(load.sizes) == tensor.position for load in reads) else None
+        is_local = reads and not has_loop(value) and all(list(load.sizes) == tensor.position for load in reads)
+        return self.layout(old).buffer if is_local else None
 
-    def row_major(self, tensor: Tensor, changed_by: Node | None = None) -> Buffer:
+    def row_major(self, tensor: Tensor) -> Buffer:
         layout = self.layout(tensor)
-        usable = layout.is_row_major and (changed_by is None or self._is_ours(tensor, changed_by))
-        return layout.buffer if usable else self.copy(tensor)
+        return layout.buffer if layout.is_row_major else self.copy(tensor)
 
     def _needed_by_checks(self) -> set[Node]:
         pending: list[Node] = [node for node in self.fusion.nodes if isinstance(node, (Check, Branch))]
@@ -204,10 +144,7 @@ class Planner(abc.ABC):
                 token = current_origin.set(current.origin)
                 self._node(current)
                 current_origin.reset(token)
-                self.finished.add(current)
-                if epilogue := self.fusion.epilogues.get(current):
-                    self.finished.add(epilogue.product)
-        planned.results = [self.row_major(tensor, owner) for tensor in block.results]
+        planned.results = [self.row_major(tensor) for tensor in block.results]
         self.steps = outer
         return planned
 
@@ -222,9 +159,7 @@ class Planner(abc.ABC):
             code = current.code if isinstance(current.code, Scalar) else self.layout(current.code).at(())
             self.steps.append(Verify(code, current.failures))
         elif isinstance(current, Branch):
-            operands = [
-                self.row_major(tensor, current if isinstance(current, While) else None) for tensor in current.operands
-            ]
+            operands = [self.row_major(tensor) for tensor in current.operands]
             blocks = [self._block(block, current) for block in current.blocks]
             outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
             self.steps.append(Control(isinstance(current, While), operands, blocks, outputs))
@@ -232,23 +167,18 @@ class Planner(abc.ABC):
     def _routine(self, routine: Routine) -> None:
         placed = Routine(routine.shape)
         placed.axes, placed.position = routine.axes, routine.position
-        read = {load.detail for load in loads_in(map(self.resolved, values_in(routine.body)))}
         for output, initial in routine.outputs.items():
             start = self.layout(initial) if initial else None
-            if initial and (initial in read or not self._is_ours(initial, routine)):
+            if initial and start and start.buffer.dims != initial.shape:  # packed for a product
                 start = Layout(self.copy(initial), tuple(range(initial.rank)))
+            if start and 0 in routine.shape:
+                self.layouts[output] = start
+                continue
             buffer = self.allocate(output, start.order if start else None).buffer
-            if 0 not in output.shape:
+            if 0 in routine.shape:
+                self.steps.append(Blank(buffer))
+            elif 0 not in output.shape:
                 placed.outputs[buffer] = start.buffer if start else None
-        placed.body = map_values(routine.body, self.addressed)
-        if 0 in routine.shape:
-            self.steps.append(Alias(placed.outputs))
-        elif placed.outputs:
+        if placed.outputs:
+            placed.body = map_values(routine.body, self.addressed)
             self.run(placed)
-
-
-@dataclass
-class Alias:
-    """Buffers that a routine with no positions leaves as they start."""
-
-    buffers: dict[Tensor, Tensor | None]

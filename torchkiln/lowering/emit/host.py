@@ -17,8 +17,9 @@ from torchkiln.lowering.emit.kernels import Interface, emit_executable
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, product
 from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Steps, Verify
 from torchkiln.lowering.ir.tensor import Tensor
-from torchkiln.lowering.plan import Alias, Buffer, Control, Dispatch, Planner, Steps, Verify
+from torchkiln.lowering.plan import Planner
 from torchkiln.lowering.workgroups import WORKERS
 
 _OUT_OF_RANGE = 11  # IREE's status code
@@ -141,13 +142,12 @@ class Host(Expressions):
         step.emit(self)
 
     @step.register
-    def _alias(self, step: Alias) -> None:
-        for buffer, initial in step.buffers.items():
-            self.known[buffer] = self.tensor(initial) if initial else self.empty(buffer)  # type: ignore[arg-type]
+    def _unwritten(self, step: Blank) -> None:
+        self.known[step.buffer] = self.empty(step.buffer)
 
     @step.register
     def _dispatch(self, step: Dispatch) -> None:
-        routine, interface = step.routine, Interface(step.routine)
+        routine, interface = step.routine, Interface(step)
         with location(routine.origin):
             name = self.shared.executable(step, interface)
             operands = [
@@ -172,7 +172,7 @@ class Host(Expressions):
                 operandSegmentSizes=segments(*map(len, groups)),
             )
         self.known.update(zip(results, dispatch.results, strict=True))
-        self.dispatched.append((step, name, [*interface.inputs, *results]))
+        self.dispatched.append((step, name, [*step.loaded, *results]))
 
     @step.register
     def _verify(self, step: Verify) -> None:

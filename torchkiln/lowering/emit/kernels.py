@@ -26,6 +26,7 @@ from torchkiln.lowering.ir.index import Applied, Atom, Symbol, Var, ordered_term
 from torchkiln.lowering.ir.rewrite import loads_in, symbols_in
 from torchkiln.lowering.ir.routine import Private, Routine, Statement, values_in
 from torchkiln.lowering.ir.scalar import Data, Local, Scalar, scalar
+from torchkiln.lowering.ir.steps import Dispatch
 from torchkiln.lowering.ir.tensor import Tensor
 
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
@@ -36,13 +37,12 @@ _UNBOUNDED = 1 << 40  # kernels never ask for a buffer's length
 class Interface:
     """What a routine takes, and a digest that equal routines on other buffers share."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, step: Dispatch) -> None:
+        routine = step.routine
         values = [*values_in(routine.body), *map(scalar, routine.shape)]
         touched = list(dict.fromkeys(load.detail for load in loads_in(values)))
         self.privates = [tensor for tensor in touched if isinstance(tensor, Private)]
-        self.inputs = [
-            tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in routine.outputs
-        ]
+        self.inputs = [*step.loaded, *step.waits_for]
         self.updated = [tensor for tensor, initial in routine.outputs.items() if initial]
         self.fresh = [tensor for tensor, initial in routine.outputs.items() if not initial]
         if not self.inputs and not self.updated:

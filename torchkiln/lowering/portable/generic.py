@@ -14,10 +14,10 @@ from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.emit.host import Host
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Symbol, Var, sole_atom
-from torchkiln.lowering.ir.rewrite import certain_children, loads_in, symbols_in, walk
+from torchkiln.lowering.ir.rewrite import certain_children, symbols_in, walk
 from torchkiln.lowering.ir.scalar import Scalar, identity
-from torchkiln.lowering.ir.tensor import Origin
-from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.ir.steps import Buffer, Step
+from torchkiln.lowering.ir.tensor import Origin, Tensor
 
 
 class _Body(Expressions):
@@ -61,8 +61,8 @@ def _indexing(used: Sequence[Var | None], loops: Sequence[Var]) -> ir.Attribute:
     return ir.AffineMapAttr.get(ir.AffineMap.get(len(loops), 0, results))
 
 
-@dataclass
-class Generic:
+@dataclass(eq=False)
+class Generic(Step):
     """`buffer` holds `value` at each position of `axes`; with a `kind`, combined over `reduced`."""
 
     buffer: Buffer
@@ -70,20 +70,29 @@ class Generic:
     reduced: Sequence[Var]
     kind: str | None
     value: Scalar
+    operands: dict[Tensor, Buffer]  # where each tensor that `value` reads lies
     origin: Origin
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return list(self.operands.values())
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return [self.buffer]
 
     def emit(self, host: Host) -> None:
         with location(self.origin):
             start = host.empty(self.buffer)
             if self.kind:
                 start = Generic(
-                    self.buffer, self.axes, (), None, identity(self.kind, self.value.dtype), self.origin
+                    self.buffer, self.axes, (), None, identity(self.kind, self.value.dtype), {}, self.origin
                 ).op(host, start)
             host.known[self.buffer] = self.op(host, start)
 
     def op(self, host: Host, start: ir.Value) -> ir.Value:
         loops, dtype = [*self.axes, *self.reduced], self.value.dtype
-        tensors = {x.detail: host.tensor(host.planner.layout(x.detail).buffer) for x in loads_in([self.value])}
+        tensors = {tensor: host.tensor(buffer) for tensor, buffer in self.operands.items()}
         found = {value: loops_of(value) for value in walk([self.value], certain_children)}
         mapped = {load: used for load, used in found.items() if used is not None and set(used) <= {None, *loops}}
         operands, uses = [tensors[load.detail] for load in mapped], list(mapped.values())

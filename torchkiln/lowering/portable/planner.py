@@ -9,8 +9,9 @@ from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.tensor import Computed, Node, Tensor
-from torchkiln.lowering.plan import Buffer, Dispatch, Planner
+from torchkiln.lowering.ir.steps import Buffer, Dispatch
+from torchkiln.lowering.ir.tensor import Computed, Origin, Tensor
+from torchkiln.lowering.plan import Planner
 from torchkiln.lowering.portable.generic import Generic, loops_of
 from torchkiln.lowering.workgroups import in_workgroups, routine_cycles
 
@@ -28,7 +29,7 @@ class PortablePlanner(Planner):
             self._from_positions.add(tensor)
         # IREE's vectorizer miscompiles a linalg reduction that reads no tensor, so that one becomes a loop.
         if value.op != "reduce" or any(map(variables_of, value.sizes)) or tensor in self._from_positions:
-            self.steps.append(Generic(buffer, tensor.axes, (), None, value, tensor.origin))
+            self._add(buffer, tensor.axes, (), None, value, tensor.origin)
             return
         reduced, (body,) = list(value.binds), value.args
         if isinstance(tensor, Contraction) and body.op == "mul":
@@ -37,7 +38,19 @@ class PortablePlanner(Planner):
             reduced.sort(key=lambda axis: order.index(axis) if axis in order else -1)
             left, right = (self._as_operand(factor, [*tensor.axes, *reduced]) for factor in body.args)
             body = left * right
-        self.steps.append(Generic(buffer, tensor.axes, reduced, value.detail, body, tensor.origin))
+        self._add(buffer, tensor.axes, reduced, value.detail, body, tensor.origin)
+
+    def _add(
+        self,
+        buffer: Buffer,
+        axes: Sequence[Var],
+        reduced: Sequence[Var],
+        kind: str | None,
+        value: Scalar,
+        origin: Origin,
+    ) -> None:
+        operands = {load.detail: self.layout(load.detail).buffer for load in loads_in([value])}
+        self.steps.append(Generic(buffer, axes, reduced, kind, value, operands, origin))
 
     def _as_operand(self, factor: Scalar, loops: Sequence[Var]) -> Scalar:
         """Stores a factor that is used many times over, unless it already is a plain operand."""
@@ -46,7 +59,7 @@ class PortablePlanner(Planner):
         if not axes or loops_of(factor) is not None or size == whole or size > _LARGEST_FACTOR:
             return factor
         stored = Tensor([axis.extent for axis in axes], factor.dtype)
-        self.steps.append(Generic(self.allocate(stored).buffer, axes, (), None, factor, stored.origin))
+        self._add(self.allocate(stored).buffer, axes, (), None, factor, stored.origin)
         return stored.stored(*(axis.index for axis in axes))
 
     def run(self, routine: Routine) -> None:
@@ -54,17 +67,10 @@ class PortablePlanner(Planner):
             Dispatch(in_workgroups(routine, routine_cycles(routine)), routine.origin.op.removeprefix("aten."))
         )
 
-    def copy(self, tensor: Tensor) -> Buffer:
+    def copier(self, buffer: Buffer) -> Dispatch:
         """By a routine, since IREE would remove a linalg.generic that only copies."""
-        source, target = self.layout(tensor).buffer, Buffer(tensor.shape, tensor.dtype)
-        if 0 in tensor.shape:
-            return target
-        with Routine(source.shape) as routine:
+        target = Buffer(buffer.dims, buffer.dtype)
+        with Routine(buffer.shape) as routine:
             routine.outputs[target] = None
-            routine.write(target, routine.position, source.stored(*routine.position))
-        self.run(routine)
-        return target
-
-    def _is_ours(self, tensor: Tensor, user: Node) -> bool:
-        """IREE loses the copy of a tensor that it finds to depend on no other, so its own ops' results are not ours."""
-        return super()._is_ours(tensor, user) and not isinstance(tensor, Computed)
+            routine.write(target, routine.position, buffer.stored(*routine.position))
+        return Dispatch(in_workgroups(routine, routine_cycles(routine)), "copy")

@@ -19,8 +19,8 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, flatten, p
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, apply, where
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view

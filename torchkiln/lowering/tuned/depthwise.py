@@ -13,8 +13,8 @@ from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, guard, loop_variables
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view

@@ -10,8 +10,8 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, fla
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.ir.scalar import Scalar, reduction
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine

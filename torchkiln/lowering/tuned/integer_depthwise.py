@@ -11,8 +11,8 @@ from torchkiln.lowering.ir.index import Size
 from torchkiln.lowering.ir.products import Window
 from torchkiln.lowering.ir.quantized import IntegerProduct
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, Tensor
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.depthwise import Depthwise
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output

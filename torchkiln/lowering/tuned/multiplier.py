@@ -24,7 +24,7 @@ from torchkiln.lowering.ir.index import (
 from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma
-from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output

@@ -18,8 +18,8 @@ from torchkiln.lowering.ir.quantized import FEW_CHANNELS, IntegerProduct
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.routine import Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables, node, reduction
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Constant, Node
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned import dots
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest

@@ -11,8 +11,9 @@ from torchkiln.lowering.ir.index import Size, Var, estimate
 from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, walk
 from torchkiln.lowering.ir.routine import Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, local
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Computed
-from torchkiln.lowering.plan import Buffer, Planner
+from torchkiln.lowering.plan import Planner
 from torchkiln.lowering.tuned.reductions import distance
 from torchkiln.lowering.tuned.tiles import FIRST_CACHE, prefetch
 

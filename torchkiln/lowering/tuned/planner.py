@@ -11,8 +11,9 @@ from torchkiln.lowering.ir.index import Size, Var, estimate, product, stride_of,
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, walk
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, reduction
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout
 from torchkiln.lowering.ir.tensor import Computed, Constant, Node, current_origin
-from torchkiln.lowering.plan import Buffer, Dispatch, Layout, Planner
+from torchkiln.lowering.plan import Planner
 from torchkiln.lowering.tuned import loops, reductions
 from torchkiln.lowering.tuned.attention import FusedAttention
 from torchkiln.lowering.tuned.bottleneck import Bottleneck
@@ -70,12 +71,19 @@ class TunedPlanner(Planner):
         flops: Size = 0,
         dtype: str = "float32",
         cycles: Size = 0,
-    ) -> None:
+    ) -> Dispatch:
         """Runs `routine`, whose positions may be fine. `cycles` is its time beyond the `flops` and the writing."""
         routine.outputs = {**dict.fromkeys(outputs), **routine.outputs}
         written = total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.machine.lanes) + written // 4
-        self.steps.append(Dispatch(in_workgroups(routine, cycles), kind, flops, dtype))
+        self.steps.append(step := Dispatch(in_workgroups(routine, cycles), kind, flops, dtype))
+        return step
+
+    def copier(self, buffer: Buffer) -> Dispatch:
+        target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
+        routine, cycles = loops.schedule(axes, [target.stored(*position), buffer.stored(*position)], self.machine.lanes)
+        routine.outputs[target], routine.origin = None, buffer.origin
+        return Dispatch(in_workgroups(routine, cycles + buffer.numel // 4), "copy", dtype=buffer.dtype.name)
 
     def fill(self, axes: Sequence[Var], place: Scalar, value: Scalar, kind: str) -> None:
         """Stores `value`, which is on buffers, at each position."""
@@ -110,12 +118,9 @@ class TunedPlanner(Planner):
     def _store_by_loops(self, tensor: Computed) -> None:
         place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
         value, kind = self.addressed(tensor.body), tensor.origin.op.removeprefix("aten.") or "copy"
-        if old := self.overwritten_by(tensor):
-            before = self.layout(old).buffer
-            value = Rewriter({}, lambda v: place if v.op == "load" and v.detail is before else v)(value)
+        if old := self.replaceable_state(tensor):
             routine, cycles = loops.schedule(tensor.axes, [place, value], self.machine.lanes, repeatable=False)
-            routine.outputs[place.detail] = before
-            self.dispatch(routine, [], kind, dtype=value.dtype.name, cycles=cycles)
+            self.dispatch(routine, [place.detail], kind, dtype=value.dtype.name, cycles=cycles).could_replace = old
         else:
             self.fill(tensor.axes, place, self._with_long_reductions_split(tensor.axes, value), kind)
 

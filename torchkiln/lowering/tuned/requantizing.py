@@ -13,7 +13,7 @@ import numpy as np
 from torchkiln.lowering.ir.dtypes import float32
 from torchkiln.lowering.ir.rewrite import Rewriter
 from torchkiln.lowering.ir.scalar import Scalar, apply, const, fma
-from torchkiln.lowering.plan import Buffer
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.tuned.output import Output
 
 _LARGEST_TABLE = 1 << 16

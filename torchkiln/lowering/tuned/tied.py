@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from torchkiln.lowering.ir.index import Size, ceildiv, smaller, sole_atom
 from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.steps import Layout
 from torchkiln.lowering.ir.tensor import Constant
-from torchkiln.lowering.plan import Layout
 from torchkiln.lowering.tuned.gemm import Gemm
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import Affine, affine_form
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, scalar
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.arrangement import Arrangement, has_columns, kind_of, with_element
 from torchkiln.lowering.tuned.axes import Nest
 from torchkiln.lowering.tuned.machine import Machine

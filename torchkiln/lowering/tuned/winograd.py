@@ -18,8 +18,8 @@ from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce
+from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Constant, Node, Tensor
-from torchkiln.lowering.plan import Buffer
 from torchkiln.lowering.tuned.machine import Machine
 from torchkiln.lowering.tuned.output import Output
 from torchkiln.lowering.tuned.packing import constant_view, pack_panels

@@ -1,0 +1,163 @@
+"""A planned method: buffers, and the steps that read and write them, in order."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, flatten, named, product
+from torchkiln.lowering.ir.rewrite import loads_in
+from torchkiln.lowering.ir.routine import Private, Routine, values_in
+from torchkiln.lowering.ir.scalar import Scalar
+from torchkiln.lowering.ir.tensor import Tensor
+
+
+class Buffer(Tensor):
+    """Memory, as kernels see it: one flat axis. The host gives it the type `dims`."""
+
+    def __init__(self, dims: Sequence[Size], dtype: DType, data: Callable[[], np.ndarray] | None = None) -> None:
+        self.dims = tuple(map(named, dims))
+        super().__init__([product(self.dims)], dtype)
+        self.data = data  # a constant's bytes, made only when they are written out
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor in a buffer, with its axes in `order`, outermost first."""
+
+    buffer: Buffer
+    order: tuple[int, ...]
+
+    def address(self, position: Sequence[Size]) -> Size:
+        return flatten([position[axis] for axis in self.order], [self.buffer.dims[axis] for axis in self.order])
+
+    def at(self, position: Sequence[Size]) -> Scalar:
+        return self.buffer.stored(self.address(position))
+
+    @property
+    def is_row_major(self) -> bool:
+        order = [axis for axis in self.order if self.buffer.dims[axis] != 1]
+        return order == sorted(order)
+
+
+class Step(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def reads(self) -> Sequence[Tensor]:
+        """Every buffer that it takes, those that it overwrites included."""
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return ()
+
+    @property
+    def overwrites(self) -> Sequence[Tensor]:
+        """The buffers whose memory its results take over."""
+        return ()
+
+    @property
+    def may_fail(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Dispatch(Step):
+    """A routine on buffers, with a workgroup for each position."""
+
+    routine: Routine
+    kind: str
+    flops: Size = 0
+    dtype: str = "float32"
+    could_replace: Buffer | None = None  # it reads each element of this only to write the same one of its result
+    waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers
+
+    @functools.cached_property
+    def loaded(self) -> list[Tensor]:
+        touched = dict.fromkeys(load.detail for load in loads_in(values_in(self.routine.body)))
+        return [tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in self.routine.outputs]
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return [*self.loaded, *self.overwrites, *self.waits_for]
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return list(self.routine.outputs)
+
+    @property
+    def overwrites(self) -> Sequence[Tensor]:
+        return [initial for initial in self.routine.outputs.values() if initial]
+
+
+@dataclass(eq=False)
+class Blank(Step):
+    """Makes a buffer that nothing writes."""
+
+    buffer: Buffer
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return ()
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return [self.buffer]
+
+
+@dataclass(eq=False)
+class Verify(Step):
+    code: Scalar
+    failures: list[tuple[str, str]]
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return [load.detail for load in loads_in([self.code]) if isinstance(load.detail, Buffer)]
+
+    @property
+    def may_fail(self) -> bool:
+        return True
+
+
+@dataclass
+class Steps:
+    arguments: list[Buffer]
+    steps: list[Step] = field(default_factory=list)
+    results: list[Buffer] = field(default_factory=list)
+
+    @property
+    def captured(self) -> list[Tensor]:
+        """What it reads from outside."""
+        own = {*self.arguments, *(buffer for step in self.steps for buffer in step.writes)}
+        read = [*(buffer for step in self.steps for buffer in step.reads), *self.results]
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in own]
+
+
+@dataclass(eq=False)
+class Control(Step):
+    """A branch on `operands[0]`, or a loop that starts from `operands` and may change them in place."""
+
+    is_loop: bool
+    operands: list[Buffer]
+    blocks: list[Steps]
+    outputs: list[Buffer]
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return [*self.operands, *(buffer for block in self.blocks for buffer in block.captured)]
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return self.outputs
+
+    @property
+    def overwrites(self) -> Sequence[Tensor]:
+        return self.operands if self.is_loop else ()
+
+    @property
+    def may_fail(self) -> bool:
+        return any(step.may_fail for block in self.blocks for step in block.steps)

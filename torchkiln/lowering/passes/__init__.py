@@ -1,0 +1,1 @@
+"""The passes between the patterns and the emitter."""
