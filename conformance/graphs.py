@@ -26,6 +26,7 @@ from torchkiln import aot
 _SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 33]
 _DTYPES = ["float32"] * 9 + "float64 float16 bfloat16 bool uint8 uint8 int8 int16 int32 int64 uint16 uint32".split()
 _LARGEST_VALUE = 500
+_MOST_REJECTED = 0.2  # the share of graphs past which a run has tested too little
 
 # In a step, a and b are earlier values, d and e are axes of a, k is a small count, and t is a dtype.
 _SMOOTH = """a + b; a - b; a * b; a * 2; a + 1; -a; a.abs(); a.relu(); torch.maximum(a, b); a.clamp(-2, 3)
@@ -241,8 +242,9 @@ def main() -> int:
         if outcome.verdict in ("wrong", "crash"):
             failed += 1
             print(outcome, flush=True)
-    print(f"{right} right, {failed} failed, {len(seeds) - right - failed} rejected by torch.export")
-    return int(failed > 0)
+    rejected = len(seeds) - right - failed
+    print(f"{right} right, {failed} failed, {rejected} rejected by torch.export")
+    return int(failed > 0 or rejected > _MOST_REJECTED * len(seeds))
 
 
 if __name__ == "__main__":

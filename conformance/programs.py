@@ -43,9 +43,9 @@ nn.Linear(n, n).requires_grad_(False)"""
 _VALUES = "a + b; a * b; a.tanh(); a.T; a.softmax(1); a @ b / n; a - a.mean(0); a * s.clone(); a + s; L(a); L(a)"
 _READS = "s * 2; s.T + a; s @ t / n; a + s.sum(0); s.flip(0) - t; s[1] * a; s.cumsum(0); a + t[rows]; s.clone()"
 # Here a is detached.
-_WRITES = """s.add_(a); s.copy_(a); s.lerp_(a, 0.5); s.mul_(-0.5); s.copy_(t.clone()); s.copy_(s.T.clone()); s[1].add_(a[0])
+_WRITES = """s.add_(a); s.copy_(a); s.lerp_(a, 0.5); s.mul_(-0.5); s.copy_(t.clone()); s.copy_(s.T.clone())
 s.copy_(s.roll(1, 0)); s.copy_(s @ a / n); s.sub_(s.mean(0)); s[:, :2].copy_(a[:, 1:3]); s.index_add_(0, rows, a * 0.5)
-s.copy_(t + 1); s.zero_(); s.copy_(s.sort(1).values); s.diagonal().add_(1)"""
+s.copy_(t + 1); s.zero_(); s.copy_(s.sort(1).values); s.diagonal().add_(1); s[1].add_(a[0])"""
 # Adam's usual epsilon would scale a gradient that is only rounding noise up to a whole step.
 _OPTIMIZERS: list[Callable[[Any], torch.optim.Optimizer]] = [
     lambda parameters: torch.optim.SGD(parameters, lr=0.1),
@@ -100,7 +100,11 @@ class Program(nn.Module):
         for template in pick.sample(templates + writes, len(templates) + len(writes)):
             is_write = template in writes
             words = {"a": pick.choice(values) + ".detach()" if is_write else values[-1], "b": pick.choice(values)}
-            words |= {"s": f"m.{pick.choice(buffers)}", "t": f"m.{pick.choice(buffers)}", "L": f"m.{pick.choice(layers)}"}
+            words |= {
+                "s": f"m.{pick.choice(buffers)}",
+                "t": f"m.{pick.choice(buffers)}",
+                "L": f"m.{pick.choice(layers)}",
+            }
             line = re.sub(r"(?<![.\w])[abstL]\b", lambda word: words[word[0]], template)  # noqa: B023
             if not is_write:
                 values.append(f"v{len(values)}")
@@ -155,7 +159,9 @@ def _check_methods(family: _Family, seed: int) -> None:
 def _check_training(family: _Family, seed: int) -> None:
     arguments = _arguments(seed)
     optimizer = _OPTIMIZERS[seed // FAMILY // 2 % len(_OPTIMIZERS)](family.parameters())
-    run = torchkiln.load(aot.export_training(family, *next(arguments), optimizer=optimizer).compile(cache=False), threads=2)
+    run = torchkiln.load(
+        aot.export_training(family, *next(arguments), optimizer=optimizer).compile(cache=False), threads=2
+    )
 
     def eager_step() -> Tensor:
         optimizer.zero_grad()
@@ -203,7 +209,9 @@ def main() -> int:
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--log", type=Path, help="outcomes are appended here, and those already there are not run again")
+    parser.add_argument(
+        "--log", type=Path, help="outcomes are appended here, and those already there are not run again"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)

@@ -12,7 +12,9 @@ from conformance.comparing import assert_same
 Named = Mapping[str, Tensor]
 
 
-def assert_same_update(before: Named, actual: Named, expected: Named, *, share: float = 1e-3, at: str = "state") -> None:
+def assert_same_update(
+    before: Named, actual: Named, expected: Named, *, share: float = 1e-3, at: str = "state"
+) -> None:
     """Each tensor's change may be off by `share` of its largest change, and by the rounding of the tensor itself."""
     assert sorted(actual) == sorted(expected), f"{at}: the names differ"
     inexact = [name for name, tensor in expected.items() if tensor.is_floating_point() and tensor.numel()]

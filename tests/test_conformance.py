@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance import graphs
+from conformance import graphs, programs
 from conformance.isolation import Outcome, isolated
 
 ROOT = Path(__file__).parents[1]
@@ -80,3 +80,9 @@ def test_random_graph(seed):
 def test_random_network(seed):
     (outcome,) = graphs.outcomes([seed], kind=graphs.Network)
     assert outcome.verdict == "right", str(outcome)
+
+
+def test_random_programs():
+    """A family that trains, and two with several methods."""
+    outcomes = programs.outcomes([*range(16), *range(24, 32)])
+    assert [str(outcome) for outcome in outcomes if outcome.verdict != "right"] == []

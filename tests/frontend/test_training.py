@@ -1,4 +1,4 @@
-"""Compiled training steps follow eager's, loss for loss and weight for weight."""
+"""Compiled training steps follow eager's, loss for loss and update for update."""
 
 import copy
 import subprocess
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, Adam, AdamW
 
 import torchkiln
+from conformance.updates import assert_same_update
 from examples import train_digits
 from tests.support import assert_same
 from torchkiln import aot
@@ -49,11 +50,13 @@ def eager_step(model, optimizer, batch, clip=lambda parameters: None):
     return loss
 
 
-def assert_follows_eager(model, optimizer, data, clip=lambda parameters: None, atol=None, **options):
+def assert_follows_eager(model, optimizer, data, clip=lambda parameters: None, share=1e-3, **options):
     trainer = trainer_for(model, data[0], optimizer, **options)
     for batch in data:
-        assert_same(trainer.step(*batch), eager_step(model, optimizer, batch, clip), atol=atol)
-        assert_same(sorted(trainer.state_dict().items()), sorted(model.state_dict().items()), atol=atol)
+        before = trainer.state_dict()
+        model.load_state_dict(before)
+        assert_same(trainer.step(*batch), eager_step(model, optimizer, batch, clip))
+        assert_same_update(before, trainer.state_dict(), model.state_dict(), share=share)
     return trainer
 
 
@@ -173,7 +176,7 @@ def test_resnet18():
     model = Classifier(torchvision.models.resnet18(num_classes=10))
     optimizer = SGD(model.parameters(), lr=0.001, momentum=0.9)
     # A ReLU input within rounding of zero may fall on either side, which moves a few gradients by more than rounding.
-    assert_follows_eager(model, optimizer, batches(8, 3, 64, 64, count=2, classes=10), atol=1e-3)
+    assert_follows_eager(model, optimizer, batches(8, 3, 64, 64, count=2, classes=10), share=0.05)
 
 
 def test_transformer():
