@@ -1,0 +1,114 @@
+"""One prompt and its continuation: how the next token is chosen, and when to stop. The rules are transformers'."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from torchkiln.errors import ArgumentError, ExecutionError
+from torchkiln.runtime_bridge.generation.description import Description
+from torchkiln.runtime_bridge.generation.settings import Settings
+
+_DEFAULT_NEW_TOKENS = 20
+UNKNOWN_LANGUAGE = -1  # stands among the first tokens until the language is detected
+
+
+class Sequence:
+    def __init__(
+        self,
+        name: str,
+        tokens: list[int],
+        source: np.ndarray | None,
+        settings: Settings,
+        description: Description,
+        seed: np.random.SeedSequence,
+    ) -> None:
+        self.name, self.tokens, self.source, self.settings = name, tokens, source, settings
+        self._start, self._random = len(tokens), np.random.default_rng(seed)
+        self._is_speech, self._vocabulary = description.speech is not None, description.vocabulary
+        if settings.max_new_tokens is not None:
+            self._asked_length = self._start + settings.max_new_tokens
+        elif settings.max_length is None or self._is_speech:  # Whisper's first tokens do not count.
+            self._asked_length = self._start + (settings.max_length or _DEFAULT_NEW_TOKENS)
+        elif settings.max_length > self._start:
+            self._asked_length = settings.max_length
+        else:
+            raise ArgumentError(
+                f"{name} has {self._start} tokens, and the setting max_length is {settings.max_length}; "
+                "pass max_new_tokens"
+            )
+        least = settings.min_new_tokens
+        self._least_length = settings.min_length if least is None else self._start + least
+        needed = min(max(least or 0, 1), self._asked_length - self._start)
+        if self._start + needed > description.max_length:
+            raise ArgumentError(
+                f"{name} has {self._start} tokens, which leaves no room for {needed} more: the generator was exported "
+                f"with max_length={description.max_length}"
+            )
+        self.limit = min(self._asked_length, description.max_length)
+        self.is_done = self._start == self.limit
+        self._suppressed = self._known(settings.suppress_tokens)
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[self._start :]
+
+    def extend(self, logits: np.ndarray) -> int | None:
+        """Chooses and appends the next token, changing `logits`. A transcript does not end in its stop token."""
+        self._constrain(logits)
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            cause = "the settings forbid every token" if logits[best] < 0 else "the model's logits are not finite"
+            raise ExecutionError(f"{cause} after {len(self.tokens)} tokens of {self.name}")
+        token = self._sample(logits) if self.settings.do_sample else best
+        stops = token in self.settings.eos_token_id
+        self.is_done = stops or len(self.tokens) + 1 == self.limit
+        if stops and self._is_speech:
+            return None
+        self.tokens.append(token)
+        return token
+
+    def _known(self, tokens: Iterable[int]) -> np.ndarray:
+        """A config may name tokens that the model cannot give."""
+        return np.array([token for token in tokens if token < self._vocabulary], np.int64)
+
+    def _constrain(self, logits: np.ndarray) -> None:
+        settings, tokens, length = self.settings, self.tokens, len(self.tokens)
+        if (penalty := settings.repetition_penalty) != 1:
+            seen = logits[tokens]
+            logits[tokens] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if 0 < (size := settings.no_repeat_ngram_size) <= length:
+            grams = np.lib.stride_tricks.sliding_window_view(np.array(tokens), size)
+            logits[grams[(grams[:, :-1] == grams[-1, 1:]).all(1), -1]] = -np.inf
+        for *before, last in settings.bad_words_ids:
+            follows = tokens[-len(before) :] == before if before else last not in settings.eos_token_id
+            if follows:
+                logits[self._known([last])] = -np.inf
+        if length < self._least_length:
+            logits[self._known(settings.eos_token_id)] = -np.inf
+        if length == 1 and settings.forced_bos_token_id is not None:
+            _force(logits, [settings.forced_bos_token_id])
+        if length + 1 == self._asked_length and settings.forced_eos_token_id:
+            _force(logits, list(settings.forced_eos_token_id))
+        logits[self._suppressed] = -np.inf
+        if length == self._start + (self._start == 1 and settings.forced_bos_token_id is not None):
+            logits[self._known(settings.begin_suppress_tokens)] = -np.inf
+
+    def _sample(self, logits: np.ndarray) -> int:
+        settings = self.settings
+        least = np.partition(logits, -settings.top_k)[-settings.top_k] if 0 < settings.top_k < len(logits) else -np.inf
+        tokens = np.flatnonzero(logits >= least)
+        weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / settings.temperature)
+        if settings.top_p < 1:
+            order = np.argsort(-weights)
+            totals = np.cumsum(weights[order])
+            order = order[: np.searchsorted(totals, settings.top_p * totals[-1]) + 1]
+            tokens, weights = tokens[order], weights[order]
+        totals = np.cumsum(np.where(weights < settings.min_p, 0, weights))  # The greatest weight is 1.
+        return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+
+def _force(logits: np.ndarray, tokens: list[int]) -> None:
+    logits[:] = -np.inf
+    logits[tokens] = 0
