@@ -27,6 +27,7 @@ def export(
     module_name: str | None = None,
     function_name: str | None = None,
     strict_export: bool = False,
+    verify: bool = True,
     import_symbolic_shape_expressions: bool = False,
     arg_device: Any = None,
 ) -> ExportOutput:
@@ -47,6 +48,7 @@ def export(
         function_name=function_name or "main",
         module_name=module_name or "module",
         strict=strict_export,
+        verify=verify,
         external=marks.keys(),
     )
     return ExportOutput(imported, marks, model)

@@ -26,6 +26,7 @@ def import_model(
     function_name: str = "main",
     module_name: str = "module",
     strict: bool = False,
+    verify: bool = True,
     external: Collection[str] = (),
 ) -> Imported:
     """Imports an nn.Module, a function, an ExportedProgram or an FxProgramsBuilder. Ops in `supported` stay whole.
@@ -39,7 +40,7 @@ def import_model(
             raise ExportError("the FxProgramsBuilder has no method; add one with its export_program decorator")
         programs = model.programs
     else:
-        programs = {function_name: capture_program(model, args, kwargs, dynamic_shapes, strict)}
+        programs = {function_name: capture_program(model, args, kwargs, dynamic_shapes, strict, verify=verify)}
     held_tensors = HeldTensors()
     methods = [trace_method(name, program, held_tensors, supported) for name, program in programs.items()]
     for held in held_tensors:

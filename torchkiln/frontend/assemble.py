@@ -35,10 +35,19 @@ class Imported:
 
 
 def assemble(methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str) -> Imported:
+    optimize(methods, held_tensors)
+    return import_methods(methods, held_tensors, module_name)
+
+
+def optimize(methods: Sequence[TracedMethod], held_tensors: HeldTensors) -> None:
     held_tensors.refuse_overlaps()
-    generator_state = generator.initial_state()
+    generators = (held.tensor for held in held_tensors if held.role == "generator")
+    generator_state = next(generators, generator.initial_state())
     for method in methods:
         _optimize(method, held_tensors, generator_state)
+
+
+def import_methods(methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str) -> Imported:
     constants = Constants()
     for held in held_tensors:
         constants.belongs_to_model(held.names[0], held.tensor)

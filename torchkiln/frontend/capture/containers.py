@@ -13,40 +13,9 @@ import torch
 
 from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import SYMBOLIC
+from torchkiln.frontend.tracing.structure import FixedValue, PackedObject
 
 _LEAVES = (torch.Tensor, *SYMBOLIC, bool, int, float, str, type(None))
-
-
-@dataclasses.dataclass
-class PackedObject:
-    """An object taken apart."""
-
-    cls: type
-    values: dict[str, Any]
-
-
-@dataclasses.dataclass
-class FixedValue:
-    """A value without tensors, such as a dtype, that later calls must repeat."""
-
-    value: Any
-
-
-pytree.register_pytree_node(
-    PackedObject,
-    lambda node: (list(node.values.values()), (node.cls, list(node.values))),
-    lambda values, context: PackedObject(context[0], dict(zip(context[1], values, strict=True))),
-    flatten_with_keys_fn=lambda node: (
-        [(pytree.MappingKey(name), value) for name, value in node.values.items()],
-        (node.cls, list(node.values)),
-    ),
-)
-pytree.register_pytree_node(
-    FixedValue,
-    lambda node: ([], [node.value]),
-    lambda _, context: FixedValue(context[0]),
-    flatten_with_keys_fn=lambda node: ([], [node.value]),
-)
 
 
 def _attributes(value: Any) -> dict[str, Any] | None:

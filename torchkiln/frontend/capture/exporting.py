@@ -23,12 +23,12 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import attributes, containers
-from torchkiln.frontend.capture.composites import our_composites
 from torchkiln.frontend.torch_internals import OpOverload, pytree, storage_id
+from torchkiln.frontend.tracing.registry import our_composites
 from torchkiln.frontend.tracing.replay import is_users_file
+from torchkiln.frontend.tracing.structure import POSITIONAL
 from torchkiln.frontend.tracing.symbols import assume, set_example
 
-POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
 _WEIGHTED = re.compile("linear$|conv|mm$|matmul|mv$|dot|einsum|_norm$|lstm|gru|rnn|prelu")
 
 
@@ -51,7 +51,16 @@ def with_forward(root: torch.nn.Module, function: Callable[..., Any]) -> torch.n
 
 
 @our_composites()
-def capture_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, strict: bool) -> ExportedProgram:
+def capture_program(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    strict: bool,
+    *,
+    verify: bool = True,
+    gradients: bool = False,
+) -> ExportedProgram:
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes:
             raise ExportError("an ExportedProgram already has its arguments and shapes; give none with it")
@@ -92,7 +101,7 @@ def capture_program(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any, str
     if any(map(_mixes_dtypes, program.graph.nodes)) and (failure := _eager_failure(model, args, kwargs)):
         raise ExportError(_misfit(model, args, kwargs, f"{failure}{_where(failure)}")) from failure
     _tune_for_given_sizes(program, packed)
-    if assigned:
+    if assigned and verify:
         attributes.refuse_hidden_state(model, args, kwargs, assigned)
     parameters = inspect.signature(model.forward).parameters.values()
     program.graph_module.meta[POSITIONAL] = [

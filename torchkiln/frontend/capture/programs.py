@@ -73,16 +73,19 @@ class FxProgramsBuilder(FxPrograms):
         dynamic_shapes: Any = None,
         strict: bool = False,
         name: str | None = None,
+        verify: bool = True,
         arg_device: Any = None,
     ) -> Any:
         """A decorator that exports `f` at once, and returns its ExportedProgram."""
         if f is None:
             options = {"dynamic_shapes": dynamic_shapes, "strict": strict, "name": name, "arg_device": arg_device}
-            return functools.partial(self.export_program, args=args, kwargs=kwargs, **options)
+            return functools.partial(self.export_program, args=args, kwargs=kwargs, verify=verify, **options)
         name = name or f.__name__
         if name in self.programs:
             raise ExportError(f"a method named {name!r} has already been exported")
         if arg_device:
             raise ExportError("arg_device is not supported: every argument is on the CPU")
-        self.programs[name] = capture_program(with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict)
+        self.programs[name] = capture_program(
+            with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict, verify=verify
+        )
         return self.programs[name]

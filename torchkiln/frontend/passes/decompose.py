@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend import decompositions, torch_internals
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.passes.simplify import remove_dead_code
 from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.generator import random_bits
@@ -22,6 +22,7 @@ from torchkiln.frontend.tracing.graph import (
     map_values,
     type_of,
 )
+from torchkiln.frontend.tracing.registry import registered_for
 from torchkiln.frontend.tracing.tracer import Tracer
 
 _log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Decomposer:
 
     def _expansion(self, node: OpCall, needed: tuple[bool, ...]) -> Graph | None:
         is_kept = self._tracer.has_pattern(node.op) or node.op is random_bits
-        if is_kept and not decompositions.registered_for(node.op):
+        if is_kept and not registered_for(node.op):
             return None
         key = node.op, fingerprint((node.args, node.kwargs), type_of), needed
         if key in self._expansions:
@@ -91,7 +92,7 @@ class Decomposer:
         return expansion
 
     def _first_that_works(self, node: OpCall, needed: tuple[bool, ...], is_kept: bool) -> Graph | None:
-        ours = decompositions.registered_for(node.op)
+        ours = registered_for(node.op)
         failures = []
         for function in [*ours, *(() if is_kept else _pytorch_decompositions(node.op))]:
             try:

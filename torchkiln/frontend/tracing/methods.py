@@ -15,13 +15,12 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torchkiln.common.signature import Size, Tree
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.capture import structure
-from torchkiln.frontend.capture.composites import our_composites
-from torchkiln.frontend.capture.exporting import POSITIONAL
 from torchkiln.frontend.torch_internals import FakeTensorMode, is_traceable_wrapper_subclass, pytree, storage_id
+from torchkiln.frontend.tracing import structure
 from torchkiln.frontend.tracing.control_flow import as_tensor
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, TensorValue
-from torchkiln.frontend.tracing.replay import replay
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, TensorValue
+from torchkiln.frontend.tracing.registry import our_composites
+from torchkiln.frontend.tracing.replay import replay, users_location
 from torchkiln.frontend.tracing.tracer import Tracer, current_recorder
 
 aten = torch.ops.aten
@@ -135,7 +134,7 @@ def trace_method(
     inputs = [x if isinstance(x, torch.Tensor) else TensorValue(_scalar_dtype(x), ()) for x in users if _varies(x)]
     inputs += [held.tensor for held in method.held]
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        method.graph, changes = method.tracer.trace(run, inputs, Location(), autograd=training is not None)
+        method.graph, changes = method.tracer.trace(run, inputs, users_location(), autograd=training is not None)
     for position, value in changes.items():
         _record_change(method, position, value)
     return method
@@ -218,7 +217,7 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
     ):
         method.arguments[name] = structure.describe(spec, name, leaf)
     # An example that was given by keyword may later come by position, where the model allows that.
-    order = method.program.graph_module.meta.get(POSITIONAL, [])
+    order = method.program.graph_module.meta.get(structure.POSITIONAL, [])
     leading = list(itertools.takewhile(method.arguments.__contains__, order))
     if leading[: method.positional] == names:
         method.positional = len(leading)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import operator
 import os
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +31,8 @@ _LIBRARIES = (
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
     "<eval",
     "<string>",
+    "<frozen",
+    contextlib.__file__,
 )
 
 
@@ -36,11 +40,17 @@ def is_users_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 
 
+def users_location() -> Location:
+    """The innermost line of the user's that is running."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((Location("", file, line) for file, line in frames if is_users_file(file)), Location())
+
+
 def node_location(node: torch.fx.Node, outer: Location) -> Location:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else outer.module_path
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if is_users_file(frame[0])] or frames
+    frames = [frame for frame in frames if is_users_file(frame[0])]
     return Location(path, frames[-1][0], int(frames[-1][1])) if frames else Location(path, outer.file, outer.line)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend import decompositions, torch_internals
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import (
     FakeTensor,
     FakeTensorMode,
@@ -24,6 +24,7 @@ from torchkiln.frontend.torch_internals import (
 )
 from torchkiln.frontend.tracing import strides
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, OpCall, TensorValue, leaves, map_leaves
+from torchkiln.frontend.tracing.registry import registered_for
 from torchkiln.frontend.tracing.symbols import Symbols
 
 aten = torch.ops.aten
@@ -209,7 +210,7 @@ class _Functionalizer(torch_internals.Functionalization):
     def _stays_whole(self, func: Any) -> bool:
         if func in (aten._unsafe_view.default, aten.lift_fresh_copy.default, aten.native_batch_norm.default):
             return False
-        known = self._recorder.tracer.has_pattern(func) or decompositions.registered_for(func)
+        known = self._recorder.tracer.has_pattern(func) or registered_for(func)
         return bool(known) or not schema(func).returns
 
     def _mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -218,7 +219,7 @@ class _Functionalizer(torch_internals.Functionalization):
             return NotImplemented
         self._decomposing.add(func)
         try:
-            for decompose in decompositions.registered_for(func):
+            for decompose in registered_for(func):
                 with self:
                     result = decompose(*args, **kwargs)
                 if result is not NotImplemented:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import enum
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,42 @@ from typing import Any
 import torch
 
 from torchkiln.common.signature import Tree
-from torchkiln.frontend.capture.containers import FixedValue, PackedObject
 from torchkiln.frontend.torch_internals import pytree
 
+POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
 Describe = Callable[[str], Tree]  # the next leaf, given its name
+
+
+@dataclasses.dataclass
+class PackedObject:
+    """An object taken apart."""
+
+    cls: type
+    values: dict[str, Any]
+
+
+@dataclasses.dataclass
+class FixedValue:
+    """A value without tensors, such as a dtype, that later calls must repeat."""
+
+    value: Any
+
+
+pytree.register_pytree_node(
+    PackedObject,
+    lambda node: (list(node.values.values()), (node.cls, list(node.values))),
+    lambda values, context: PackedObject(context[0], dict(zip(context[1], values, strict=True))),
+    flatten_with_keys_fn=lambda node: (
+        [(pytree.MappingKey(name), value) for name, value in node.values.items()],
+        (node.cls, list(node.values)),
+    ),
+)
+pytree.register_pytree_node(
+    FixedValue,
+    lambda node: ([], [node.value]),
+    lambda _, context: FixedValue(context[0]),
+    flatten_with_keys_fn=lambda node: ([], [node.value]),
+)
 
 
 def constant(value: Any) -> Tree:
