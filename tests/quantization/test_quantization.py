@@ -219,7 +219,8 @@ def test_a_language_model_with_tied_and_transposed_weights():
     model, tokens = LanguageModel().eval(), torch.randint(8192, (1, 5))
     run = assert_matches_eager(torchkiln.quantize(model, mode="weight_int4"), tokens)
     assert relative_error(run(tokens), model(tokens)) < 0.2
-    assert [kind for kind, _ in products_of(run.artifact)].count("matmul, int4 weights") == 4
+    kinds = [kind for kind, _ in products_of(run.artifact)]
+    assert (kinds.count("matmul, int4 weights"), kinds.count("matmul, int8 weights")) == (3, 1)
     assert len(run.artifact.map_memory()) < 0.5 * model.table.weight.nbytes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import numbers
 from typing import Any
@@ -35,9 +36,12 @@ def export_steps(model: Any, max_length: int | None, max_batch: int, reorders: b
 
     length = survey.checked_length(model, None if max_length is None else _count("max_length", max_length, 2))
     batch = _count("max_batch", max_batch, 1)
+    is_quantized = _is_quantized(model)
+    if is_quantized and model.dtype != torch.float32:  # Rounding each activation to 16 bits as well would only cost.
+        model = copy.deepcopy(model).float()
     with steps.in_eval_mode(model):
         found = survey.survey(model)
-        programs = steps.capture_steps(steps.Steps(model, found, length, batch, _is_quantized(model)), reorders)
+        programs = steps.capture_steps(steps.Steps(model, found, length, batch, is_quantized), reorders)
         imported = frontend.import_model(programs, supported=lowering.supported_ops())
     imported.module.operation.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(imported.module.context)
     exported = ExportOutput(imported, {}, programs)

@@ -28,6 +28,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
+from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -187,6 +188,11 @@ def depends_on_data(symbol: Any) -> bool:
 def assume_at_least(size: torch.SymInt, least: int) -> None:
     """Narrows a symbol's range without leaving a guard."""
     size.node.shape_env._update_var_to_range(size.node.expr, ValueRanges(least, int_oo))
+
+
+def sizes_of_one_kept_open() -> contextlib.AbstractContextManager[Any]:
+    """torch.export would fix a size that is 1 in the example, such as that of a calibration batch."""
+    return shape_config.patch(backed_size_oblivious=True)
 
 
 def rename_symbol(size: torch.SymInt, symbol: Any) -> None:

@@ -1,4 +1,4 @@
-"""Quantizing a model with torchao, in the forms that our kernels run fastest."""
+"""Quantizing a model, in the forms that our kernels run fastest."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def quantize(
     """A quantized copy of `model`, in eval mode, that runs in PyTorch and is ready for `aot.export`.
 
     `mode` is "static" (int8, with ranges from `calibration`, an iterable of argument tuples), "dynamic" (int8 linear
-    layers, with ranges found on each call), "weight_int8", or "weight_int4" (a scale for each `group_size` weights).
+    layers, with ranges found on each call), "weight_int8", or "weight_int4" (a scale and an offset for each
+    `group_size` weights, fitted to `calibration` if there is any). Every mode makes a vocabulary's table int8.
     Modules in `keep_float`, given by name or themselves, stay as they are with all that they contain.
     """
     if importlib.util.find_spec("torchao") is None:
@@ -50,8 +51,9 @@ def quantize(
     with torch.inference_mode(False), torch.no_grad():
         twin = _in_eval_mode(copy.deepcopy(model))
         if mode == "static":
+            layers.narrow_tables(twin, kept)
             return static.quantize_graph(twin, calibration, kept)
-        return layers.quantize_layers(twin, mode, kept, group_size)
+        return layers.quantize_layers(twin, mode, calibration, kept, group_size)
 
 
 def _in_eval_mode(model: torch.nn.Module) -> torch.nn.Module:

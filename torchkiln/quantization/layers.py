@@ -1,50 +1,97 @@
-"""The modes that need no calibration: torchao replaces each linear layer's weight, and the model keeps its class."""
+"""The modes that work layer by layer, and keep the model's class."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import nn
 from torchao import quantization as ao
 
 from torchkiln.errors import ArgumentError
+from torchkiln.quantization import calibration as measuring
+from torchkiln.quantization import rounding
+from torchkiln.quantization.narrow import Codes, make_narrow
+
+_VOCABULARY_ROWS = 4096  # A smaller table, such as one of positions, saves little and is often sensitive.
 
 
-def _is_transposed_linear(module: torch.nn.Module) -> bool:
+def _is_transposed_linear(module: nn.Module) -> bool:
     """Such as GPT-2's, from transformers."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def _as_linear(module: torch.nn.Module) -> torch.nn.Linear:
-    linear = torch.nn.Linear(*module.weight.shape, device="meta")
-    linear.weight, linear.bias = torch.nn.Parameter(module.weight.t().contiguous()), module.bias
+def _as_linear(module: nn.Module) -> nn.Linear:
+    linear = nn.Linear(*module.weight.shape, device="meta")
+    linear.weight, linear.bias = nn.Parameter(module.weight.t().contiguous()), module.bias
     return linear.eval()
 
 
-def _config(mode: str, inputs: int, group_size: int) -> object:
-    if mode == "dynamic":
-        return ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
-    if mode == "weight_int8":
-        return ao.IntxWeightOnlyConfig(torch.int8, ao.PerAxis(0))
-    size = math.gcd(inputs, group_size)
-    granularity = ao.PerGroup(size) if size >= min(group_size, 8) else ao.PerAxis(0)
-    return ao.IntxWeightOnlyConfig(torch.int4, granularity, ao.MappingType.SYMMETRIC_NO_CLIPPING_ERR)
+def _chosen(model: nn.Module, kind: type, kept: frozenset[str]) -> dict[str, nn.Module]:
+    """The layers of this kind that hold a float weight."""
+    # It reads its output layer's weight directly, which torchao's weights do not allow.
+    hidden = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    found = {}
+    for path, module in model.named_modules():
+        if isinstance(module, kind) and path not in kept and module not in hidden:
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if type(weight) is nn.Parameter and weight.numel():
+                if not weight.isfinite().all():
+                    raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
+                found[path] = module
+    return found
 
 
-def quantize_layers(model: torch.nn.Module, mode: str, kept: frozenset[str], group_size: int) -> torch.nn.Module:
+def _narrow_each(layers: dict[str, nn.Module], round_weight: Callable[[str, torch.Tensor], Codes]) -> None:
+    """Layers that shared a weight share its codes."""
+    users: dict[int, list[str]] = {}
+    for path, layer in layers.items():
+        users.setdefault(id(layer.weight), []).append(path)
+    for paths in users.values():
+        codes = round_weight(paths[0], layers[paths[0]].weight)
+        if not (codes.scales.isfinite().all() and (codes.offsets is None or codes.offsets.isfinite().all())):
+            raise ArgumentError(
+                f"the weight of {paths[0] or 'the model'} is too large for float16 scales; put it in keep_float"
+            )
+        for path in paths:
+            make_narrow(layers[path], codes)
+
+
+def narrow_tables(model: nn.Module, kept: frozenset[str], with_tied_layers: bool = False) -> None:
+    """Makes vocabularies int8, and any table that would otherwise be stored beside the layer that it is tied to."""
+    linears = _chosen(model, nn.Linear, kept)
+    multiplied = {layer.weight for layer in linears.values()}
+    chosen = {
+        path: table
+        for path, table in _chosen(model, nn.Embedding, kept).items()
+        if table.max_norm is None and (table.num_embeddings >= _VOCABULARY_ROWS or table.weight in multiplied)
+    }
+    if with_tied_layers:
+        tables = {table.weight for table in chosen.values()}
+        chosen |= {path: layer for path, layer in linears.items() if layer.weight in tables}
+    _narrow_each(chosen, lambda _, weight: rounding.to_int8(weight))
+
+
+def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
     for path, module in list(model.named_modules()):
         if path and path not in kept and _is_transposed_linear(module):
             model.set_submodule(path, _as_linear(module))
-    # It reads its output layer's weight directly, which a quantized weight does not allow.
-    hidden = {module.out_proj for module in model.modules() if isinstance(module, torch.nn.MultiheadAttention)}
-    modules = {path: module for path, module in model.named_modules() if path not in kept and module not in hidden}
-    weights = {module.weight for module in modules.values() if isinstance(module, torch.nn.Linear)}
-    for path, module in modules.items():
-        if isinstance(module, torch.nn.Linear):
-            if not module.weight.isfinite().all():
-                raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
-            ao.quantize_(module, _config(mode, module.in_features, group_size))
-        elif type(module) is torch.nn.Embedding and module.weight in weights and module.max_norm is None:
-            # A float table would be stored beside the layer that it was tied to.
-            ao.quantize_(module, _config("weight_int8", module.embedding_dim, group_size), lambda *_: True)
+    narrow_tables(model, kept, with_tied_layers=mode != "dynamic")
+    layers = _chosen(model, nn.Linear, kept)
+
+    def to_int4(chosen: dict[str, nn.Module], moments: dict[str, torch.Tensor]) -> None:
+        _narrow_each(chosen, lambda path, weight: rounding.to_int4(weight, group_size, moments.pop(path, None)))
+
+    if mode == "dynamic":
+        for layer in layers.values():
+            ao.quantize_(layer, ao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    elif mode == "weight_int8":
+        _narrow_each(layers, lambda _, weight: rounding.to_int8(weight))
+    elif calibration is None:
+        to_int4(layers, measuring.squares_on_random_tokens(model, layers))
+    else:
+        batches = list(measuring.batches_of(calibration))
+        for some in measuring.passes(layers):
+            to_int4(some, measuring.input_moments(model, some, batches))
     return model

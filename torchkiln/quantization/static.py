@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 import types
-from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch.fx.experimental import _config as shape_config
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as marking
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torchkiln.errors import ArgumentError, ExportError
-from torchkiln.frontend.torch_internals import pytree
+from torchkiln.frontend.torch_internals import pytree, sizes_of_one_kept_open
+from torchkiln.quantization.calibration import Batch, batches_of, blaming_batch
 
 aten = torch.ops.aten
 
@@ -23,8 +21,6 @@ _CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d)
 # Where each product has its input, its weight, and the weight's axis of outputs.
 _PRODUCTS = {**dict.fromkeys((*_CONVOLUTIONS, aten.linear), (0, 1, 0)), aten.addmm: (1, 2, 1)}
 _SMALLEST_SCALE = 2.0**-40
-
-Batch = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _NotFinite(Exception):
@@ -114,21 +110,6 @@ class _Quantizer(marking.Quantizer):
         """Any annotation that `annotate` makes can be run."""
 
 
-def _batches(calibration: Any) -> Iterator[Batch]:
-    if not isinstance(calibration, Iterable) or isinstance(calibration, torch.Tensor | np.ndarray | Mapping | str):
-        raise ArgumentError(
-            "static quantization needs calibration data: an iterable of argument tuples such as [(x,)], not "
-            + ("None" if calibration is None else f"a {type(calibration).__name__}")
-        )
-    for entry in calibration:
-        batch = (
-            ((), dict(entry))
-            if isinstance(entry, Mapping)
-            else (tuple(entry if isinstance(entry, tuple | list) else [entry]), {})
-        )
-        yield pytree.tree_map_only((torch.Tensor, np.ndarray), lambda x: torch.as_tensor(x).detach().clone(), batch)
-
-
 def _capture(model: torch.nn.Module, batch: Batch) -> torch.fx.GraphModule:
     """Leaves open every size that the model does, so that later batches and the export may have other shapes."""
     shapes = torch.export.ShapesCollection()
@@ -136,7 +117,7 @@ def _capture(model: torch.nn.Module, batch: Batch) -> torch.fx.GraphModule:
         if isinstance(leaf, torch.Tensor):
             shapes[leaf] = dict.fromkeys(range(leaf.dim()), torch.export.Dim.AUTO)
     try:
-        with shape_config.patch(backed_size_oblivious=True):
+        with sizes_of_one_kept_open():
             return torch.export.export(model, *batch, dynamic_shapes=shapes).module()
     except Exception:  # It may still export with fixed sizes.
         try:
@@ -155,29 +136,35 @@ def _observed(prepared: torch.fx.GraphModule, observer: torch.nn.Module) -> str:
 
 
 def quantize_graph(model: torch.nn.Module, calibration: Any, kept: frozenset[str]) -> torch.nn.Module:
-    batches = _batches(calibration)
-    first = next(batches, None)
-    if first is None:
-        raise ArgumentError("the calibration data is empty; give at least one tuple of arguments")
+    batches = batches_of(calibration)
+    first = next(batches)
     prepared = prepare_pt2e(_capture(model, first), _Quantizer(kept))
     for number, (args, kwargs) in enumerate(itertools.chain([first], batches)):
         try:
-            prepared(*args, **kwargs)
+            with blaming_batch(number):
+                prepared(*args, **kwargs)
         except _NotFinite as found:
             where = _observed(prepared, found.args[0])
             raise ArgumentError(f"the range of {where} is not finite on calibration batch {number}") from None
-        except (AssertionError, RuntimeError, TypeError, ValueError, IndexError) as error:
-            reason = str(error).strip().split("\n")[0]
-            raise ArgumentError(f"calibration batch {number} does not fit the model: {reason}") from error
     for module in prepared.modules():
         if isinstance(module, _ActivationObserver) and module.min_val > module.max_val:
             raise ArgumentError(f"the calibration data is empty: no value reached {_observed(prepared, module)}")
     quantized = convert_pt2e(prepared)
+    _locate_new_nodes(quantized.graph)
     # torchao's own versions always raise, though scripts and enclosing modules call them by habit.
     quantized.train = types.MethodType(_train, quantized)
     quantized.eval = types.MethodType(torch.nn.Module.eval, quantized)
     quantized.training = False
     return quantized
+
+
+def _locate_new_nodes(graph: torch.fx.Graph) -> None:
+    """torchao's own nodes take the module and line of what reads them, for profiles and errors."""
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and "quantize" in str(node.target):
+            for neighbour in (*node.all_input_nodes, *node.users):
+                if neighbour.op == "call_function" and neighbour.meta.get("stack_trace"):
+                    node.meta.update({key: neighbour.meta.get(key) for key in ("stack_trace", "nn_module_stack")})
 
 
 def _train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:

@@ -1,0 +1,67 @@
+"""Layers that hold their weight as integer codes, and widen it when it is read.
+
+The compiler recognises the widening by its arithmetic, and keeps the codes narrow.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Codes(NamedTuple):
+    """A weight is code * scale + offset. int8 has a scale for each row; int4 has both for each group."""
+
+    codes: Tensor  # int8 [rows, columns], or uint8 from 0 to 15 [rows, groups, group size]
+    scales: Tensor
+    offsets: Tensor | None = None
+
+
+class _Narrow(nn.Module):
+    def widened(self, codes: Tensor, scales: Tensor) -> Tensor:
+        if self.offsets is None:
+            return (codes.float() * scales).to(self.like.dtype)
+        return (codes.float() * scales.float() + self.offsets.float()).flatten(1).to(self.like.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.widened(self.codes, self.scales)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """pickle cannot name a class that `_narrow_class` made."""
+        return _blank, (self.float_class,), self.__dict__
+
+
+class NarrowLinear(_Narrow, nn.Linear):
+    float_class = nn.Linear
+
+
+class NarrowEmbedding(_Narrow, nn.Embedding):
+    float_class = nn.Embedding
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.widened(nn.functional.embedding(input, self.codes), nn.functional.embedding(input, self.scales))
+
+
+@functools.cache
+def _narrow_class(float_class: type) -> type:
+    """A subclass, such as an embedding that scales its rows, keeps its own methods."""
+    narrow = NarrowLinear if issubclass(float_class, nn.Linear) else NarrowEmbedding
+    if float_class is narrow.float_class:
+        return narrow
+    return type(f"Narrow{float_class.__name__}", (float_class, narrow), {"float_class": float_class})
+
+
+def _blank(float_class: type) -> Any:
+    return object.__new__(_narrow_class(float_class))
+
+
+def make_narrow(layer: nn.Module, codes: Codes) -> None:
+    """Replaces the weight of a linear layer or an embedding. Layers that are given the same codes share them."""
+    layer.register_buffer("like", layer.weight.new_zeros(()), persistent=False)  # follows `model.to(dtype)`
+    del layer.weight
+    layer.__class__ = _narrow_class(type(layer))
+    for name, tensor in codes._asdict().items():
+        layer.register_buffer(name, tensor)

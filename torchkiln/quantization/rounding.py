@@ -1,0 +1,93 @@
+"""Chooses the codes, scales and offsets that change a layer's output least."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from torchkiln.quantization.narrow import Codes
+
+_TOP = 15
+_SMALLEST_GROUP = 8
+_BLOCK = 1 << 17  # weights that are fitted together, so that the many passes over them stay in the cache
+_STARTS = (1.0, 0.9, 1.08)  # shares of a group's range; least squares finds only the optimum nearest to its start
+_REFITS = 2
+_FLOOR = 0.01  # of the mean importance; keeps the fit well posed, and idle inputs from being ignored
+_COLUMNS = 64  # that are rounded before their errors reach the rest, in one matrix product
+
+
+def to_int8(weight: Tensor) -> Codes:
+    weight = weight.float()
+    scales = (weight.abs().amax(1, keepdim=True) / 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    return Codes((weight * (1 / scales)).round_().clamp_(-128, 127).to(torch.int8), scales)
+
+
+def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
+    """`moments` holds the mean squares of the layer's inputs, or the means of all their pairwise products."""
+    rows, columns = weight.shape
+    size = math.gcd(columns, group_size)
+    size = size if size >= min(group_size, _SMALLEST_GROUP) else columns
+    if moments is None or not moments.any():
+        moments = torch.ones(columns)
+    squares = moments if moments.dim() == 1 else moments.diagonal()
+    importance = (squares + _FLOOR * squares.mean()).view(-1, size)
+    importance = importance / importance.sum(-1, keepdim=True)
+    blocks = weight.reshape(rows, -1, size).split(max(_BLOCK // columns, 1))
+    codes, scales, offsets = map(torch.cat, zip(*(_fit(block.float(), importance) for block in blocks), strict=True))
+    if moments.dim() == 2:
+        codes = _compensated(weight.float(), scales[..., 0].float(), offsets[..., 0].float(), moments).view_as(codes)
+    return Codes(codes, scales, offsets)
+
+
+def _nearest(weights: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    return (weights - offsets).mul_(torch.where(scales > 0, 1 / scales, 0)).round_().clamp_(0, _TOP)
+
+
+def _fit(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Alternates between rounding and weighted least squares from several starts, and keeps each group's best."""
+
+    def mean(values: Tensor) -> Tensor:
+        return (values * importance).sum(-1, keepdim=True)
+
+    least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    centre = mean(groups)
+    centred, fits = groups - centre, []
+    for share in _STARTS:
+        scales = (greatest - least) * (share / _TOP)
+        offsets = (greatest + least - _TOP * scales) / 2
+        for _ in range(_REFITS):
+            codes = _nearest(groups, scales, offsets)
+            middle = mean(codes)
+            codes -= middle
+            variance = mean(codes * codes)
+            scales = torch.where(variance > 1e-6, mean(codes * centred) / variance, scales).half().float()
+            offsets = (centre - scales * middle).half().float()
+        error = _nearest(groups, scales, offsets).mul_(scales).add_(offsets).sub_(groups)
+        fits.append(torch.stack([mean(error * error), scales, offsets]))
+    _, scales, offsets = functools.reduce(lambda best, fit: torch.where(fit[0] < best[0], fit, best), fits)
+    return _nearest(groups, scales, offsets).to(torch.uint8), scales.half(), offsets.half()
+
+
+def _compensated(weight: Tensor, scales: Tensor, offsets: Tensor, moments: Tensor) -> Tensor:
+    """GPTQ (Frantar et al., 2022): rounds the weightiest inputs first, and lets the later ones make up for them."""
+    columns = weight.shape[1]
+    order = moments.diagonal().argsort(descending=True)
+    groups = (order // (columns // scales.shape[1])).tolist()
+    moments = moments[order][:, order].double() / moments.diagonal().mean()
+    moments.diagonal().add_(_FLOOR)
+    spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(moments)), upper=True)
+    spread = (spread / spread.diagonal()[:, None]).float()
+    left, scales, offsets = weight.t()[order], scales.t().contiguous(), offsets.t().contiguous()
+    codes = torch.empty(left.shape, dtype=torch.uint8)
+    for start in range(0, columns, _COLUMNS):
+        end = min(start + _COLUMNS, columns)
+        for at in range(start, end):
+            scale, offset = scales[groups[at]], offsets[groups[at]]
+            codes[at] = rounded = _nearest(left[at], scale, offset)
+            left[at] -= rounded * scale + offset
+            left[at + 1 : end].addr_(spread[at, at + 1 : end], left[at], alpha=-1)
+        left[end:].addmm_(spread[start:end, end:].t(), left[start:end], alpha=-1)
+    return codes[order.argsort()].t().contiguous()
