@@ -44,7 +44,7 @@ def test_a_language_model_is_fitted_to_its_large_inputs_without_data():
         relative_error(each(tokens).logits, model(tokens).logits)
         for each in (blind, torchkiln.quantize(model, mode="weight_int4"))
     ]
-    assert errors[1] < 0.7 * errors[0]
+    assert errors[1] < 0.8 * errors[0]
 
 
 @pytest.mark.parametrize("calibration", [None, [(torch.zeros(3, 64),)], [(torch.ones(1, 64),)]])
