@@ -15,6 +15,7 @@ from torchkiln.errors import (
     ExecutionError,
     ExportError,
     IndexOutOfRangeError,
+    ResourceError,
     TorchkilnError,
     UnsupportedError,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "ExportError",
     "IndexOutOfRangeError",
     "LoadedModule",
+    "ResourceError",
     "TorchkilnError",
     "UnsupportedError",
     "__version__",
@@ -52,5 +54,7 @@ def __getattr__(name: str) -> Any:
     if name == "aot":
         return importlib.import_module("torchkiln.aot")
     if name in _HOMES:
+        if name == "quantize":
+            importlib.import_module("torchkiln.api")  # which says what to install
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'torchkiln' has no attribute {name!r}")

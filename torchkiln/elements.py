@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torchkiln.api.fingerprint import users_ops
 from torchkiln.errors import ArgumentError
 from torchkiln.lowering.elementwise import Rule, pointwise
 from torchkiln.lowering.functions.error_function import erf
@@ -43,4 +44,5 @@ def register_pattern(op: Any) -> Callable[[Rule], Rule]:
     op = getattr(op, "_opoverload", op)
     if not hasattr(op, "_schema") and not hasattr(op, "_qualified_op_name"):
         raise ArgumentError(f"expected an operator such as torch.ops.mylib.softsign, got {op!r}")
+    users_ops.add(".".join(str(op).split(".")[:2]))
     return pointwise(str(op))

@@ -46,6 +46,10 @@ class ArtifactError(TorchkilnError, ValueError):
     """A file is not an artifact that this machine and version can load."""
 
 
+class ResourceError(TorchkilnError, OSError):
+    """The system ran out of something, such as disk space or processes."""
+
+
 class ArgumentError(TorchkilnError, TypeError, ValueError):
     """A call's arguments do not fit what was exported."""
 

@@ -21,7 +21,6 @@ from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.compiling import driver
 from torchkiln.runtime_bridge.metadata import Metadata
 
-SAMPLES = Path(__file__).parents[1] / "samples"
 on_x86 = pytest.mark.skipif(cpu.host_architecture() != "x86_64", reason="runs x86-64 code")
 
 
@@ -75,17 +74,10 @@ def test_cut_damaged_and_foreign_files_are_refused(case, tmp_path):
 def test_other_versions_are_refused(case, monkeypatch):
     artifact = case[1]
     with pytest.raises(torchkiln.ArtifactError, match="format version 99.*Upgrade"):
-        Metadata.from_json(artifact.metadata.to_json().replace('"format":1', '"format":99'))
+        Metadata.from_json(artifact.metadata.to_json().replace('"format":2', '"format":99'))
     monkeypatch.setattr(artifact, "metadata", dataclasses.replace(artifact.metadata, iree_version="3.2.0"))
     with pytest.raises(torchkiln.ArtifactError, match=r"IREE 3\.2.*pip install 'iree-base-runtime==3\.2\.\*'"):
         torchkiln.load(artifact)
-
-
-@on_x86
-def test_the_first_format_still_loads():
-    run = torchkiln.load(SAMPLES / "format1.vmfb")
-    run.load_checkpoint(SAMPLES / "format1.safetensors")
-    np.testing.assert_array_equal(run(np.float32([[1, 2], [3, 4]]))["total"], [14, 26])
 
 
 @on_x86
@@ -147,7 +139,6 @@ def compiles(tmp_path, monkeypatch):
     """Turns the cache on, and counts the compiler's runs."""
     monkeypatch.setenv("TORCHKILN_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TORCHKILN_CACHE_MB", "16")
-    monkeypatch.setattr("torchkiln.api.fingerprint.uses_foreign_patterns", lambda: False)  # other tests register some
     runs, real = [], driver.compile_module
     monkeypatch.setattr(driver, "compile_module", lambda *args: runs.append(1) or real(*args))
     return runs

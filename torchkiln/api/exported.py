@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shlex
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from iree.compiler import ir
 from torchkiln.api import fingerprint
 from torchkiln.api.parameters import Marks
 from torchkiln.api.stages import Stages
-from torchkiln.common.files import StrPath, replacing
+from torchkiln.common.files import StrPath, replacing, system_errors
 from torchkiln.common.options import PRECISIONS, STAGES
 from torchkiln.common.signature import Signature, state_key
 from torchkiln.errors import ArgumentError
@@ -139,7 +140,7 @@ class ExportOutput:
         self,
         save_to: Any = None,
         *,
-        target: str | None = None,
+        target: str | Sequence[str] | None = None,
         precision: str = "f32",
         tuned: bool = True,
         cache: bool = True,
@@ -148,6 +149,7 @@ class ExportOutput:
     ) -> Artifact:
         """Compiles for `target`, by default this machine, and also saves to the path or stream `save_to`.
 
+        Several targets give one file that holds the weights once, from which `load` picks the best code for its CPU.
         `tuned=False` leaves the kernels to IREE. `keep_ir` names a folder for every stage's IR.
         """
         _choice("precision", precision, PRECISIONS)
@@ -155,23 +157,29 @@ class ExportOutput:
             _choice("target_backends", backend, ["llvm-cpu"])
         if not (save_to is None or isinstance(save_to, str | os.PathLike) or hasattr(save_to, "write")):
             raise ArgumentError(f"save_to must be a path, a binary stream or None, not {save_to!r}")
-        target_name, extra_flags = self.session.split(target)
-        resolved = targets.resolve_target(target_name)
+        names, extra_flags = self.session.split(target)
+        resolved = targets.resolve_targets(names)
         stages = None if keep_ir is None else Path(keep_ir)
         store, key = Cache(), None
-        if cache and store.capacity > 0 and stages is None and not fingerprint.uses_foreign_patterns():
+        is_repeatable = stages is None and flags.only_shape_the_artifact(extra_flags)
+        if (
+            cache
+            and store.capacity > 0
+            and is_repeatable
+            and not fingerprint.uses_foreign_patterns(self._imported.module)
+        ):
             key = self._cache_key((resolved, precision, tuned, extra_flags))
         artifact = store.get(key) if key else None
         if artifact is None:
-            artifact = driver.compile_module(
-                lambda: self._lower(resolved, precision, tuned, stages), extra_flags, stages
-            )
+            lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
+            artifact = driver.compile_targets(lower, resolved, extra_flags, stages)
             if key:
                 store.put(key, artifact)
         if isinstance(save_to, str | os.PathLike):
             artifact.save(save_to)
         elif save_to is not None:
-            save_to.write(bytes(artifact.map_memory()))
+            with system_errors("cannot write the artifact"):
+                save_to.write(bytes(artifact.map_memory()))
         return artifact
 
     def _cache_key(self, options: object) -> str:
@@ -182,7 +190,9 @@ class ExportOutput:
         settings = (options, self.signature, self._external, self._fixed, self.extras, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
-    def _lower(self, target: Target, precision: str, tuned: bool, keep_ir: Path | None) -> tuple[ir.Module, Metadata]:
+    def _lower(
+        self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
+    ) -> tuple[ir.Module, Metadata]:
         module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir)
         metadata = Metadata(
             self.signature,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,8 +12,11 @@ from pathlib import Path
 import numpy as np
 from iree.compiler import ir
 
+from torchkiln.errors import ResourceError
 from torchkiln.lowering.registry import find_pattern, supported_ops
 from torchkiln.runtime_bridge.tensors import as_bytes
+
+users_ops: set[str] = set()  # the packets that `register_pattern` has been given, such as "mylib.softsign"
 
 
 def graph_digest(module: ir.Module) -> bytes:
@@ -29,16 +33,25 @@ def _package_digest() -> bytes:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).digest()
 
 
-def uses_foreign_patterns() -> bool:
-    """What a user's pattern does cannot be hashed."""
-    patterns = (find_pattern(".".join(name.split(".")[:2]), name.rpartition(".")[2]) for name in supported_ops())
-    functions = (getattr(pattern, "func", pattern) for pattern in patterns)
-    return any(not getattr(function, "__module__", "").startswith("torchkiln.") for function in functions)
+def uses_foreign_patterns(module: ir.Module) -> bool:
+    """Whether the graph has an op that a user's pattern lowers. What that does cannot be hashed."""
+    packets = set(users_ops)
+    for name in supported_ops():
+        packet = ".".join(name.split(".")[:2])
+        pattern = find_pattern(packet, name.rpartition(".")[2])
+        if not getattr(getattr(pattern, "func", pattern), "__module__", "").startswith("torchkiln."):
+            packets.add(packet)
+    text = module.operation.get_asm(binary=True, large_resource_limit=0) if packets else b""
+    return any(re.search(rb"torch\.%b\b" % re.escape(packet.encode()), text) for packet in packets)
 
 
 def cache_key(graph: bytes, tensors: Mapping[str, np.ndarray], options: object) -> str:
     whole = hashlib.sha256(_package_digest() + graph + repr((options, list(tensors))).encode(errors="replace"))
-    with ThreadPoolExecutor() as pool:
-        for digest in pool.map(lambda array: hashlib.sha256(as_bytes(array).data).digest(), tensors.values()):
-            whole.update(digest)
+    try:
+        with ThreadPoolExecutor() as pool:
+            whole.update(
+                b"".join(pool.map(lambda array: hashlib.sha256(as_bytes(array).data).digest(), tensors.values()))
+            )
+    except RuntimeError as error:
+        raise ResourceError(f"cannot hash the weights for the cache: {error}") from None
     return whole.hexdigest()[:40]

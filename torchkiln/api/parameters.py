@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from torchkiln.common.arrays import to_numpy
 from torchkiln.common.files import StrPath
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.files.tensor_files import write_tensors
-from torchkiln.runtime_bridge.tensors import to_numpy
 
 _MARK = "_torchkiln_external"  # on a tensor: its scope, and its keys in a weights file
 

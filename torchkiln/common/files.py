@@ -12,12 +12,33 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from torchkiln.errors import ResourceError
+
 StrPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def system_errors(failure: str) -> Iterator[None]:
+    """Explains a full disk and the like. A missing file and a denied one keep Python's own errors, which say it all."""
+    try:
+        yield
+    except OSError as error:
+        if type(error) not in (OSError, BlockingIOError):
+            raise
+        explained = ResourceError(f"{failure}: {error.strerror or error}")
+        explained.errno = error.errno
+        raise explained from None
 
 
 @contextlib.contextmanager
 def replacing(path: StrPath, durable: bool = True) -> Iterator[Path]:
     """Yields an empty scratch file, which takes the place of `path` if the block succeeds."""
+    with system_errors(f"cannot write {os.fspath(path)!r}"), _staged(path, durable) as scratch:
+        yield scratch
+
+
+@contextlib.contextmanager
+def _staged(path: StrPath, durable: bool) -> Iterator[Path]:
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or a device must be written to, not replaced.
         with open(path, "wb") as stream, tempfile.NamedTemporaryFile() as staged:

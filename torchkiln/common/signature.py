@@ -30,6 +30,16 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class LayoutGuard:
+    """The model's answer depends on how an argument lies in memory, so it must lie as the example did."""
+
+    input: int
+    strides: tuple[Size, ...]  # in elements; that of an axis of size 1, and any of an empty tensor, is free
+    offset: int | None  # torch's storage_offset, which is 0 for a NumPy array; None if it does not matter
+    cause: str  # such as "as_strided at model.py:12"
+
+
+@dataclass(frozen=True)
 class Method:
     """One entry point. Its function takes `inputs`, and returns `outputs` and then the mutated inputs' new values."""
 
@@ -42,6 +52,7 @@ class Method:
     mutated_inputs: tuple[int, ...] = ()
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # inclusive, by size symbol
     guards: tuple[str, ...] = ()  # size expressions that must hold
+    layouts: tuple[LayoutGuard, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,10 @@ class StateEntry:
     # "parameter", "buffer", "transient" (a non-persistent buffer), "optimizer", "hyperparameter" or "generator"
     role: str
     aliases: tuple[str, ...] = ()  # further names of a tied tensor
+
+
+# `state.read.K` and `state.write.K` serve this many slots. IREE compiles many functions, and long ones, slowly.
+SLOTS_PER_ACCESSOR = 32
 
 
 def state_key(slot: int) -> str:

@@ -2,47 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 import iree._runtime_libs
 
+from torchkiln.runtime_bridge.features import CHECKED, unchecked
+from torchkiln.runtime_bridge.metadata import Target
 
-def _same(names: str) -> dict[str, str]:
-    return {name: name for name in names.split()}
-
-
-# LLVM's name and Linux's for each feature whose instructions generated code can hold.
-_LINUX_NAMES: dict[str, dict[str, str]] = {
-    "x86_64": {
-        **_same("ssse3 sse4a popcnt movbe avx avx2 fma fma4 xop tbm f16c bmi2 gfni vpclmulqdq"),
-        **_same("avx512f avx512cd avx512vl avx512dq avx512bw avx512ifma avx512vbmi"),
-        **{f"avx512{name}": f"avx512_{name}" for name in "vnni vbmi2 bitalg vpopcntdq bf16 fp16".split()},
-        "sse3": "pni",
-        "sse4.1": "sse4_1",
-        "sse4.2": "sse4_2",
-        "bmi": "bmi1",
-        "lzcnt": "abm",
-        "pclmul": "pclmulqdq",
-        "avxvnni": "avx_vnni",
-    },
-    "aarch64": {
-        **_same("i8mm bf16 sve sve2 sme sme2 sha3"),
-        "neon": "asimd",
-        "dotprod": "asimddp",
-        "fullfp16": "asimdhp",
-        "fp16fml": "asimdfhm",
-        "rdm": "asimdrdm",
-        "complxnum": "fcma",
-        "lse": "atomics",
-    },
-    "riscv64": _same("m a f d c v zba zbb zbs zfh zvfh"),
-}
+Cores = tuple[tuple[int, ...], ...]
 
 
 def normalize_architecture(name: str) -> str:
@@ -73,7 +48,24 @@ def absent_features() -> frozenset[str]:
     except OSError:
         report = subprocess.run([runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True).stdout
         return frozenset(name for name, present in map(str.split, report.splitlines()) if present == "0")
-    return frozenset(name for name, flag in _LINUX_NAMES.get(host_architecture(), {}).items() if flag not in flags)
+    return frozenset(name for name, (flag, _) in CHECKED.get(host_architecture(), {}).items() if flag not in flags)
+
+
+def obstacle(target: Target) -> str:
+    """Why this CPU cannot run code for the target, if it cannot."""
+    if target.architecture != host_architecture():
+        return f"it was compiled for {target.architecture}, and this machine is {host_architecture()}"
+    if missing := absent_features().intersection(target.features):
+        return f"it was compiled for {target.cpu}, and this CPU lacks {', '.join(sorted(missing))}"
+    if unknown := unchecked(target.architecture, target.features):
+        return f"it was compiled for {target.cpu} with {', '.join(sorted(unknown))}, which load cannot check"
+    return ""
+
+
+def preference(target: Target) -> tuple[int, ...]:
+    """Orders targets, the best for this CPU last: what runs, then the widest vectors, then the most features."""
+    wide = (name in target.features for name in ("avx512f", "avx2"))
+    return not obstacle(target), *wide, len(CHECKED.get(target.architecture, {}).keys() & set(target.features))
 
 
 def runtime_tool(name: str) -> Path:
@@ -81,14 +73,30 @@ def runtime_tool(name: str) -> Path:
     return Path(iree._runtime_libs.__file__).with_name(name)
 
 
-def allowed_cores() -> list[list[int]]:
+def allowed_cores() -> Cores:
     """The logical CPUs that this process may run on, grouped by physical core."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    if allowed in (places := _openmp_places()):
+        allowed = set().union(*places)
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed):
         siblings = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
         cores.setdefault(siblings or str(cpu), []).append(cpu)
-    return list(cores.values())
+    return tuple(map(tuple, cores.values()))
+
+
+def _openmp_places() -> list[set[int]]:
+    """With OMP_PROC_BIND, importing torch binds the thread to one place, and only OpenMP still knows the others."""
+    if not os.environ.keys() & {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}:
+        return []
+    places = []
+    for path in set(re.findall(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", _read(Path("/proc/self/maps")), re.MULTILINE)):
+        openmp = ctypes.CDLL(path)
+        for place in range(openmp.omp_get_num_places()):
+            cpus = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+            openmp.omp_get_place_proc_ids(place, cpus)
+            places.append(set(cpus))
+    return places
 
 
 def _read(path: Path) -> str:

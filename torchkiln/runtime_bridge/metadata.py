@@ -7,11 +7,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchkiln.common.signature import KernelRecord, Method, Signature, StateEntry, TensorSpec
+from torchkiln.common.signature import KernelRecord, LayoutGuard, Method, Signature, StateEntry, TensorSpec
 from torchkiln.errors import ArtifactError
 from torchkiln.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Target:
     triple: str
     cpu: str
     features: tuple[str, ...]  # LLVM's names, without "+"
+    name: str = field(default="", compare=False)  # as it was given to `compile`
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Metadata:
     target: Target
     iree_version: str
     torchkiln_version: str = __version__
+    format: int = FORMAT_VERSION
     precision: str = "f32"
     kernels: dict[str, list[KernelRecord]] = field(default_factory=dict)
     external: tuple[ExternalWeight, ...] = ()
@@ -50,15 +52,15 @@ class Metadata:
         return len(self.signature.state) > sum(weight.read_only for weight in self.external)
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT_VERSION, **dataclasses.asdict(self)}, separators=(",", ":"))
+        return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Metadata:
         data = json.loads(text)
-        if (found := data.pop("format")) != FORMAT_VERSION:
+        if (found := data["format"]) not in range(1, FORMAT_VERSION + 1):
             raise ArtifactError(
                 f"it has format version {found}, from torchkiln {data.get('torchkiln_version')}, and torchkiln "
-                f"{__version__} reads version {FORMAT_VERSION}. Upgrade torchkiln, or compile the model again"
+                f"{__version__} reads up to {FORMAT_VERSION}. Upgrade torchkiln, or compile the model again"
             )
         methods = tuple(map(_method, data["signature"]["methods"]))
         state = tuple(_build(StateEntry, entry, spec=_spec(entry["spec"])) for entry in data["signature"]["state"])
@@ -86,4 +88,5 @@ def _method(data: dict[str, Any]) -> Method:
         inputs=tuple(map(_spec, data["inputs"])),
         outputs=tuple(map(_spec, data["outputs"])),
         ranges={symbol: tuple(bounds) for symbol, bounds in data["ranges"].items()},
+        layouts=tuple(_build(LayoutGuard, guard) for guard in data.get("layouts", ())),
     )

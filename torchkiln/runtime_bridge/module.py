@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.arrays import to_numpy
 from torchkiln.common.files import StrPath
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExecutionError
@@ -22,18 +23,23 @@ from torchkiln.runtime_bridge.execution.state import MODEL_ROLES, State
 from torchkiln.runtime_bridge.files import tensor_files
 from torchkiln.runtime_bridge.profiling import timing
 from torchkiln.runtime_bridge.profiling.report import Profile
-from torchkiln.runtime_bridge.tensors import imported_torch, to_numpy
+from torchkiln.runtime_bridge.tensors import imported_torch
 from torchkiln.runtime_bridge.training import Trainer
 from torchkiln.runtime_bridge.weights import Weights, find_weights
 
 
 def load(
-    artifact: Artifact | StrPath | bytes | memoryview, *, threads: int | None = None, weights: Weights | None = None
+    artifact: Artifact | StrPath | bytes | memoryview,
+    *,
+    threads: int | None = None,
+    weights: Weights | None = None,
+    verify: bool = False,
 ) -> LoadedModule:
     """Loads a compiled model, with state of its own. An artifact is code: load only what you trust.
 
     `threads` defaults to the physical cores that the process's affinity and container quota allow.
-    `weights` is for an artifact with external weights: an .irpa or safetensors file, or a state dict.
+    `weights` is for an artifact with external weights: an .irpa or safetensors file, shards, or a state dict.
+    `verify` reads all of the artifact and of a weights file, and checks them against their checksums.
     """
     if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
@@ -44,7 +50,9 @@ def load(
     elif not isinstance(artifact, Artifact):
         hint = "; call its compile() first" if hasattr(artifact, "save_mlir") else ""
         raise ArgumentError(f"load takes an artifact or its path, not a {type(artifact).__name__}{hint}")
-    return LoadedModule(artifact, threads, weights)
+    if verify:
+        artifact.verify()
+    return LoadedModule(artifact, threads, weights, verify)
 
 
 class LoadedMethod:
@@ -85,9 +93,9 @@ class LoadedMethod:
 class LoadedModule(Trainer):
     """A compiled model. Call it for its only or `main` method; each method is also an attribute and an item."""
 
-    def __init__(self, artifact: Artifact, threads: int | None, weights: Weights | None) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None, weights: Weights | None, verify: bool = False) -> None:
         check_compatible(artifact)
-        self._weights = find_weights(artifact.metadata, weights)
+        self._weights = find_weights(artifact.metadata, weights, verify)
         self._weights_file = os.path.abspath(weights) if isinstance(weights, str | os.PathLike) else None
         self.artifact = artifact
         self._asked_threads = threads

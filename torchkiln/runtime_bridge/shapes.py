@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torchkiln.common.signature import Method, Size, TensorSpec
+import numpy as np
+
+from torchkiln.common.arrays import is_torch, numpy_dtype
+from torchkiln.common.signature import MAX_TENSOR_BYTES, KernelRecord, Method, Size, TensorSpec
 from torchkiln.common.size_expressions import evaluate, symbols_in
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
@@ -66,6 +71,39 @@ def _holds(guard: str, symbols: dict[str, int]) -> bool:
         return bool(evaluate(guard, symbols))
     except ZeroDivisionError:
         return False
+
+
+def check_limit(method: Method, kernels: Sequence[KernelRecord], sizes: Mapping[str, int]) -> None:
+    """Refuses sizes that would overflow inside the program. Those that depend on data are the program's to check."""
+
+    def is_too_large(itemsize: int, shape: Sequence[Size]) -> bool:
+        is_known = all(symbols_in(size) <= sizes.keys() for size in shape)
+        return is_known and itemsize * math.prod(max(evaluate(size, sizes), 1) for size in shape) > MAX_TENSOR_BYTES
+
+    tensors = {(1, (kernel.bytes_moved,)): f"the kernel at {kernel.source}" for kernel in kernels}
+    tensors |= {(numpy_dtype(spec.dtype).itemsize, spec.shape): spec.name for spec in method.outputs}
+    for tensor, name in tensors.items() if sizes else ():
+        if is_too_large(*tensor):
+            given = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
+            raise ArgumentError(f"with {given}, {name} would pass the limit of 2**62 bytes for a tensor")
+
+
+def check_layouts(method: Method, flat: Sequence[Any], sizes: Mapping[str, int]) -> None:
+    for guard in method.layouts:
+        value = flat[guard.input]
+        if is_torch(value):
+            strides, offset = list(value.stride()), value.storage_offset()
+        else:
+            value = np.asarray(value)
+            strides, offset = [stride // value.itemsize for stride in value.strides], 0
+        wanted = [evaluate(stride, sizes) for stride in guard.strides]
+        differs = any(size > 1 and a != b for size, a, b in zip(value.shape, strides, wanted, strict=True))
+        if 0 not in value.shape and (differs or guard.offset not in (None, offset)):
+            at = "" if guard.offset is None else f" at offset {guard.offset}"
+            raise ArgumentError(
+                f"{method.inputs[guard.input].name}: the model's result depends on this argument's layout in memory "
+                f"({guard.cause}); expected strides {wanted}{at}, as in the example, got {strides} at offset {offset}"
+            )
 
 
 def example_shapes(method: Method, chosen: Mapping[str, int] | None = None) -> list[tuple[int, ...]]:

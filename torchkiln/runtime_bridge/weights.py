@@ -1,28 +1,39 @@
-"""Supplies the weights that an artifact leaves outside itself, as IREE parameters."""
+"""Finds and checks the weights that an artifact leaves outside itself."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from iree.runtime import _binding as rt
 
+from torchkiln.common.arrays import numpy_dtype, to_numpy
 from torchkiln.common.files import StrPath
+from torchkiln.common.signature import TensorSpec
 from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge.files import tensor_files
+from torchkiln.runtime_bridge.files.stored import UNTYPED, Stored
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata
-from torchkiln.runtime_bridge.tensors import Port, aligned_empty, as_bytes, describe_spec, is_tensor, to_numpy
+from torchkiln.runtime_bridge.tensors import (
+    ALIGNMENT,
+    address_of,
+    aligned_copy,
+    as_bytes,
+    describe,
+    describe_spec,
+    is_tensor,
+)
 
 Weights = StrPath | Mapping[str, Any]
 
 _NOTABLE_COPY_BYTES = 16 << 20
 
 
-def find_weights(metadata: Metadata, weights: Weights | None) -> dict[ExternalWeight, np.ndarray]:
+def find_weights(metadata: Metadata, weights: Weights | None, verify: bool = False) -> dict[ExternalWeight, np.ndarray]:
     """Each external weight in aligned memory: a file's own pages where possible, and a copy of anything else."""
     if not metadata.external:
         if weights is not None:
@@ -33,22 +44,21 @@ def find_weights(metadata: Metadata, weights: Weights | None) -> dict[ExternalWe
     is_file = isinstance(weights, str | os.PathLike)
     if not is_file and not isinstance(weights, Mapping):
         raise ArgumentError(f"weights must be a file's path or a state dict, not a {type(weights).__name__}")
-    named: Any = weights if isinstance(weights, Mapping) else tensor_files.read_tensors(weights)
+    named: Any = weights if isinstance(weights, Mapping) else tensor_files.open_tensors(weights, verify)
     found, problems, copied = {}, [], 0
     for weight in metadata.external:
-        port = Port(metadata.signature.state[weight.slot].spec)
-        value = next((named[key] for key in weight.keys if key in named), None)
-        if value is None:
-            problems.append(f"{weight.keys[0]}: missing; expected {describe_spec(port.spec)}")
-        elif (array := _typed(value, port)) is None:
-            problems.append(str(port.refuse(value)))
-        elif is_file:
-            found[weight] = port.dense_numpy(array)[0]
-            copied += array.nbytes * (found[weight] is not array)
-        else:
-            found[weight] = _aligned_copy(array)
+        spec = metadata.signature.state[weight.slot].spec
+        try:
+            array = _one_value(spec, weight.keys, named)
+        except ArgumentError as problem:
+            problems.append(str(problem))
+            continue
+        found[weight] = array if is_file and not address_of(array) % ALIGNMENT else aligned_copy(array)
+        copied += array.nbytes * (is_file and found[weight] is not array)
     if problems:
         more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []
+        if is_file and re.search(r"-\d+-of-\d+\.safetensors$", str(weights)):
+            more.append("this file is one shard: give the folder, or the .index.json file in it")
         raise ArtifactError("\n  ".join(["the weights do not fit the artifact:", *problems[:8], *more]))
     if copied >= _NOTABLE_COPY_BYTES:
         warnings.warn(
@@ -59,19 +69,34 @@ def find_weights(metadata: Metadata, weights: Weights | None) -> dict[ExternalWe
     return found
 
 
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(array.shape, array.dtype)
-    copy[...] = array
-    return copy
+def _one_value(spec: TensorSpec, keys: tuple[str, ...], named: Mapping[str, Any]) -> np.ndarray:
+    """What all the names of a weight hold."""
+    values = {key: _typed(named[key], spec) for key in keys if named.get(key) is not None}
+    if not values:
+        raise ArgumentError(f"{keys[0]}: missing; expected {describe_spec(spec)}")
+    (first, array), *tied = values.items()
+    for key, other in tied:
+        is_same_memory = other.__array_interface__ == array.__array_interface__
+        if not is_same_memory and not _same_bytes(as_bytes(array), as_bytes(other)):
+            raise ArgumentError(f"{key} is tied to {first} in the model, but their values differ")
+    return array
 
 
-def _typed(value: Any, port: Port) -> np.ndarray | None:
-    if not is_tensor(value):
-        return None
-    array, shape = to_numpy(value), tuple(map(int, port.spec.shape))
-    if array.dtype == tensor_files.UNTYPED and array.size == math.prod(shape) * port.numpy_dtype.itemsize:
-        return array.view(port.numpy_dtype).reshape(shape)
-    return array if array.dtype == port.numpy_dtype and array.shape == shape else None
+def _same_bytes(a: np.ndarray, b: np.ndarray, step: int = 1 << 20) -> bool:
+    return all(np.array_equal(a[at : at + step], b[at : at + step]) for at in range(0, a.size, step))
+
+
+def _typed(value: Any, spec: TensorSpec) -> np.ndarray:
+    dtype, shape = numpy_dtype(spec.dtype), tuple(map(int, spec.shape))
+    if isinstance(value, Stored):
+        is_whole = value.data.size == math.prod(shape) * dtype.itemsize
+        if not is_whole or (value.dtype != UNTYPED and (value.dtype, value.shape) != (spec.dtype, shape)):
+            got = f"{value.dtype}{list(value.shape)} in {value.data.size} bytes"
+            raise ArgumentError(f"{spec.name}: expected {describe_spec(spec)}, got {got}")
+        return value.data.view(dtype).reshape(shape)
+    if not is_tensor(value) or (array := to_numpy(value)).dtype != dtype or array.shape != shape:
+        raise ArgumentError(f"{spec.name}: expected {describe_spec(spec)}, got {describe(value)}")
+    return array
 
 
 def by_scope(found: Mapping[ExternalWeight, np.ndarray]) -> dict[str, dict[str, np.ndarray]]:
@@ -81,18 +106,8 @@ def by_scope(found: Mapping[ExternalWeight, np.ndarray]) -> dict[str, dict[str, 
     return scopes
 
 
-def parameter_module(instance: rt.VmInstance, found: Mapping[ExternalWeight, np.ndarray]) -> rt.VmModule:
-    # IREE uses the memory that it is given, also for a weight that the model changes.
-    own = {weight: array if weight.read_only else _aligned_copy(array) for weight, array in found.items()}
-    providers = []
-    for scope, arrays in by_scope(own).items():
-        index = rt.ParameterIndex()
-        for key, array in arrays.items():
-            index.add_buffer(key, as_bytes(array))
-        providers.append(index.create_provider(scope=scope))
-    return rt.create_io_parameters_module(instance, *providers)
-
-
 def repack_weights(source: StrPath, destination: StrPath) -> None:
-    """Rewrites a weights file as .irpa or safetensors, by `destination`'s name, aligned for use in place."""
-    tensor_files.write_tensors(destination, tensor_files.read_tensors(source))
+    """Rewrites weights as one .irpa or safetensors file, by `destination`'s name, aligned and with checksums."""
+    tensors = tensor_files.open_tensors(source)
+    tensor_files.check_intact(source, tensors)
+    tensor_files.write_tensors(destination, tensors)

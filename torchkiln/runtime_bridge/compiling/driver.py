@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import mmap
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -16,22 +19,42 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler import version as compiler_version
 
+from torchkiln.common.files import system_errors
 from torchkiln.errors import CompileError
-from torchkiln.runtime_bridge import artifact
+from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
-from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.files import bundle, seal
+from torchkiln.runtime_bridge.metadata import Metadata, Target
 
 IREE_VERSION: str = compiler_version.VERSION
 
+_METADATA_FUNCTION = "torchkiln.metadata"
 _WORKER = Path(__file__).with_name("worker.py")
 _WORTH_COLLECTING_BYTES = 64 << 20
 
 
+def compile_targets(
+    lower: Callable[[Target, Path | None], tuple[ir.Module, Metadata]],
+    targets: Sequence[Target],
+    extra_flags: Sequence[str],
+    stages: Path | None,
+) -> Artifact:
+    """An ordinary artifact for one target, and a bundle for several, each with a folder of its own in `stages`."""
+    if len(targets) == 1:
+        return compile_module(functools.partial(lower, targets[0], stages), extra_flags, stages)
+    flags, modules = [bundle.SEPARATE_CONSTANTS_FLAG, *extra_flags], []
+    for target in targets:
+        own = stages and stages / re.sub(r"[^\w+-]", "_", target.name)
+        modules.append(compile_module(functools.partial(lower, target, own), flags, own).map_memory())
+    return Artifact(bundle.join(modules), "the compiled model")
+
+
 def compile_module(
     lower: Callable[[], tuple[ir.Module, Metadata]], extra_flags: Sequence[str] = (), stages: Path | None = None
-) -> artifact.Artifact:
+) -> Artifact:
     """Compiles what `lower` returns. IREE's own stages are written to the folder `stages`."""
-    with tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
+    failure = "cannot run the compiler in the temporary folder, which TMPDIR names"
+    with system_errors(failure), tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
         source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
         module, metadata = lower()
         _write_with_metadata(module, metadata, source)
@@ -45,16 +68,19 @@ def compile_module(
         done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             raise _failure(source, flags, done.returncode, done.stderr.decode(errors="replace"))
-        artifact.seal(output)
-        return artifact.Artifact.open(output, "the compiled model")
+        if extra_flags:  # they may ask for something to be printed
+            sys.stderr.write(done.stderr.decode(errors="replace"))
+        with open(output, "rb+") as file, mmap.mmap(file.fileno(), 0) as data:
+            seal.apply(data)
+        return Artifact.open(output, "the compiled model")
 
 
 def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> None:
     with module.context, ir.Location.unknown():
         attributes = {
-            "sym_name": ir.StringAttr.get(artifact.METADATA_FUNCTION),
+            "sym_name": ir.StringAttr.get(_METADATA_FUNCTION),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [])),
-            "iree.reflection": ir.DictAttr.get({"torchkiln": ir.StringAttr.get(artifact.reflection_text(metadata))}),
+            "iree.reflection": ir.DictAttr.get({"torchkiln": ir.StringAttr.get(seal.blank(metadata.to_json()))}),
         }
         carrier = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
         ir.Operation.create("func.return", ip=ir.InsertionPoint(carrier.regions[0].blocks.append()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import subprocess
 from collections.abc import Sequence
+from typing import Any
 
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.compiling.targets import IREE_COMPILE, target_flags
@@ -49,6 +50,11 @@ def compiler_flags(target: Target, extra: Sequence[str]) -> list[str]:
     return [*(flag for flag in ours if _name(flag) not in replaced), *extra]
 
 
+def only_shape_the_artifact(flags: Sequence[str]) -> bool:
+    """Whether a cached artifact may stand in for a compile. Other flags may print, write files or read them."""
+    return all(_name(flag) == "--iree-opt-level" for flag in flags)
+
+
 class CompilerSession:
     """A user's own flags for IREE's compiler."""
 
@@ -72,7 +78,7 @@ class CompilerSession:
     def get_flags(self, non_default_only: bool = True) -> list[str]:
         return list(self._flags.values())
 
-    def split(self, target: str | None) -> tuple[str, list[str]]:
+    def split(self, target: Any) -> tuple[Any, list[str]]:
         """The target's name, which the flags give if `target` does not; and the flags that are about something else."""
         triple, cpu, features = (self._flags.get(name, "").partition("=")[2] for name in _TARGET_PARTS)
         if target is not None and (triple or cpu or features):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import iree.compiler._mlir_libs
 
+from torchkiln.common.files import system_errors
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge.cpu import host_architecture, normalize_architecture
+from torchkiln.runtime_bridge.cpu import absent_features, host_architecture, normalize_architecture
+from torchkiln.runtime_bridge.features import switched, unchecked
 from torchkiln.runtime_bridge.metadata import Target
 
 IREE_COMPILE = str(Path(iree.compiler._mlir_libs.__file__).with_name("iree-compile"))
@@ -37,9 +40,13 @@ def _flags(triple: str, cpu: str, features: str) -> list[str]:
 
 
 def target_flags(target: Target) -> list[str]:
-    # A virtual machine may hide features that its CPU's name implies.
-    hidden = sorted(set(_ask_compiler(target.triple, target.cpu, "")[1]) - set(target.features))
-    features = [f"-{name}" for name in hidden] + [f"+{name}" for name in target.features]
+    # The CPU's name implies features that the target leaves out.
+    hidden = sorted(
+        switched(target.architecture, _ask_compiler(target.triple, target.cpu, "")[1]) - set(target.features)
+    )
+    if target.architecture == "aarch64":
+        hidden += ["hbc", "mops"]  # later versions of the architecture imply them unlisted
+    features = [f"+{name}" for name in target.features] + [f"-{name}" for name in hidden]
     return _flags(target.triple, target.cpu, ",".join(features))
 
 
@@ -58,17 +65,30 @@ def resolve_target(name: str) -> Target:
         features = ",".join(filter(None, (baseline, features)))
     triple = f"{architecture}-unknown-unknown-eabi-elf"  # IREE's own loader runs the code, whatever the system
     try:
-        return Target(architecture, triple, *_ask_compiler(triple, cpu, features))
+        cpu, switches = _ask_compiler(triple, cpu, features)
     except ValueError as error:
         raise ArgumentError(f"unknown target {name!r} ({error}): use {_FORMS}") from None
+    if asked := unchecked(architecture, switched(architecture, filter(None, features.split(",")))):
+        raise ArgumentError(f"target {name!r}: load cannot check a CPU for {', '.join(sorted(asked))}, so leave it out")
+    masked = [f"-{feature}" for feature in absent_features()] if name == "host" else []
+    usable = switched(architecture, [*switches, *masked])
+    return Target(architecture, triple, cpu, tuple(sorted(usable - unchecked(architecture, usable))), name)
+
+
+def resolve_targets(names: str | Sequence[str]) -> list[Target]:
+    """One or several, each once."""
+    if not isinstance(names, list | tuple) or not names:
+        names = [names]  # type: ignore[list-item]
+    return list(dict.fromkeys(map(resolve_target, names)))
 
 
 @functools.cache
 def _ask_compiler(triple: str, cpu: str, features: str) -> tuple[str, tuple[str, ...]]:
-    """The CPU's name and all of its features, as LLVM knows them."""
+    """The CPU's name, and the switches that LLVM applies in turn: those of the CPU, and then `features`."""
     command = [IREE_COMPILE, "-", "--compile-to=preprocessing", *_flags(triple, cpu, features)]
-    done = subprocess.run(command, input="module {}", capture_output=True, text=True)
+    with system_errors("cannot run the compiler"):
+        done = subprocess.run(command, input="module {}", capture_output=True, text=True)
     found = re.search(r'\bcpu = "([^"]*)", cpu_features = "([^"]*)"', done.stdout)
     if done.returncode or done.stderr.strip() or not found:
         raise ValueError(done.stderr.strip().partition("\n")[0][:200])
-    return found[1], tuple(sorted({item[1:] for item in found[2].split(",") if item.startswith("+")}))
+    return found[1], tuple(filter(None, found[2].split(",")))

@@ -136,7 +136,7 @@ def _run_phases(invocation: Any, module: Any, first: str, last: str) -> None:
 
 def _rewrite_host_code(module: Any) -> None:
     for op in module.regions[0].blocks[0].operations:
-        if op.operation.name == "util.func":
+        if op.operation.name in ("util.func", "util.initializer"):
             _make_synchronous(op.operation)
             if "iree.reflection" in op.attributes:
                 _mark_fresh_results(op.operation)

@@ -1,17 +1,21 @@
-"""IREE devices, one for each thread count, shared by all loaded modules of a process."""
+"""IREE devices. Loaded modules with the same thread count share one, and its workers stop when the last is freed."""
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
 import os
 import threading
 import time
+import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from iree.runtime import _binding as rt
-
-from torchkiln.runtime_bridge.cpu import allowed_cores
+from torchkiln.errors import ExecutionError
+from torchkiln.runtime_bridge.binding import IREE_ERRORS, rt
+from torchkiln.runtime_bridge.cpu import Cores, allowed_cores
 
 MAX_THREADS = 256  # IREE's limit
 
@@ -20,14 +24,15 @@ ALLOCATOR = "caching:device_local=*;4gib;64"
 
 # Each flag's value, and IREE's default. Spinning stays off: a spinning worker keeps the caller from its core.
 _WORKER_FLAGS = {
-    "task_worker_local_memory": (4 << 20, 0),
+    "task_worker_local_memory": (512 << 10, 0),
     "task_worker_stack_size": (1 << 20, 128 << 10),
 }
+_PATIENCE_SECONDS = 5  # for workers to start or finish, which takes them microseconds once they are scheduled
 
 rt.disable_leak_checker()  # it would report at exit what `never_free` keeps
 
 _lock = threading.Lock()
-_devices: dict[int, Device] = {}
+_devices: weakref.WeakValueDictionary[tuple[int, Cores], Device] = weakref.WeakValueDictionary()
 
 
 def _worker_flags(threads: int, restore: bool = False) -> list[str]:
@@ -38,74 +43,126 @@ def _worker_flags(threads: int, restore: bool = False) -> list[str]:
 
 def tool_flags(threads: int) -> list[str]:
     """A device like ours for IREE's profiler. It always has workers, because local-sync may record no events."""
+    cores = allowed_cores()
     flags = ["--device=local-task", f"--device_allocator={ALLOCATOR}", *_worker_flags(threads)]
-    if cores := _cores_to_pin(threads):
-        flags.append(f"--task_topology_cpu_ids={','.join(str(core[0]) for core in cores)}")
+    if len(cores) <= threads:
+        flags.append(f"--task_topology_cpu_ids={','.join(str(cores[at % len(cores)][0]) for at in range(threads))}")
     return flags
 
 
-def _cores_to_pin(threads: int) -> list[list[int]]:
-    """None if there are cores to spare, because pinned processes would crowd the same few."""
-    cores = allowed_cores()
-    return cores if len(cores) == threads else []
+def _wait_until(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.0002)
+    return condition()
 
 
 def _thread_ids() -> set[str]:
     return set(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else set()
 
 
-def _pin_workers(new_threads: set[str], cores: list[list[int]]) -> None:
-    """Linux tends to wake a worker on the core of the one that woke it, where they take turns."""
-    deadline = time.monotonic() + 0.02
-    while new_threads and time.monotonic() < deadline:
-        for thread in list(new_threads):
-            try:
-                # A worker names itself once it has started.
-                name = Path(f"/proc/self/task/{thread}/comm").read_text().strip()
-                if name.startswith("iree-worker-"):
-                    new_threads.remove(thread)
-                    os.sched_setaffinity(int(thread), cores[int(name.rpartition("-")[2]) % len(cores)])
-            except OSError:
-                new_threads.discard(thread)
-        time.sleep(0.0002)
+def _place_workers(new_threads: set[str], threads: int, cores: Cores) -> None:
+    """Confines workers to the allowed cores, which they leave as they start.
+
+    With a worker for each core, each is pinned, or Linux would wake it on the core of the one that woke it. With cores
+    to spare they are not, because pinned processes would crowd the same few.
+    """
+    everywhere = [cpu for core in cores for cpu in core]
+    placed = set()
+
+    def place_sleepers() -> bool:
+        for thread in new_threads - placed:
+            with contextlib.suppress(OSError):
+                name, _, status = Path(f"/proc/self/task/{thread}/stat").read_text().partition("(")[2].rpartition(") ")
+                # One that has named itself and gone to sleep is past setting its own affinity.
+                if name.startswith("iree-worker-") and status.startswith("S"):
+                    placed.add(thread)
+                    own = cores[int(name.rpartition("-")[2]) % len(cores)]
+                    os.sched_setaffinity(int(thread), own if threads == len(cores) else everywhere)
+        return len(placed) >= min(threads, len(new_threads))
+
+    _wait_until(place_sleepers)
+
+
+class Memory:
+    """A device's allocator. Whatever holds one of its buffers holds this too, to have the buffer given back at last."""
+
+    def __init__(self, allocator: rt.HalAllocator) -> None:
+        self.allocator = allocator
+        never_free(allocator)  # a buffer does not keep it alive, and it is small once trimmed
+        weakref.finalize(self, allocator.trim).atexit = False
 
 
 class Device:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, cores: Cores) -> None:
         self.instance = rt.VmInstance()
         threads_before = _thread_ids()
         # The flags are process-wide, and read when a driver is created.
         rt.parse_flags(*_worker_flags(threads))
         try:
-            self._driver = rt.create_hal_driver("local-sync" if threads == 1 else "local-task")
+            driver = rt.create_hal_driver("local-sync" if threads == 1 else "local-task")
+            hal = driver.create_default_device(allocators=[ALLOCATOR])
+        except IREE_ERRORS as error:
+            raise ExecutionError(
+                f"cannot start {threads} worker threads. Ask for fewer, or raise the process's limits: {error}"
+            ) from None
         finally:
             rt.parse_flags(*_worker_flags(threads, restore=True))
-        if cores := _cores_to_pin(threads):
-            _pin_workers(_thread_ids() - threads_before, cores)
-        self.hal = self._driver.create_default_device(allocators=[ALLOCATOR])
-        self.allocator = self.hal.allocator
-        self.hal_module = rt.create_hal_module(self.instance, self.hal)
+        if threads > 1:
+            _place_workers(_thread_ids() - threads_before, threads, cores)
+        self.memory = Memory(hal.allocator)
+        self.allocator = self.memory.allocator
+        self._handles = [driver, hal, rt.create_hal_module(self.instance, hal)]
+        self._live_modules: list[None] = []
+        weakref.finalize(self, _stop, self._handles, self._live_modules, self.memory).atexit = False
+
+    def wrap_module(self, memory: memoryview) -> rt.VmModule:
+        # A worker may be the last to let go of the module. A callback that is not Python code keeps the GIL throughout.
+        module = rt.VmModule.wrap_buffer(self.instance, memory, self._live_modules.pop)
+        self._live_modules.append(None)
+        return module
+
+    def new_context(self, modules: Sequence[rt.VmModule]) -> rt.VmContext:
+        return rt.VmContext(self.instance, [self._handles[-1], *modules])
+
+
+def _stop(handles: list[Any], live_modules: list[None], memory: Memory) -> None:
+    """Stopping joins the workers while it holds the GIL, which one of them needs if it still has a module to free."""
+    if _wait_until(lambda: not live_modules):
+        handles.clear()
+    else:
+        never_free(handles)
+    memory.allocator.trim()
 
 
 def get_device(threads: int) -> Device:
+    key = threads, allowed_cores()
     with _lock:
-        if threads not in _devices:
-            _devices[threads] = Device(threads)
-            # Buffers do not keep their allocator alive, and a result may live until the process ends.
-            never_free(_devices[threads])
-        return _devices[threads]
+        if (device := _devices.get(key)) is None:
+            device = _devices[key] = Device(*key)
+        return device
+
+
+def release_scratch() -> None:
+    """Gives back the memory that all devices keep between calls."""
+    for reference in _devices.valuerefs():
+        if (device := reference()) is not None:
+            device.allocator.trim()
 
 
 def never_free(value: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _forget_devices() -> None:
-    """A forked child has none of its parent's worker threads."""
+def _abandon_devices() -> None:
+    """A forked child has none of its parent's workers, and a process that is ending need not wait for its own."""
     global _lock
     _lock = threading.Lock()
+    for device in _devices.values():
+        never_free(device)
     _devices.clear()
 
 
+atexit.register(_abandon_devices)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_devices)
+    os.register_at_fork(after_in_child=_abandon_devices)

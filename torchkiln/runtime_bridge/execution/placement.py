@@ -35,13 +35,13 @@ class Placement:
 
     def __init__(self, artifact: Artifact, threads: int, weights: Mapping[ExternalWeight, np.ndarray]) -> None:
         metadata = artifact.metadata
-        self._kernels = metadata.kernels
+        self.kernels = metadata.kernels
         self._has_state = metadata.has_state
-        always_small = all(_is_small(self._kernels.get(method.name), {}) for method in metadata.signature.methods)
+        always_small = all(_is_small(self.kernels.get(method.name), {}) for method in metadata.signature.methods)
         self.home = Session(artifact, 1 if always_small else threads, weights)
         self._inline = functools.cache(lambda: Session(artifact, 1, weights))
 
     def session_for(self, method: str, sizes: Mapping[str, int]) -> Session:
-        if self._has_state or self.home.threads == 1 or not _is_small(self._kernels.get(method), sizes):
+        if self._has_state or self.home.threads == 1 or not _is_small(self.kernels.get(method), sizes):
             return self.home
         return self._inline()

@@ -1,73 +1,115 @@
-"""An artifact's live IREE context, which holds its state and scratch memory."""
+"""An artifact's live IREE context, which holds its state and its prepared weights."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import itertools
 import os
 import re
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from iree.runtime import _binding as rt
 
 from torchkiln.errors import ArtifactError, ExecutionError, IndexOutOfRangeError
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.execution.devices import Device, get_device, never_free
+from torchkiln.runtime_bridge.binding import IREE_ERRORS, rt
+from torchkiln.runtime_bridge.execution.devices import Device, get_device, never_free, release_scratch
+from torchkiln.runtime_bridge.execution.parameters import own_changing, parameter_module
 from torchkiln.runtime_bridge.metadata import ExternalWeight
-from torchkiln.runtime_bridge.weights import parameter_module
 
 _FAILED_CHECK = re.compile(r"torchkiln:(index|value):(.*?):torchkiln", re.DOTALL)
+_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 class Session:
-    """Callers hold `lock` around `invoke` and for as long as they read its results."""
+    """With state, callers hold `lock` around `invoke` and while they read its results.
+
+    Without state, a call writes to nothing in the context, so that any number of threads may be inside it.
+    """
 
     def __init__(
         self, artifact: Artifact, threads: int, weights: Mapping[ExternalWeight, np.ndarray] | None = None
     ) -> None:
+        self.has_state = artifact.metadata.has_state
         self.lock = threading.RLock()
         self.threads = threads
         self.forked = False
         self.device: Device = get_device(threads)
+        self._weights = own_changing(weights or {})  # IREE knows them only by address
+        self._handles: list[Any] = []
+        weakref.finalize(self, _release, self._handles, self.device).atexit = False
+        release_scratch()
         try:
-            self._module = rt.VmModule.wrap_buffer(self.device.instance, artifact.map_memory())
-            parameters = [parameter_module(self.device.instance, weights)] if weights else []
-            self._context = rt.VmContext(self.device.instance, [self.device.hal_module, *parameters, self._module])
-        except (ValueError, RuntimeError, IndexError) as error:
+            self._handles.append(self.device.wrap_module(artifact.module_memory()))
+            parameters = [parameter_module(self.device.instance, self._weights)] if weights else []
+            self._handles.append(self.device.new_context([*parameters, self._handles[0]]))
+        except IREE_ERRORS as error:
+            if _OUT_OF_MEMORY in str(error):
+                raise translate_status(str(error)) from None
             raise ArtifactError(f"cannot load {artifact.name}: IREE's runtime refuses it: {error}") from None
         _sessions.add(self)
-        weakref.finalize(self, _release, self.device, os.getpid(), [self._context]).atexit = False
+
+    def has_function(self, name: str) -> bool:
+        return self._handles[0].lookup_function(name) is not None
 
     def function(self, name: str) -> rt.VmFunction:
-        function = self._module.lookup_function(name)
+        function = self._handles[0].lookup_function(name)
         if function is None:
             raise ArtifactError(f"the artifact has no function {name!r}")
         return function
 
-    def invoke(self, function: rt.VmFunction, views: list[rt.HalBufferView], count: int) -> list[rt.HalBufferView]:
-        inputs, outputs = rt.VmVariantList(len(views)), rt.VmVariantList(count)
-        for view in views:
-            inputs.push_ref(view)
+    def invoke(self, function: rt.VmFunction, inputs: rt.VmVariantList, count: int) -> rt.VmVariantList:
+        outputs = rt.VmVariantList(count)
         try:
-            self._context.invoke(function, inputs, outputs)
-        except (ValueError, RuntimeError, IndexError) as error:
+            self._handles[1].invoke(function, inputs, outputs)
+        except IREE_ERRORS as error:
+            status = str(error)
+        else:
+            return outputs
+        if _OUT_OF_MEMORY in status:
+            release_scratch()
+            if not self.has_state:  # with state, a part of the call may have taken effect
+                with contextlib.suppress(*IREE_ERRORS):
+                    self._handles[1].invoke(function, inputs, outputs)
+                    return outputs
+        raise translate_status(status)
+
+    def invoke_uninterrupted(self, calls: Iterable[tuple[rt.VmFunction, rt.VmVariantList]]) -> None:
+        """No Python code runs between these calls, so neither does a signal's handler, such as Ctrl-C's."""
+        arguments = [(function, inputs, rt.VmVariantList(0)) for function, inputs in calls]
+        try:
+            collections.deque(itertools.starmap(self._handles[1].invoke, arguments), maxlen=0)
+        except IREE_ERRORS as error:
             raise translate_status(str(error)) from None
-        return [outputs.get_as_object(index, rt.HalBufferView) for index in range(count)]
 
 
-def _release(device: Device, owner: int, context: list[rt.VmContext]) -> None:
-    """Gives back the scratch memory that the allocator has kept for a module that is gone."""
-    if os.getpid() == owner:
-        context.clear()
-        device.allocator.trim()
+def argument_list(values: Sequence[rt.HalBufferView | int]) -> rt.VmVariantList:
+    inputs = rt.VmVariantList(len(values))
+    for value in values:
+        if type(value) is int:
+            inputs.push_int(value)
+        else:
+            inputs.push_ref(value)
+    return inputs
+
+
+def _release(handles: list[Any], device: Device) -> None:
+    """Frees the context and its scratch memory while the device is still there."""
+    handles.clear()
+    device.allocator.trim()
 
 
 def translate_status(status: str) -> ExecutionError:
     if found := _FAILED_CHECK.search(status):
         return (IndexOutOfRangeError if found[1] == "index" else ExecutionError)(found[2])
+    if _OUT_OF_MEMORY in status:
+        return ExecutionError(f"out of memory: {status}")
     return ExecutionError(f"IREE's runtime failed: {status}")
 
 

@@ -7,12 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.arrays import dtype_name, to_numpy
+from torchkiln.common.signature import SLOTS_PER_ACCESSOR
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge.execution.session import Session
+from torchkiln.runtime_bridge.binding import rt
+from torchkiln.runtime_bridge.execution.devices import release_scratch
+from torchkiln.runtime_bridge.execution.ports import Port
+from torchkiln.runtime_bridge.execution.session import Session, argument_list
 from torchkiln.runtime_bridge.metadata import Metadata
-from torchkiln.runtime_bridge.tensors import Port, checksum, dtype_name, is_tensor, to_numpy, to_torch
+from torchkiln.runtime_bridge.tensors import checksum, is_tensor, to_torch
 
 MODEL_ROLES = ("parameter", "buffer")
+
+_LARGE_WRITE_BYTES = 64 << 20  # worth making room for
 
 
 class State:
@@ -31,22 +38,31 @@ class State:
         chosen = (slot for slot, entry in enumerate(self.entries) if not roles or entry.role in roles)
         return [slot for slot in chosen if slot not in self._read_only]
 
-    def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
+    def _accessor(self, slot: int, shared: str, own: str, *values: rt.HalBufferView) -> tuple[Any, rt.VmVariantList]:
+        """A function and its arguments. Earlier artifacts have one for each slot."""
         session = self._session
-        values = {}
-        with session.lock:
-            for slot in slots:
-                (view,) = session.invoke(session.function(f"state.get.{slot}"), [], 1)
-                array = self._ports[slot].array_over(view).copy()
-                values[slot] = to_torch(array) if as_torch else array
-        return values
+        if session.has_function(name := f"state.{own}.{slot}"):
+            return session.function(name), argument_list(values)
+        return session.function(f"state.{shared}.{slot // SLOTS_PER_ACCESSOR}"), argument_list([slot, *values])
+
+    def view(self, slot: int) -> np.ndarray:
+        """The slot's value without a copy of ours. It is valid while the caller holds the session's lock."""
+        outputs = self._session.invoke(*self._accessor(slot, "read", "get"), 1)
+        return self._ports[slot].array_over(outputs.get_as_object(0, rt.HalBufferView))
+
+    def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
+        with self._session.lock:
+            values = {slot: self.view(slot).copy() for slot in slots}
+        return {slot: to_torch(array) for slot, array in values.items()} if as_torch else values
 
     def write(self, values: Mapping[int, np.ndarray]) -> None:
+        """Replaces all of these slots, or if it is interrupted, none."""
         session = self._session
+        if sum(value.nbytes for value in values.values()) >= _LARGE_WRITE_BYTES:
+            release_scratch()
         views = {slot: self._ports[slot].own(session.device, value) for slot, value in values.items()}
         with session.lock:
-            for slot, view in views.items():
-                session.invoke(session.function(f"state.set.{slot}"), [view], 0)
+            session.invoke_uninterrupted(self._accessor(slot, "write", "set", view) for slot, view in views.items())
 
     def by_name(self, values: Mapping[int, Any], aliases: bool = True) -> dict[str, Any]:
         if aliases:

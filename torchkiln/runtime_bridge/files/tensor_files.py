@@ -1,114 +1,104 @@
-"""Files of named tensors: safetensors and IREE's parameter archives (.irpa). Both are read by mapping them.
-
-The safetensors package copies what it reads and does not align what it writes, so kernels could not use its files in
-place. The format is a JSON header and the bytes.
-"""
+"""Files of named tensors: safetensors, whole or in shards, and IREE's .irpa. They are read by mapping them."""
 
 from __future__ import annotations
 
 import json
-import math
 import mmap
 import os
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
 
 import numpy as np
-from iree.runtime import _binding as rt
 
 from torchkiln.common.files import StrPath, replacing
-from torchkiln.errors import ArgumentError, ArtifactError
-from torchkiln.runtime_bridge.tensors import ALIGNMENT, as_bytes, numpy_dtype
+from torchkiln.errors import ArtifactError
+from torchkiln.runtime_bridge.binding import IREE_ERRORS
+from torchkiln.runtime_bridge.files import irpa, safetensors
+from torchkiln.runtime_bridge.files.kinds import Kind, refuse_other_kinds
+from torchkiln.runtime_bridge.files.stored import Stored
 
-UNTYPED = np.dtype("V1")  # an archive's entry that does not say what it holds
-
-_FORMAT_KEY = "torchkiln.format"
-_FORMAT_VERSION = "1"
-_SAFETENSORS_TYPES = {
-    "bool": "BOOL",
-    **{f"{name}{bits}": f"{name[0].upper()}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e4m3fn": "F8_E4M3",
-    "complex64": "C64",
-}
+_ALWAYS_CHECKED_BYTES = 8 << 20  # reading more would slow down a load
+_MALFORMED = (*IREE_ERRORS, KeyError, TypeError, AttributeError, ArithmeticError, MemoryError)
 
 
-def write_tensors(path: StrPath, tensors: Mapping[str, np.ndarray]) -> None:
-    """Writes an .irpa archive if the name says so, and safetensors otherwise."""
+def write_tensors(path: StrPath, tensors: Mapping[str, np.ndarray | Stored]) -> None:
+    """Writes an .irpa archive if the name says so, and safetensors otherwise, with a checksum for each tensor."""
+    stored = {
+        name: (tensor if isinstance(tensor, Stored) else Stored.of(tensor)).with_checksum(name)
+        for name, tensor in tensors.items()
+    }
     with replacing(path) as scratch:
-        (_write_irpa if os.fspath(path).endswith(".irpa") else _write_safetensors)(str(scratch), tensors)
+        (irpa if os.fspath(path).endswith(".irpa") else safetensors).write(scratch, stored)
 
 
 def read_tensors(path: StrPath) -> dict[str, np.ndarray]:
-    """Read-only arrays over the mapped file."""
+    """Read-only arrays over the mapped file, checked against any checksums that it has."""
+    tensors = open_tensors(path)
+    check_intact(path, tensors)
+    return {name: as_array(path, name, tensor) for name, tensor in tensors.items()}
+
+
+def open_tensors(path: StrPath, verify: bool = False) -> dict[str, Stored]:
+    """The tensors of a file, an index of shards, or a model's folder. `verify` insists on checksums that match."""
+    source = _in_folder(Path(path)) if os.path.isdir(path) else Path(path)
+    is_index = refuse_other_kinds(source, Kind.WEIGHTS, Kind.SHARD_INDEX) is Kind.SHARD_INDEX
+    tensors = _open_shards(source) if is_index else _open_file(source)
+    if verify or sum(tensor.data.size for tensor in tensors.values()) <= _ALWAYS_CHECKED_BYTES:
+        check_intact(path, tensors)
+    if verify and any(tensor.checksum is None for tensor in tensors.values()):
+        raise ArtifactError(
+            f"{os.fspath(path)!r} has no checksums to verify: another tool or an earlier torchkiln wrote it. "
+            "torchkiln.repack_weights(source, destination) adds them"
+        )
+    return tensors
+
+
+def check_intact(path: StrPath, tensors: Mapping[str, Stored]) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.is_intact(name):
+            raise ArtifactError(f"{os.fspath(path)!r} is damaged: {name!r} does not match its checksum")
+
+
+def as_array(path: StrPath, name: str, tensor: Stored) -> np.ndarray:
+    try:
+        return tensor.array()
+    except _MALFORMED:
+        raise ArtifactError(
+            f"{os.fspath(path)!r}: cannot read the {tensor.data.size} bytes of {name!r} "
+            f"as {tensor.dtype}{list(tensor.shape)}"
+        ) from None
+
+
+def _open_file(path: Path) -> dict[str, Stored]:
     with open(path, "rb") as file:
         try:
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return _read_irpa(data) if data[:4] == b"IRPA" else _read_safetensors(data)
-        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, IndexError) as error:
+            return (irpa if data[:4] == b"IRPA" else safetensors).read(data)
+        except _MALFORMED as error:
             cause = str(error).partition("\n")[0][:200]
-            raise ArtifactError(f"{os.fspath(path)!r} is not a whole safetensors or .irpa file: {cause}") from None
+            raise ArtifactError(f"{str(path)!r} is not a whole safetensors or .irpa file: {cause}") from None
 
 
-def _write_safetensors(path: str, tensors: Mapping[str, np.ndarray]) -> None:
-    # The format allows no gaps, so tensors whose size would misalign the rest go last.
-    names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, ALIGNMENT))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", _FORMAT_KEY: _FORMAT_VERSION}}
-    offset = 0
-    for name in names:
-        array = tensors[name]
-        if array.dtype.name not in _SAFETENSORS_TYPES:
-            raise ArgumentError(f"{name}: safetensors cannot hold {array.dtype.name}; use a name that ends in .irpa")
-        span = [offset, offset := offset + array.nbytes]
-        header[name] = {"dtype": _SAFETENSORS_TYPES[array.dtype.name], "shape": array.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-(len(text) + 8) % ALIGNMENT)
-    with open(path, "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(as_bytes(tensors[name]).data)
+def _in_folder(folder: Path) -> Path:
+    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found) or "no safetensors file"
+        raise ArtifactError(f"{str(folder)!r} is a folder that holds {names}; name one weights file or index of shards")
+    return found[0]
 
 
-def _read_safetensors(data: mmap.mmap) -> dict[str, np.ndarray]:
-    start = 8 + int.from_bytes(data[:8], "little")
-    if start > len(data):
-        raise ValueError("its header runs past its end")
-    header = json.loads(data[8:start])
-    if (version := (header.pop("__metadata__", None) or {}).get(_FORMAT_KEY, _FORMAT_VERSION)) != _FORMAT_VERSION:
-        raise ValueError(f"it has torchkiln's format version {version}; upgrade torchkiln")
-    names = {code: name for name, code in _SAFETENSORS_TYPES.items()}
-    tensors = {}
-    for name, entry in header.items():
-        begin, end = entry["data_offsets"]
-        raw = np.frombuffer(data, np.uint8, end - begin, start + begin)
-        tensors[name] = raw.view(numpy_dtype(names[entry["dtype"]])).reshape(entry["shape"])
-    return tensors
-
-
-def _write_irpa(path: str, tensors: Mapping[str, np.ndarray]) -> None:
-    index = rt.ParameterIndex()
-    for name, array in tensors.items():
-        # The form that iree.runtime and iree-turbine read.
-        description = json.dumps({"type": "Tensor", "dtype": array.dtype.name, "shape": array.shape})
-        index.add_buffer(name, as_bytes(array), metadata=f"PYTORCH:{description}")
-    index.create_archive_file(path)
-
-
-def _read_irpa(data: mmap.mmap) -> dict[str, np.ndarray]:
-    index = rt.ParameterIndex()
-    index.load_from_file_handle(rt.FileHandle.wrap_memory(data), "irpa")
-    tensors = {}
-    for name, entry in index.items():
-        if entry.is_splat:
-            raw = np.frombuffer(entry.splat_pattern * (entry.length // len(entry.splat_pattern)), np.uint8)
-        else:
-            raw = np.frombuffer(data, np.uint8, entry.length, entry.file_storage[1])
-        kind, _, description = entry.metadata.partition(b":")
-        if kind in (b"PYTORCH", b"TENSORv0"):
-            described = json.loads(description)
-            tensors[name] = raw.view(numpy_dtype(described["dtype"].removeprefix("torch."))).reshape(described["shape"])
-        else:
-            tensors[name] = raw.view(UNTYPED)
-    return tensors
+def _open_shards(index: Path) -> dict[str, Stored]:
+    try:
+        homes = {name: index.with_name(shard) for name, shard in json.loads(index.read_bytes())["weight_map"].items()}
+    except _MALFORMED as error:
+        raise ArtifactError(f"{str(index)!r} is not a whole index of the shards beside it: {error}") from None
+    shards = {}
+    for shard in dict.fromkeys(homes.values()):
+        if not shard.is_file():
+            raise ArtifactError(f"{str(index)!r} names the shard {shard.name!r}, which is missing")
+        refuse_other_kinds(shard, Kind.WEIGHTS)
+        shards[shard] = _open_file(shard)
+    for name, shard in homes.items():
+        if name not in shards[shard]:
+            raise ArtifactError(f"{str(index)!r} places {name!r} in {shard.name!r}, which does not hold it")
+    return {name: shards[shard][name] for name, shard in homes.items()}

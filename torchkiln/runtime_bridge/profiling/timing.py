@@ -81,7 +81,7 @@ def _peak_gflops(threads: int) -> float | None:
 def _write_inputs(
     folder: Path, artifact: Artifact, inputs: Sequence[np.ndarray], external: Mapping[ExternalWeight, np.ndarray]
 ) -> list[str]:
-    (folder / "model.vmfb").write_bytes(artifact.map_memory())
+    (folder / "model.vmfb").write_bytes(artifact.module_memory())
     flags = ["--module=model.vmfb", "--module_mode=mmap"]
     for index, array in enumerate(inputs):
         (folder / f"{index}.bin").write_bytes(as_bytes(array).data)
