@@ -120,17 +120,17 @@ def test_a_compiler_crash_leaves_a_reproducer(case, tmp_path, monkeypatch):
     assert (folder / "output.vmfb").stat().st_size > 1000
 
 
-def test_loading_imports_neither_torch_nor_the_compiler(case, tmp_path):
+def test_loading_imports_nothing_slow(case, tmp_path):
     _, artifact, x, expected = case
     artifact.save(tmp_path / "model.vmfb")
     np.save(tmp_path / "x.npy", x)
     script = (
-        "import sys; from torchkiln.cli import commands; "
-        "commands(['run', 'model.vmfb', 'x.npy', '-o', 'y.npy'], standalone_mode=False); "
-        "assert not {'torch', 'iree.compiler', 'sympy'} & sys.modules.keys()"
+        "import atexit, sys; from torchkiln.__main__ import main; "
+        "atexit.register(lambda: print(*{'torch', 'iree.compiler', 'sympy', 'ml_dtypes'} & sys.modules.keys())); main()"
     )
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    command = [sys.executable, "-c", script, "run", "model.vmfb", "x.npy", "-o", "y.npy"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, done.stdout.splitlines()[-1]) == (0, "", "")
     assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), expected)
 
 
