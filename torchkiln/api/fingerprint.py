@@ -33,15 +33,17 @@ def _package_digest() -> bytes:
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).digest()
 
 
-def uses_foreign_patterns(module: ir.Module) -> bool:
-    """Whether the graph has an op that a user's pattern lowers. What that does cannot be hashed."""
+def uses_foreign_patterns(module: ir.Module | None = None) -> bool:
+    """Whether a user's pattern, which cannot be hashed, lowers an op of this graph; with none given, any op."""
     packets = set(users_ops)
     for name in supported_ops():
         packet = ".".join(name.split(".")[:2])
         pattern = find_pattern(packet, name.rpartition(".")[2])
         if not getattr(getattr(pattern, "func", pattern), "__module__", "").startswith("torchkiln."):
             packets.add(packet)
-    text = module.operation.get_asm(binary=True, large_resource_limit=0) if packets else b""
+    if module is None or not packets:
+        return bool(packets)
+    text = module.operation.get_asm(binary=True, large_resource_limit=0)
     return any(re.search(rb"torch\.%b\b" % re.escape(packet.encode()), text) for packet in packets)
 
 

@@ -32,6 +32,7 @@ _PATIENCE_SECONDS = 5  # for workers to start or finish, which takes them micros
 rt.disable_leak_checker()  # it would report at exit what `never_free` keeps
 
 _lock = threading.Lock()
+_retired_allocators: list[rt.VmVariantList] = []
 _devices: weakref.WeakValueDictionary[tuple[int, Cores], Device] = weakref.WeakValueDictionary()
 
 
@@ -85,12 +86,17 @@ def _place_workers(new_threads: set[str], threads: int, cores: Cores) -> None:
 
 
 class Memory:
-    """A device's allocator. Whatever holds one of its buffers holds this too, to have the buffer given back at last."""
+    """Keeps a device's allocator alive, which a buffer needs and does not do itself. It keeps no workers."""
 
-    def __init__(self, allocator: rt.HalAllocator) -> None:
-        self.allocator = allocator
-        never_free(allocator)  # a buffer does not keep it alive, and it is small once trimmed
-        weakref.finalize(self, allocator.trim).atexit = False
+    def __init__(self, instance: rt.VmInstance, hal_module: rt.VmModule) -> None:
+        # The bindings' own `allocator` would hold the whole device.
+        context, value = rt.VmContext(instance, [hal_module]), rt.VmVariantList(1)
+        value.push_int(0)
+        for name in ("devices.get", "device.allocator"):
+            argument, value = value, rt.VmVariantList(1)
+            context.invoke(hal_module.lookup_function(name), argument, value)
+        # The garbage collector may get to a buffer only after this object, so the allocator is freed later still.
+        weakref.finalize(self, _retired_allocators.append, value)
 
 
 class Device:
@@ -110,11 +116,14 @@ class Device:
             rt.parse_flags(*_worker_flags(threads, restore=True))
         if threads > 1:
             _place_workers(_thread_ids() - threads_before, threads, cores)
-        self.memory = Memory(hal.allocator)
-        self.allocator = self.memory.allocator
-        self._handles = [driver, hal, rt.create_hal_module(self.instance, hal)]
+        self._handles = [driver, hal, hal.allocator, rt.create_hal_module(self.instance, hal)]
+        self.memory = Memory(self.instance, self._handles[-1])
         self._live_modules: list[None] = []
-        weakref.finalize(self, _stop, self._handles, self._live_modules, self.memory).atexit = False
+        weakref.finalize(self, _stop, self._handles, self._live_modules).atexit = False
+
+    @property
+    def allocator(self) -> rt.HalAllocator:
+        return self._handles[2]
 
     def wrap_module(self, memory: memoryview) -> rt.VmModule:
         # A worker may be the last to let go of the module. A callback that is not Python code keeps the GIL throughout.
@@ -126,13 +135,12 @@ class Device:
         return rt.VmContext(self.instance, [self._handles[-1], *modules])
 
 
-def _stop(handles: list[Any], live_modules: list[None], memory: Memory) -> None:
+def _stop(handles: list[Any], live_modules: list[None]) -> None:
     """Stopping joins the workers while it holds the GIL, which one of them needs if it still has a module to free."""
     if _wait_until(lambda: not live_modules):
         handles.clear()
     else:
         never_free(handles)
-    memory.allocator.trim()
 
 
 def get_device(threads: int) -> Device:
@@ -145,6 +153,7 @@ def get_device(threads: int) -> Device:
 
 def release_scratch() -> None:
     """Gives back the memory that all devices keep between calls."""
+    _retired_allocators.clear()
     for reference in _devices.valuerefs():
         if (device := reference()) is not None:
             device.allocator.trim()
@@ -155,7 +164,7 @@ def never_free(value: Any) -> None:
 
 
 def _abandon_devices() -> None:
-    """A forked child has none of its parent's workers, and a process that is ending need not wait for its own."""
+    """A forked child has none of its parent's workers."""
     global _lock
     _lock = threading.Lock()
     for device in _devices.values():
@@ -163,6 +172,8 @@ def _abandon_devices() -> None:
     _devices.clear()
 
 
+# As a process ends, objects are freed in any order, so none of these may be.
 atexit.register(_abandon_devices)
+never_free(_retired_allocators)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_abandon_devices)

@@ -138,9 +138,6 @@ class _Lease:
         self.__array_interface__ = array.__array_interface__
         self._array, self._memory = array, memory
 
-    def __del__(self) -> None:
-        del self._array  # into the allocator's cache, before the last holder of `memory` has that emptied
-
 
 def leased(array: np.ndarray, memory: Memory) -> np.ndarray:
     """The same array, fit to outlive its device."""
