@@ -28,16 +28,16 @@ from conformance.quantized_cases import (
 )
 from tests.support import assert_same, products_of
 from torchkiln import aot, lowering
-from torchkiln.lowering.tuned import dots
-from torchkiln.lowering.tuned.machine import machine_for
+from torchkiln.lowering.targets import dots
+from torchkiln.common.cpus import cpu_for
 
 AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512vl"}
 
 
 def emulate(monkeypatch, architecture, features):
     """Makes the host compile another CPU's kernels, with plain vector arithmetic in place of the one instruction."""
-    machine, run = machine_for(architecture, frozenset(features)), dots.Dot.__call__
-    monkeypatch.setattr(lowering, "machine_for", lambda *_: machine)
+    cpu, run = cpu_for(architecture, frozenset(features)), dots.Dot.__call__
+    monkeypatch.setattr(lowering, "cpu_for", lambda *_: cpu)
     monkeypatch.setattr(dots.Dot, "__call__", lambda dot, *args: run(dataclasses.replace(dot, instruction=None), *args))
 
 

@@ -12,7 +12,7 @@ import torchkiln
 from conformance.kernel_cases import CASES, Each
 from tests.support import assert_matches_eager, assert_same, compiled
 from torchkiln import aot, lowering
-from torchkiln.lowering.tuned.machine import machine_for
+from torchkiln.common.cpus import cpu_for
 
 FAMILIES = {"avx2": ("x86_64", {"avx2", "fma"}), "avx512": ("x86_64", {"avx512f"}), "neon": ("aarch64", set())}
 # Sums of up to 5000 terms of size 1, in another order than eager's.
@@ -23,8 +23,8 @@ SUMS = {"atol": 1e-4}
 def family(request, monkeypatch):
     """Generates a family's kernels for this CPU: LLVM splits or joins the vectors."""
     architecture, features = FAMILIES[request.param]
-    machine = dataclasses.replace(machine_for(architecture, frozenset(features)), features=frozenset())
-    monkeypatch.setattr(lowering, "machine_for", lambda *_: machine)
+    cpu = dataclasses.replace(cpu_for(architecture, frozenset(features)), small_byte_dot=None)
+    monkeypatch.setattr(lowering, "cpu_for", lambda *_: cpu)
     return request.param
 
 

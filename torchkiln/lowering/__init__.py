@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln.common.signature import KernelRecord
-from torchkiln.lowering import driver
-from torchkiln.lowering.abi import emit_module
+from torchkiln.common.cpus import Cpu, cpu_for
+from torchkiln.common.signature import KernelRecord, Signature
+from torchkiln.errors import ArgumentError
+from torchkiln.lowering.conversion import driver
+from torchkiln.lowering.emit.abi import emit_module
+from torchkiln.lowering.emit.records import kernel_records
 from torchkiln.lowering.ir.program import Program
-from torchkiln.lowering.portable.planner import PortablePlanner
-from torchkiln.lowering.records import kernel_records
+from torchkiln.lowering.ir.steps import Plan
+from torchkiln.lowering.passes.pipeline import PASSES, Lowering
+from torchkiln.lowering.passes.planning import Constants
+from torchkiln.lowering.passes.printer import printed
 from torchkiln.lowering.registry import supported_ops
-from torchkiln.lowering.tuned.dots import with_precision
-from torchkiln.lowering.tuned.machine import machine_for
-from torchkiln.lowering.tuned.planner import TunedPlanner
 
-__all__ = ["Lowered", "Program", "convert", "emit", "emit_portable", "supported_ops"]
+__all__ = ["Lowered", "Program", "convert", "cpu_of", "emit", "plan", "supported_ops"]
 
 _DEEPEST = 20_000  # frames; expressions are walked recursively
+
+# Takes the name of a pass, and a method as text after it.
+Observer = Callable[[str, str], None]
 
 
 @dataclass
@@ -46,22 +51,41 @@ def _on_large_graphs() -> Iterator[None]:
             gc.enable()
 
 
+def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") -> Cpu | None:
+    """What the kernels may use, or None if the target gets portable linalg."""
+    cpu = cpu_for(architecture, features)
+    if precision == "bf16" and not (cpu and cpu.bfloat16_dot):
+        raise ArgumentError(
+            'precision="bf16" needs a target with bf16 dot products (AVX-512 BF16, or BF16 on Arm), which this one '
+            'lacks; compile with precision="f32", or for such a target'
+        )
+    return cpu if cpu is None or precision == "bf16" else replace(cpu, bfloat16_dot=None)
+
+
 @_on_large_graphs()
-def convert(module: ir.Module, tensors: Mapping[str, np.ndarray]) -> Program:
+def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
-    return driver.convert(module, tensors)
+    return driver.convert(module, tensors, signature)
 
 
 @_on_large_graphs()
-def emit_portable(program: Program) -> ir.Module:
-    return emit_module(program, PortablePlanner())[0]
+def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None) -> list[Plan]:
+    """Runs the passes on each method."""
+    constants, plans = Constants(), []
+    for function in program.functions:
+        method = Lowering(function, cpu, constants)
+        if observe:
+            observe("patterns", printed(method))
+        for run in PASSES:
+            run(method)
+            if observe:
+                observe(run.__name__, printed(method))
+        assert method.plan
+        plans.append(method.plan)
+    return plans
 
 
 @_on_large_graphs()
-def emit(program: Program, architecture: str, features: frozenset[str], precision: str = "f32") -> Lowered:
-    """Tuned kernels where we have them for this CPU, and portable linalg elsewhere."""
-    machine = with_precision(machine_for(architecture, features), precision)
-    if machine is None:
-        return Lowered(emit_portable(program), {})
-    module, hosts = emit_module(program, TunedPlanner(machine, precision))
-    return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()})
+def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None) -> Lowered:
+    module, hosts = emit_module(program, plan(program, cpu, observe))
+    return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()} if cpu else {})

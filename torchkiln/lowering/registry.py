@@ -31,7 +31,6 @@ class Op:
     overload: str  # such as "Tensor" or "default"
     shapes: tuple[tuple[Size, ...], ...]
     dtypes: tuple[Any, ...]
-    is_shared: bool  # whether a result has several readers
 
     @property
     def shape(self) -> tuple[Size, ...]:

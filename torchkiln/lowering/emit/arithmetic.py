@@ -10,6 +10,7 @@ from iree.compiler import ir
 from torchkiln.lowering.emit.builder import element_type, integer, one
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.opcodes import Opcode
 
 
 class Value(NamedTuple):
@@ -19,29 +20,30 @@ class Value(NamedTuple):
 
 # By float, signed and unsigned.
 _OPS = {
-    "add": ("arith.addf", "arith.addi", "arith.addi"),
-    "sub": ("arith.subf", "arith.subi", "arith.subi"),
-    "mul": ("arith.mulf", "arith.muli", "arith.muli"),
-    "div": ("arith.divf", "arith.divsi", "arith.divui"),
-    "rem": ("", "arith.remsi", "arith.remui"),
-    "min": ("", "arith.minsi", "arith.minui"),
-    "max": ("", "arith.maxsi", "arith.maxui"),
-    "and": ("", "arith.andi", "arith.andi"),
-    "or": ("", "arith.ori", "arith.ori"),
-    "xor": ("", "arith.xori", "arith.xori"),
-    "shl": ("", "arith.shli", "arith.shli"),
-    "shr": ("", "arith.shrsi", "arith.shrui"),
-    "neg": ("arith.negf",),
-    "abs": ("math.absf",),
-    "sqrt": ("math.sqrt",),
-    "floor": ("math.floor",),
-    "ceil": ("math.ceil",),
-    "trunc": ("math.trunc",),
-    "round": ("math.roundeven",),
-    "copysign": ("math.copysign",),
-    "fma": ("math.fma",),
+    Opcode.ADD: ("arith.addf", "arith.addi", "arith.addi"),
+    Opcode.SUB: ("arith.subf", "arith.subi", "arith.subi"),
+    Opcode.MUL: ("arith.mulf", "arith.muli", "arith.muli"),
+    Opcode.DIV: ("arith.divf", "arith.divsi", "arith.divui"),
+    Opcode.REM: ("", "arith.remsi", "arith.remui"),
+    Opcode.MIN: ("", "arith.minsi", "arith.minui"),
+    Opcode.MAX: ("", "arith.maxsi", "arith.maxui"),
+    Opcode.AND: ("", "arith.andi", "arith.andi"),
+    Opcode.OR: ("", "arith.ori", "arith.ori"),
+    Opcode.XOR: ("", "arith.xori", "arith.xori"),
+    Opcode.SHL: ("", "arith.shli", "arith.shli"),
+    Opcode.SHR: ("", "arith.shrsi", "arith.shrui"),
+    Opcode.NEG: ("arith.negf",),
+    Opcode.ABS: ("math.absf",),
+    Opcode.SQRT: ("math.sqrt",),
+    Opcode.FLOOR: ("math.floor",),
+    Opcode.CEIL: ("math.ceil",),
+    Opcode.TRUNC: ("math.trunc",),
+    Opcode.ROUND: ("math.roundeven",),
+    Opcode.COPYSIGN: ("math.copysign",),
+    Opcode.FMA: ("math.fma",),
 }
-_PREDICATES = {"lt": (4, 2, 6), "le": (5, 3, 7), "eq": (1, 0, 0), "ne": (13, 1, 1)}
+_PREDICATES = {Opcode.LT: (4, 2, 6), Opcode.LE: (5, 3, 7), Opcode.EQ: (1, 0, 0), Opcode.NE: (13, 1, 1)}
+FAST = {Opcode.MIN: Opcode.FAST_MIN, Opcode.MAX: Opcode.FAST_MAX}
 _IN_KERNELS = {
     name: f"llvm.intr.{name.removeprefix('math.')}" for name in ("math.ceil", "math.trunc", "math.roundeven")
 }
@@ -92,35 +94,37 @@ class Arithmetic:
         choices = [self.widened(value, dtype, lanes).ir for value in (yes, no)]
         return Value(one("arith.select", self.type(dtype, lanes), condition.ir, *choices), lanes)
 
-    def apply(self, op: str, dtype: DType, *operands: Value) -> Value:
+    def apply(self, op: Opcode, dtype: DType, *operands: Value) -> Value:
         """`op` as it is: integer divisions trap on zero."""
         family = _family(dtype)
         if op in _PREDICATES:
             name = "arith.cmpf" if dtype.is_float else "arith.cmpi"
             return self._op(name, dtypes.bool_, dtype, operands, predicate=integer(_PREDICATES[op][family]))
-        if op in ("fast_min", "fast_max"):
+        if op in (Opcode.FAST_MIN, Opcode.FAST_MAX):
             a, b = operands
-            return self.select(self.apply("lt", dtype, *((a, b) if op == "fast_min" else (b, a))), a, b, dtype)
-        if op in ("min", "max") and dtype.is_float:
+            return self.select(
+                self.apply(Opcode.LT, dtype, *((a, b) if op == Opcode.FAST_MIN else (b, a))), a, b, dtype
+            )
+        if op in (Opcode.MIN, Opcode.MAX) and dtype.is_float:
             a, b = operands
-            return self.select(self.apply("ne", dtype, a, a), a, self.apply(f"fast_{op}", dtype, a, b), dtype)
-        name = "vector.fma" if op == "fma" and any(operand.lanes for operand in operands) else _OPS[op][family]
+            return self.select(self.apply(Opcode.NE, dtype, a, a), a, self.apply(FAST[op], dtype, a, b), dtype)
+        name = "vector.fma" if op == Opcode.FMA and any(operand.lanes for operand in operands) else _OPS[op][family]
         return self._op(self._renamed.get(name, name), dtype, dtype, operands)
 
-    def divide(self, op: str, dtype: DType, top: Value, bottom: Value) -> Value:
-        """An integer "div" or "rem" that cannot trap, not on zero and not on the lowest value over -1."""
-        unsafe = self.apply("eq", dtype, bottom, self.constant(0, dtype))
+    def divide(self, op: Opcode, dtype: DType, top: Value, bottom: Value) -> Value:
+        """An integer Opcode.DIV or Opcode.REM that cannot trap, not on zero and not on the lowest value over -1."""
+        unsafe = self.apply(Opcode.EQ, dtype, bottom, self.constant(0, dtype))
         if dtype.kind == "signed":
-            lowest = self.apply("eq", dtype, top, self.constant(dtype.lowest, dtype))
+            lowest = self.apply(Opcode.EQ, dtype, top, self.constant(dtype.lowest, dtype))
             overflows = self.apply(
-                "and", dtypes.bool_, lowest, self.apply("eq", dtype, bottom, self.constant(-1, dtype))
+                Opcode.AND, dtypes.bool_, lowest, self.apply(Opcode.EQ, dtype, bottom, self.constant(-1, dtype))
             )
-            unsafe = self.apply("or", dtypes.bool_, unsafe, overflows)
+            unsafe = self.apply(Opcode.OR, dtypes.bool_, unsafe, overflows)
         return self.apply(op, dtype, top, self.select(unsafe, self.constant(1, dtype), bottom, dtype))
 
-    def combine_lanes(self, kind: str, value: Value, dtype: DType) -> Value:
+    def combine_lanes(self, kind: Opcode, value: Value, dtype: DType) -> Value:
         if dtype is dtypes.bool_:
-            name = {"max": "or", "add": "or"}.get(kind, "and")
+            name = "or" if kind in (Opcode.MAX, Opcode.ADD) else "and"
             combined = one(
                 "vector.reduction", self.type(dtype), value.ir, kind=ir.Attribute.parse(f"#vector.kind<{name}>")
             )
@@ -148,7 +152,7 @@ class Arithmetic:
     def cast(self, value: Value, source: DType, target: DType) -> Value:
         if source is dtypes.bfloat16:
             bits = self.cast(value, dtypes.uint16, dtypes.uint32)
-            shifted = self.apply("shl", dtypes.uint32, bits, self.constant(16, dtypes.uint32))
+            shifted = self.apply(Opcode.SHL, dtypes.uint32, bits, self.constant(16, dtypes.uint32))
             return self.bitcast(shifted, dtypes.uint32, target)
         if target is dtypes.bfloat16:
             return self._round_to_bfloat16(value)
@@ -172,11 +176,11 @@ class Arithmetic:
     def _round_to_bfloat16(self, value: Value) -> Value:
         word = dtypes.uint32
 
-        def on_bits(op: str, a: Value, b: Value | int) -> Value:
+        def on_bits(op: Opcode, a: Value, b: Value | int) -> Value:
             return self.apply(op, word, a, b if isinstance(b, Value) else self.constant(b, word))
 
         bits = self.bitcast(value, dtypes.float32, word)
-        half = on_bits("add", on_bits("and", on_bits("shr", bits, 16), 1), 0x7FFF)  # ties go to even
-        rounded = on_bits("shr", on_bits("add", bits, half), 16)
-        is_nan = self.apply("ne", dtypes.float32, value, value)
+        half = on_bits(Opcode.ADD, on_bits(Opcode.AND, on_bits(Opcode.SHR, bits, 16), 1), 0x7FFF)  # ties go to even
+        rounded = on_bits(Opcode.SHR, on_bits(Opcode.ADD, bits, half), 16)
+        is_nan = self.apply(Opcode.NE, dtypes.float32, value, value)
         return self.cast(self.select(is_nan, self.constant(0x7FC0, word), rounded, word), word, dtypes.uint16)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torchkiln.lowering.ir.index import fixed
+
 import abc
 import contextlib
 from collections import ChainMap
@@ -11,10 +13,11 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
+from torchkiln.lowering.emit.arithmetic import FAST, Arithmetic, Value
 from torchkiln.lowering.emit.builder import make, one
 from torchkiln.lowering.ir.dtypes import DType, bool_, int64, uint64
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, Var, interval, ordered_terms, stride_of
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import certain_children, has_loop
 from torchkiln.lowering.ir.scalar import Data, Scalar, identity
 
@@ -56,15 +59,15 @@ class Expressions(abc.ABC):
         return self._remembered(size, self._size)
 
     def lanes_of(self, value: Scalar) -> int:
-        if value.op == "across":
+        if value.op is Opcode.ACROSS:
             return 0
         return max((self.known[v].lanes for v in value.variables if v in self.known), default=0)
 
     def bind_lanes(self, variable: Var) -> None:
         steps = ir.DenseElementsAttr.get(
-            np.arange(variable.extent, dtype=np.int64), type=self.math.type(int64, variable.extent)
+            np.arange(fixed(variable.extent), dtype=np.int64), type=self.math.type(int64, fixed(variable.extent))
         )
-        self.known[variable] = Value(one("arith.constant", steps.type, value=steps), variable.extent)
+        self.known[variable] = Value(one("arith.constant", steps.type, value=steps), fixed(variable.extent))
 
     def linear_in_lanes(self, size: Size) -> tuple[Size, Size, int] | None:
         """The first lane's value, the step and the number of lanes, if `size` is a vector with even steps."""
@@ -72,7 +75,7 @@ class Expressions(abc.ABC):
         if len(varying) != 1 or not isinstance(varying[0], Var):
             return None
         step = stride_of(size, varying[0])
-        return None if step is None else (size - step * varying[0].index, step, varying[0].extent)
+        return None if step is None else (size - step * varying[0].index, step, fixed(varying[0].extent))
 
     def _size(self, size: Size) -> Value:
         if isinstance(size, int):
@@ -81,7 +84,7 @@ class Expressions(abc.ABC):
         terms = [self._remembered(term, self._term) for term in ordered_terms(size)]
         total, *rest = sorted(terms, key=lambda term: term.lanes)
         for term in rest:
-            total = self.math.apply("add", int64, total, term)
+            total = self.math.apply(Opcode.ADD, int64, total, term)
         return total
 
     def _term(self, term: tuple[Sequence[Atom], int]) -> Value:
@@ -89,7 +92,7 @@ class Expressions(abc.ABC):
         factors = [self._remembered(atom, self._atom) for atom in monomial]
         result, *rest = factors + ([] if factor == 1 and factors else [self.size(factor)])
         for other in rest:
-            result = self.math.apply("mul", int64, result, other)
+            result = self.math.apply(Opcode.MUL, int64, result, other)
         return result
 
     def _atom(self, atom: Atom) -> Value:
@@ -99,54 +102,56 @@ class Expressions(abc.ABC):
             return self.symbol(atom)
         assert isinstance(atom, Applied), "a loop variable is used outside its loop"
         left, right = map(self.size, atom.operands)
-        if atom.op != "floordiv":
+        if atom.op is not Opcode.FLOORDIV:
             return self.math.apply(atom.op, int64, left, right)
         divisor = atom.operands[1]
         if isinstance(divisor, int) and divisor & (divisor - 1) == 0:
-            return self.math.apply("shr", int64, left, self.size(divisor.bit_length() - 1))
+            return self.math.apply(Opcode.SHR, int64, left, self.size(divisor.bit_length() - 1))
         if not isinstance(divisor, int):
-            right = self.math.apply("max", int64, right, self.size(1))  # an empty axis must not trap
+            right = self.math.apply(Opcode.MAX, int64, right, self.size(1))  # an empty axis must not trap
         if interval(atom.operands[0])[0] >= 0:
-            return self.math.apply("div", uint64, left, right)
-        sign = self.math.apply("shr", int64, left, self.size(63))  # floor(a / b) = ~(~a / b) for a negative a
-        quotient = self.math.apply("div", uint64, self.math.apply("xor", int64, left, sign), right)
-        return self.math.apply("xor", int64, quotient, sign)
+            return self.math.apply(Opcode.DIV, uint64, left, right)
+        sign = self.math.apply(Opcode.SHR, int64, left, self.size(63))  # floor(a / b) = ~(~a / b) for a negative a
+        quotient = self.math.apply(Opcode.DIV, uint64, self.math.apply(Opcode.XOR, int64, left, sign), right)
+        return self.math.apply(Opcode.XOR, int64, quotient, sign)
 
     def _emit(self, value: Scalar) -> Value:
         op, args = value.op, value.args
         match op:
-            case "const":
-                return self.math.constant(value.detail, value.dtype)
-            case "index":
+            case Opcode.CONST:
+                return self.math.constant(value.number, value.dtype)
+            case Opcode.INDEX:
                 return self.size(value.sizes[0])
-            case "local":
-                return self.known[value.detail]
-            case "load":
+            case Opcode.LOCAL:
+                return self.known[value.identity]
+            case Opcode.LOAD:
                 return self.load(value)
-            case "cast":
+            case Opcode.CAST:
                 return self.math.cast(self(args[0]), args[0].dtype, value.dtype)
-            case "bitcast":
+            case Opcode.BITCAST:
                 return self.math.bitcast(self(args[0]), args[0].dtype, value.dtype)
-            case "select":
+            case Opcode.SELECT:
                 return self.math.select(self(args[0]), self(args[1]), self(args[2]), value.dtype)
-            case "guard":
+            case Opcode.GUARD:
                 return self._guard(value)
-            case "reduce":
+            case Opcode.REDUCE:
                 return self._reduce(value)
-            case "across":
+            case Opcode.ACROSS:
                 return self._across(value)
-            case "fold":
+            case Opcode.FOLD:
                 return self._fold(value)
-            case "result":
-                return self(args[0]).ir[value.detail]
-            case "intrinsic":
-                return value.detail(self.math, *map(self, args))
-            case "div" | "rem" if value.dtype.is_integer and not (args[1].op == "const" and args[1].detail > 0):
+            case Opcode.RESULT:
+                return self(args[0]).ir[int(value.number)]
+            case Opcode.INTRINSIC:
+                return value.instruction(self.math, *map(self, args))
+            case Opcode.DIV | Opcode.REM if value.dtype.is_integer and not (
+                args[1].op is Opcode.CONST and args[1].number > 0
+            ):
                 return self.math.divide(op, value.dtype, *map(self, args))
-            case "min" | "max" if value.dtype.is_float:
+            case Opcode.MIN | Opcode.MAX if value.dtype.is_float:
                 for known, other in (args, args[::-1]):
-                    if known.op == "const" and known.detail == known.detail:
-                        return self.math.apply(f"fast_{op}", value.dtype, self(known), self(other))
+                    if known.op is Opcode.CONST and known.number == known.number:
+                        return self.math.apply(FAST[op], value.dtype, self(known), self(other))
         return self.math.apply(op, args[0].dtype, *map(self, args))
 
     def hoist(self, values: Iterable[Scalar], only_loops: bool = False) -> None:
@@ -155,7 +160,7 @@ class Expressions(abc.ABC):
         pending = [(value, only_loops) for value in values]
         while pending:
             value, cautious = pending.pop()
-            if value in seen or value in self.known or value.op == "const":
+            if value in seen or value in self.known or value.op is Opcode.CONST:
                 continue
             seen.add(value)
             if not all(variable in self.known for variable in value.variables):
@@ -181,15 +186,15 @@ class Expressions(abc.ABC):
         outer = self.mask
 
         def masked(chosen: Value, choice: Scalar) -> Value:
-            if choice.op == "const" or choice in self.known:
+            if choice.op is Opcode.CONST or choice in self.known:
                 return self(choice)
-            self.mask = self.math.apply("and", bool_, outer, chosen) if outer else chosen
-            wanted = self.math.combine_lanes("max", self.mask, bool_)
+            self.mask = self.math.apply(Opcode.AND, bool_, outer, chosen) if outer else chosen
+            wanted = self.math.combine_lanes(Opcode.MAX, self.mask, bool_)
             result = self.branch(wanted, dtype, lanes, lambda: self(choice), lambda: self.math.constant(0, dtype))
             self.mask = outer
             return result
 
-        opposite = self.math.apply("xor", bool_, condition, self.math.constant(1, bool_))
+        opposite = self.math.apply(Opcode.XOR, bool_, condition, self.math.constant(1, bool_))
         return self.math.select(condition, masked(condition, yes), masked(opposite, no), dtype)
 
     def loop(
@@ -213,25 +218,25 @@ class Expressions(abc.ABC):
         def accumulate(level: int, total: Value) -> Value:
             if level < len(value.binds):
                 count = self.size(value.sizes[level])
-                return self.loop(value.binds[level], count, [total], lambda inner: [accumulate(level + 1, inner)])[0]
-            if value.detail == "add" and body.op == "mul" and dtype.is_float:
-                return self.math.apply("fma", dtype, *map(self, body.args), total)
-            return self.math.apply(value.detail, dtype, self(body), total)
+                return self.loop(value.loops[level], count, [total], lambda inner: [accumulate(level + 1, inner)])[0]
+            if value.combiner is Opcode.ADD and body.op is Opcode.MUL and dtype.is_float:
+                return self.math.apply(Opcode.FMA, dtype, *map(self, body.args), total)
+            return self.math.apply(value.combiner, dtype, self(body), total)
 
-        return accumulate(0, self.math.constant(identity(value.detail, dtype).detail, dtype, self.lanes_of(value)))
+        return accumulate(0, self.math.constant(identity(value.combiner, dtype).number, dtype, self.lanes_of(value)))
 
     def _across(self, value: Scalar) -> Value:
         """A reduction over a lane variable of its own, whose extent is a power of two."""
         outer, self.mask = self.mask, None
         self.hoist(value.args, only_loops=True)
         with self.scope():
-            self.bind_lanes(value.binds[0])
-            vector = self.math.widened(self(value.args[0]), value.dtype, value.binds[0].extent)
+            self.bind_lanes(value.loops[0])
+            vector = self.math.widened(self(value.args[0]), value.dtype, fixed(value.loops[0].extent))
         self.mask = outer
-        return self.math.combine_lanes(value.detail, vector, value.dtype)
+        return self.math.combine_lanes(value.combiner, vector, value.dtype)
 
     def _fold(self, value: Scalar) -> Value:
-        variable, *names = value.binds
+        variable, names = value.loops[0], value.binds[1:]
         initial, following = value.args[: len(names)], value.args[len(names) :]
         lanes = self.lanes_of(value)
         self.hoist(following, only_loops=True)

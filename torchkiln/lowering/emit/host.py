@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,16 @@ from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
+from torchkiln.lowering.emit.executables import Interface, emit_executable
 from torchkiln.lowering.emit.expressions import Expressions
-from torchkiln.lowering.emit.kernels import Interface, emit_executable
+from torchkiln.lowering.emit.linalg import emit_generic
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, product
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Steps, Verify
-from torchkiln.lowering.ir.tensor import Tensor
-from torchkiln.lowering.plan import Planner
-from torchkiln.lowering.workgroups import WORKERS
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Generic, Step, Steps, Verify
+from torchkiln.lowering.ir.tensor import Tensor, tensor_of
+from torchkiln.lowering.ir.workgroups import WORKERS
 
 _OUT_OF_RANGE = 11  # IREE's status code
 
@@ -74,9 +75,9 @@ def load_global(name: str, tensor: ir.Type) -> ir.Value:
 class Host(Expressions):
     """Emits one function's body. `dispatched` lists each dispatch with its entry point and its buffers."""
 
-    def __init__(self, shared: Globals, planner: Planner) -> None:
+    def __init__(self, shared: Globals, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> None:
         super().__init__()
-        self.shared, self.planner = shared, planner
+        self.shared, self.addressed = shared, addressed
         self.dispatched: list[tuple[Dispatch, str, list[Tensor]]] = []
 
     def index(self, size: Size) -> ir.Value:
@@ -104,15 +105,15 @@ class Host(Expressions):
             types = [self.math.type(dtypes.bool_), self.math.type(dtypes.int64)]
             query = {"category": text("hal.dispatch"), "key": text("concurrency"), "default_value": integer(1)}
             return Value(make("hal.device.query", [device], types, **query).results[1])
-        if isinstance(symbol.source, Tensor):
-            return self(self.planner.layout(symbol.source).at(()))
+        if isinstance(symbol.read_from, Tensor):
+            return self(self.addressed(Tensor._element(symbol.read_from, ())))
+        assert symbol.formula is not None
         # A size is never negative, though its formula may be when the tensor is empty.
-        return self.math.apply("max", dtypes.int64, self.size(symbol.source), self.size(0))
+        return self.math.apply(Opcode.MAX, dtypes.int64, self.size(symbol.formula), self.size(0))
 
     def load(self, value: Scalar) -> Value:
-        if not isinstance(value.detail, Buffer):
-            return self(self.planner.addressed(value))
-        buffer = value.detail
+        if not isinstance(buffer := value.detail, Buffer):
+            return self(self.addressed(value))
         assert buffer.numel == 1, "the host reads only single values"
         origin = [self.index(0)] * len(buffer.dims)
         return Value(one("tensor.extract", self.math.type(buffer.dtype), self.tensor(buffer), *origin))
@@ -138,8 +139,12 @@ class Host(Expressions):
         return one(name, wanted, value, *before, *after, operandSegmentSizes=segments(1, len(before), len(after)))
 
     @functools.singledispatchmethod
-    def step(self, step: Any) -> None:
-        step.emit(self)
+    def step(self, step: Step) -> None:
+        raise NotImplementedError
+
+    @step.register
+    def _generic(self, step: Generic) -> None:
+        self.known[step.buffer] = emit_generic(step, self)
 
     @step.register
     def _unwritten(self, step: Blank) -> None:

@@ -8,6 +8,7 @@ from torchkiln.lowering.functions import exponential as real
 from torchkiln.lowering.functions import floats, trigonometry
 from torchkiln.lowering.functions.floats import INF, copysign, is_inf
 from torchkiln.lowering.functions.powers import magnitude, repeated_product
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Complex, Scalar, fma, where
 
 
@@ -155,8 +156,8 @@ def atan(z: Complex) -> Complex:
 
 
 def power(z: Complex, w: Complex) -> Complex:
-    if w.real.op == w.imag.op == "const" and w.imag.detail == 0:
-        known = w.real.detail
+    if w.real.op == w.imag.op is Opcode.CONST and w.imag.number == 0:
+        known = w.real.number
         if known == 0:
             return Complex.of(1, z.dtype)
         if known in (0.5, -0.5, 1, 2, 3, -1, -2):

@@ -15,6 +15,7 @@ from torchkiln.lowering.functions.floats import (
 )
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, apply, fold, guard, maximum, where
 
 _DIGITS_A_STEP = 24  # such a quotient's product with either half of an f64 is exact
@@ -45,7 +46,7 @@ def _float_fmod(a: Scalar, b: Scalar) -> Scalar:
 
 def fmod(a: Scalar, b: Scalar) -> Scalar:
     """The remainder with the sign of a."""
-    return _float_fmod(a, b) if a.dtype.is_float else apply("rem", a, b)
+    return _float_fmod(a, b) if a.dtype.is_float else apply(Opcode.REM, a, b)
 
 
 def _overshoots(rest: Scalar, b: Scalar) -> Scalar:
@@ -72,6 +73,6 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 def gcd(a: Scalar, b: Scalar) -> Scalar:
     def euclid(_: Size, small: Scalar, large: Scalar) -> list[Scalar]:
         done = small.eq(0)
-        return [where(done, small, apply("rem", large, small)), where(done, large, small)]
+        return [where(done, small, apply(Opcode.REM, large, small)), where(done, large, small)]
 
     return fold(a.dtype.bits * 3 // 2 + 2, [abs(a), abs(b)], euclid)[1]  # Fibonacci numbers take the most steps

@@ -8,26 +8,27 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, apply, const, fma, where
 
 INF, NAN = math.inf, math.nan
 
 
-def _primitive(op: str) -> Callable[..., Scalar]:
+def _primitive(op: Opcode) -> Callable[..., Scalar]:
     return lambda *operands: apply(op, *operands)
 
 
-sqrt, floor, ceil, trunc = map(_primitive, ["sqrt", "floor", "ceil", "trunc"])
-round_even, copysign = _primitive("round"), _primitive("copysign")
+sqrt, floor, ceil, trunc = map(_primitive, [Opcode.SQRT, Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC])
+round_even, copysign = _primitive(Opcode.ROUND), _primitive(Opcode.COPYSIGN)
 
 
 def at_most(x: Scalar, limit: float) -> Scalar:
     """One instruction, which lets NaN through."""
-    return apply("fast_min", limit, x)
+    return apply(Opcode.FAST_MIN, limit, x)
 
 
 def at_least(x: Scalar, limit: float) -> Scalar:
-    return apply("fast_max", limit, x)
+    return apply(Opcode.FAST_MAX, limit, x)
 
 
 def between(x: Scalar, low: float, high: float) -> Scalar:

@@ -20,6 +20,7 @@ from torchkiln.lowering.functions.floats import (
 )
 from torchkiln.lowering.ir.dtypes import float64
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Complex, Scalar, const, fma, fold, maximum, where
 
 _LARGEST_PRODUCT = 8  # a whole exponent up to this is cheaper, and no less exact, as multiplications
@@ -56,8 +57,8 @@ def _by_squaring(x: Scalar, n: Scalar, bits: int) -> Scalar:
 
 
 def _integer_power(x: Scalar, n: Scalar) -> Scalar:
-    if n.op == "const" and n.detail >= 0:
-        return repeated_product(x, n.detail) if n.detail else const(1, x.dtype)
+    if n.op is Opcode.CONST and n.number >= 0:
+        return repeated_product(x, int(n.number)) if n.number else const(1, x.dtype)
     if x.dtype.kind == "bool":
         return x | ~n
     inverse = where(abs(x).eq(1), where((n & 1).ne(0), x, 1), 0)
@@ -109,10 +110,10 @@ def _known_power(x: Scalar, y: float) -> Scalar | None:
 def power(x: Scalar, y: Scalar) -> Scalar:
     if not x.dtype.is_float:
         return _integer_power(x, y)
-    if y.op == "const" and (known := _known_power(x, y.detail)) is not None:
+    if y.op is Opcode.CONST and (known := _known_power(x, y.number)) is not None:
         return known
-    if x.op == "const" and x.detail > 0 and math.log2(x.detail) in (1, -1):
-        return exp2(y * math.log2(x.detail))
+    if x.op is Opcode.CONST and x.number > 0 and math.log2(x.number) in (1, -1):
+        return exp2(y * math.log2(x.number))
     value = where(abs(x).eq(1) & is_inf(y), 1, _positive_power(abs(x), y))
     value = where(sign_bit(x) & is_whole(y) & ~is_whole(y * 0.5), -value, value)
     value = where((x < 0) & is_finite(x) & ~is_whole(y), NAN, value)

@@ -1,1 +1,3 @@
-"""The form between the torch dialect and the code that we emit: what patterns build, and what fusion reads."""
+"""The lazy graph that patterns build and passes read, and the steps that it is planned into."""
+
+import torchkiln.lowering.ir.scalar  # noqa: F401  (gives Index its comparisons)

@@ -9,20 +9,31 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
+
+from torchkiln.lowering.ir.opcodes import Opcode
 
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-_NO_VARIABLES: frozenset[Any] = frozenset()
+_NO_VARIABLES: frozenset[Variable] = frozenset()
+
+
+class Variable:
+    """What an expression can depend on: a loop's variable, or a value that a statement has bound."""
+
+
+class Source:
+    """What a load reads. Every one is a Tensor, which is built on this module."""
 
 
 class Atom:
     """A factor that polynomial arithmetic does not look into."""
 
     operands: tuple[Size, ...] = ()
-    variables: frozenset[Any] = _NO_VARIABLES
+    variables: frozenset[Variable] = _NO_VARIABLES
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -42,45 +53,52 @@ class Atom:
         return (int(low) if low > -math.inf else None), (int(high) if high < math.inf else None)
 
 
-class Var(Atom):
-    """A loop variable in [0, extent). The extent is None where it varies with another loop."""
+class Var(Atom, Variable):
+    """A loop variable in [0, extent). The extent is UNBOUNDED where it is not known, or varies with another loop."""
 
     def __init__(self, extent: Size | None) -> None:
         super().__init__()
-        self.extent: Any = None if extent is None or variables_of(extent) else extent
+        self.extent: Size = UNBOUNDED if extent is None or variables_of(extent) else extent
         self.variables = frozenset([self])
 
     def interval(self) -> tuple[float, float]:
-        return 0, math.inf if self.extent is None else max(interval(self.extent)[1] - 1, 0)
+        return 0, max(interval(self.extent)[1] - 1, 0)
 
     def bounds(self) -> tuple[Size | None, Size | None]:
-        return 0, None if self.extent is None else self.extent - 1
+        return 0, None if self.extent is UNBOUNDED else self.extent - 1
 
 
 class Symbol(Atom):
     """An integer that the host knows before a kernel starts.
 
-    Its `source` is None for an input's size, a Size that it stands for, or the 0-d tensor that it is read from.
+    It stands for a `formula`, is read from a 0-d tensor, or else is an input's size.
     """
 
-    def __init__(self, source: Any = None, typical: int = 64, signed: bool = False, name: str = "") -> None:
+    def __init__(
+        self,
+        formula: Size | None = None,
+        typical: int = 64,
+        signed: bool = False,
+        name: str = "",
+        read_from: Source | None = None,
+    ) -> None:
         super().__init__()
-        self.source, self.typical, self.signed, self.name = source, typical, signed, name
+        self.formula, self.read_from, self.typical, self.signed, self.name = formula, read_from, typical, signed, name
 
     def interval(self) -> tuple[float, float]:
         return -math.inf if self.signed else 0, math.inf
 
 
 class Applied(Atom):
-    """ "floordiv" (by a positive size), "min" or "max" of two sizes."""
+    """FLOORDIV (by a positive size), MIN or MAX of two sizes."""
 
-    def __init__(self, op: str, left: Size, right: Size) -> None:
+    def __init__(self, op: Opcode, left: Size, right: Size) -> None:
         super().__init__()
         self.op, self.operands = op, (left, right)
         self.variables = variables_of(left) | variables_of(right)
         (a, b), (c, d) = interval(left), interval(right)
-        if op != "floordiv":
-            pick = min if op == "min" else max
+        if op != Opcode.FLOORDIV:
+            pick = min if op == Opcode.MIN else max
             self._interval = pick(a, c), pick(b, d)
         elif isinstance(right, int):
             self._interval = (a if math.isinf(a) else a // right), (b if math.isinf(b) else b // right)
@@ -98,21 +116,12 @@ def _serial(atom: Atom) -> int:
     return atom.serial
 
 
-def _comparison(name: str) -> Callable[[Any, Any], Any]:
-    def compare(self: Index, other: Any) -> Any:
-        from torchkiln.lowering.ir.scalar import scalar
-
-        return getattr(scalar(self), name)(other)
-
-    return compare
-
-
 class Index:
     __slots__ = ("_hash", "terms", "variables")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self.variables: frozenset[Any] = _NO_VARIABLES.union(*[a.variables for m in terms for a in m])
+        self.variables: frozenset[Variable] = _NO_VARIABLES.union(*[a.variables for m in terms for a in m])
         self._hash = 0
 
     def __hash__(self) -> int:
@@ -170,11 +179,15 @@ class Index:
     def __rmod__(self, other: Size) -> Size:
         return other - self * (other // self)
 
-    __lt__, __le__ = _comparison("__lt__"), _comparison("__le__")
-    __gt__, __ge__ = _comparison("__gt__"), _comparison("__ge__")
+    # scalar.py defines these, as they give a Scalar.
+    __lt__: Callable[[Index, Any], Any]
+    __le__: Callable[[Index, Any], Any]
+    __gt__: Callable[[Index, Any], Any]
+    __ge__: Callable[[Index, Any], Any]
 
 
-Size = Any  # int | Index; left open because the two mix freely in arithmetic
+Size = int | Index
+UNBOUNDED = Symbol(name="unbounded").index  # the extent of a variable that has no fixed one
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
@@ -185,7 +198,7 @@ def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
     return sorted(terms_of(size).items(), key=lambda term: [atom.serial for atom in term[0]] or [math.inf])
 
 
-def variables_of(size: Size) -> frozenset[Any]:
+def variables_of(size: Size) -> frozenset[Variable]:
     return size.variables if isinstance(size, Index) else _NO_VARIABLES
 
 
@@ -249,8 +262,8 @@ def never_negative(size: Size) -> bool:
     for monomial, factor in size.terms.items():
         if len(monomial) > 1 and any(atom.interval()[0] < 0 for atom in monomial):
             return False
-        ends = [atom.bounds()[factor < 0] for atom in monomial]
-        if any(end is None for end in ends):
+        ends = [end for atom in monomial if (end := atom.bounds()[factor < 0]) is not None]
+        if len(ends) < len(monomial):
             return False
         lowest += factor * product(ends)
     return interval(lowest)[0] >= 0
@@ -291,7 +304,7 @@ def _floordiv(top: Size, bottom: Size) -> Size:
         if bottom < 0:
             return (-top) // -bottom
     if len(terms_of(bottom)) > 1:
-        return interned(Applied, "floordiv", top, bottom).index
+        return interned(Applied, Opcode.FLOORDIV, top, bottom).index
     ((monomial, factor),) = terms_of(bottom).items()
     whole, rest = _split(top, monomial, factor)
     if _within(rest, bottom):
@@ -303,40 +316,58 @@ def _floordiv(top: Size, bottom: Size) -> Size:
             if _within(small, _polynomial({shared: common})):
                 return whole + reduced // _split(bottom, shared, common)[0]
     inner = sole_atom(rest)
-    if isinstance(inner, Applied) and inner.op == "floordiv":
+    if isinstance(inner, Applied) and inner.op is Opcode.FLOORDIV:
         return whole + inner.operands[0] // (inner.operands[1] * bottom)
-    return whole + interned(Applied, "floordiv", rest, bottom).index
+    return whole + interned(Applied, Opcode.FLOORDIV, rest, bottom).index
 
 
+def fixed(size: Size) -> int:
+    """A size that the caller knows to be a plain number."""
+    assert isinstance(size, int), f"{size} is not fixed"
+    return size
+
+
+@overload
+def ceildiv(top: int, bottom: int) -> int: ...
+@overload
+def ceildiv(top: Size, bottom: Size) -> Size: ...
 def ceildiv(top: Size, bottom: Size) -> Size:
     return (top + bottom - 1) // bottom
 
 
 def smaller(a: Size, b: Size) -> Size:
-    return a if never_negative(b - a) else b if never_negative(a - b) else interned(Applied, "min", a, b).index
+    return a if never_negative(b - a) else b if never_negative(a - b) else interned(Applied, Opcode.MIN, a, b).index
 
 
 def larger(a: Size, b: Size) -> Size:
-    return b if never_negative(b - a) else a if never_negative(a - b) else interned(Applied, "max", a, b).index
+    return b if never_negative(b - a) else a if never_negative(a - b) else interned(Applied, Opcode.MAX, a, b).index
 
 
+@overload
+def clamp(size: int, low: int, high: int) -> int: ...
+@overload
+def clamp(size: Size, low: Size, high: Size) -> Size: ...
 def clamp(size: Size, low: Size, high: Size) -> Size:
     return larger(smaller(size, high), low)
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return functools.reduce(lambda a, b: a * b, sizes, 1)
+    return functools.reduce(operator.mul, sizes, 1)
 
 
-APPLY: dict[str, Callable[[Size, Size], Size]] = {"floordiv": lambda a, b: a // b, "min": smaller, "max": larger}
+APPLY: dict[Opcode, Callable[[Size, Size], Size]] = {
+    Opcode.FLOORDIV: lambda a, b: a // b,
+    Opcode.MIN: smaller,
+    Opcode.MAX: larger,
+}
 
 
-def map_atoms(size: Size, replace: Callable[[Any], Size | None]) -> Size:
+def map_atoms(size: Size, replace: Callable[[Atom], Size | None]) -> Size:
     """Replaces each atom by `replace(atom)`; None keeps it, and looks inside a division, min or max."""
     if isinstance(size, int):
         return size
 
-    def visit(atom: Atom) -> Size:
+    def visit(atom: Atom) -> Size | None:
         new = replace(atom)
         if new is None and isinstance(atom, Applied):
             operands = tuple(map_atoms(operand, replace) for operand in atom.operands)
@@ -362,11 +393,11 @@ def estimate(size: Size) -> int:
     """A likely value, for choices that affect only speed."""
 
     def typical(atom: Atom) -> int | None:
-        if isinstance(atom, Var) and atom.extent is not None:
+        if isinstance(atom, Var) and atom.extent is not UNBOUNDED:
             return max(estimate(atom.extent) - 1, 0) // 2
         return None if isinstance(atom, Applied) else getattr(atom, "typical", 64)
 
-    return int(map_atoms(size, typical))
+    return fixed(map_atoms(size, typical))
 
 
 def named(size: Size) -> Size:

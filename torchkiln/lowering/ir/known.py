@@ -8,39 +8,45 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.lowering.ir.index import Applied, Size, Var, ordered_terms
+from torchkiln.lowering.ir.index import Applied, Atom, Size, Var, ordered_terms
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, const
-from torchkiln.lowering.ir.tensor import Computed, Constant
+from torchkiln.lowering.ir.tensor import Computed, Constant, tensor_of
 
-_ON_ARRAYS: dict[str, Any] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide}
-_ON_ARRAYS |= {"min": np.minimum, "max": np.maximum}
+_ON_ARRAYS: dict[Opcode, Any] = {
+    Opcode.ADD: np.add,
+    Opcode.SUB: np.subtract,
+    Opcode.MUL: np.multiply,
+    Opcode.FLOORDIV: np.floor_divide,
+}
+_ON_ARRAYS |= {Opcode.MIN: np.minimum, Opcode.MAX: np.maximum}
 
 
 class _Unknown(Exception):
     pass
 
 
-def _position(size: Size, grid: Mapping[Any, np.ndarray]) -> Any:
-    def factor(atom: Any) -> Any:
+def _position(size: Size, grid: Mapping[Var, np.ndarray]) -> Any:
+    def factor(atom: Atom) -> Any:
         if isinstance(atom, Applied):
             return _ON_ARRAYS[atom.op](*(_position(operand, grid) for operand in atom.operands))
-        if atom not in grid:
+        if not isinstance(atom, Var) or atom not in grid:
             raise _Unknown
         return grid[atom]
 
     return sum(multiple * math.prod(map(factor, monomial)) for monomial, multiple in ordered_terms(size))
 
 
-def _values(value: Scalar, grid: Mapping[Any, np.ndarray]) -> Any:
-    if value.op == "const":
-        return np.array(value.detail, value.dtype.numpy)
-    if value.op == "load" and isinstance(value.detail, Constant):
+def _values(value: Scalar, grid: Mapping[Var, np.ndarray]) -> Any:
+    if value.op is Opcode.CONST:
+        return np.array(value.number, value.dtype.numpy)
+    if value.op is Opcode.LOAD and isinstance(value.detail, Constant):
         return value.detail.array[tuple(_position(size, grid) for size in value.sizes)]
-    if value.op == "load" and type(value.detail) is Computed:
+    if value.op is Opcode.LOAD and type(value.detail) is Computed:
         return _values(value.detail.expanded(value.sizes), grid)
-    if value.op == "cast":
+    if value.op is Opcode.CAST:
         return _values(value.args[0], grid).astype(value.dtype.numpy)
-    if value.op == "div" and value.dtype.is_float:
+    if value.op is Opcode.DIV and value.dtype.is_float:
         return np.divide(*(_values(arg, grid) for arg in value.args))
     if value.op in _ON_ARRAYS:
         return _ON_ARRAYS[value.op](*(_values(arg, grid) for arg in value.args))
@@ -49,8 +55,8 @@ def _values(value: Scalar, grid: Mapping[Any, np.ndarray]) -> Any:
 
 def table_of(value: Scalar, axes: Sequence[Var]) -> np.ndarray | None:
     """`value` at each position of `axes`, if it is simple arithmetic on constants."""
-    shape = [axis.extent for axis in axes]
-    if not all(isinstance(extent, int) for extent in shape):
+    shape = [axis.extent for axis in axes if isinstance(axis.extent, int)]
+    if len(shape) < len(axes):
         return None
     try:
         with np.errstate(all="ignore"):
@@ -61,7 +67,7 @@ def table_of(value: Scalar, axes: Sequence[Var]) -> np.ndarray | None:
 
 
 def axes_of(value: Scalar) -> list[Var]:
-    return sorted(value.variables, key=lambda axis: axis.serial)
+    return sorted((axis for axis in value.variables if isinstance(axis, Var)), key=lambda axis: axis.serial)
 
 
 def precomputed(value: Scalar) -> Scalar:
@@ -78,14 +84,14 @@ def precomputed(value: Scalar) -> Scalar:
 def integer_bounds(value: Scalar) -> tuple[float, float] | None:
     """The least and greatest that `value` may be, or None unless it is always a whole number."""
     own = (value.dtype.lowest, value.dtype.highest) if value.dtype.is_integer else None
-    if value.op == "load" and type(value.detail) is Computed:
+    if value.op is Opcode.LOAD and type(value.detail) is Computed:
         return integer_bounds(value.detail.body)
-    if value.op == "const" or (value.op == "load" and isinstance(value.detail, Constant)):
-        numbers = np.asarray(value.detail if value.op == "const" else value.detail.array, np.float64)
+    if value.op is Opcode.CONST or (value.op is Opcode.LOAD and isinstance(value.detail, Constant)):
+        numbers = np.asarray(value.detail.array if isinstance(value.detail, Constant) else value.number, np.float64)
         return (numbers.min(), numbers.max()) if (numbers == np.floor(numbers)).all() else None
-    if value.op == "cast" and (inner := integer_bounds(value.args[0])):
+    if value.op is Opcode.CAST and (inner := integer_bounds(value.args[0])):
         return inner if own is None or (own[0] <= inner[0] and inner[1] <= own[1]) else own
-    if value.op in ("min", "max") and own:
+    if value.op in (Opcode.MIN, Opcode.MAX) and own:
         (a, b), (c, d) = (integer_bounds(arg) or own for arg in value.args)
-        return (min(a, c), min(b, d)) if value.op == "min" else (max(a, c), max(b, d))
+        return (min(a, c), min(b, d)) if value.op is Opcode.MIN else (max(a, c), max(b, d))
     return own

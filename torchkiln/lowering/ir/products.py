@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, estimate, named
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce, reduction
 from torchkiln.lowering.ir.tensor import Computed, Tensor, compute
 
@@ -33,10 +34,23 @@ class Contraction(Computed):
     def __init__(
         self, shape: Sequence[Size], axes: Sequence[Var], depth: Sequence[Var], left: Scalar, right: Scalar, column: int
     ) -> None:
-        super().__init__(shape, axes, reduction("add", depth, [axis.extent for axis in depth], left * right))
+        super().__init__(shape, axes, reduction(Opcode.ADD, depth, [axis.extent for axis in depth], left * right))
         self.depth = tuple(axis for axis in depth if axis.extent != 1)
         self.left, self.right, self.column = left, right, column
         self.window: Window | None = None
+
+    def parts(self) -> list[Tensor]:
+        return [*super().parts(), *((self.window.image, self.window.filters) if self.window else ())]
+
+
+@dataclass
+class Epilogue:
+    """A stored tensor that is computed from a product's elements as they leave its kernel."""
+
+    product: Computed
+    load: Scalar  # how the tensor's body reads the product
+    position: list[Size]  # the tensor's position, in the product's axes
+    order: list[int]  # the tensor's axes, outermost first, in the order that the product writes them
 
 
 def contract(
@@ -57,7 +71,7 @@ def contract(
         return left.to(dtype) * right.to(dtype)
 
     if dtype.is_complex or 0 in shape or 0 in depth or not shape:
-        return compute(shape, dtype, lambda *at: reduce("add", depth, lambda *inner: term(at, inner)))
+        return compute(shape, dtype, lambda *at: reduce(Opcode.ADD, depth, lambda *inner: term(at, inner)))
     (axes, position), (depth_axes, inner) = loop_variables(shape), loop_variables(depth)
     left, right = factors(position, inner)
     return Contraction(shape, axes, depth_axes, left.to(dtype), right.to(dtype), column % len(shape))

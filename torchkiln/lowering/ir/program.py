@@ -9,6 +9,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, clamp
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import has_floats, loads_in
 from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Computed, Node, Tensor, compute, current_origin
@@ -77,8 +78,8 @@ def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind
 
     A check on data is tested late, so kernels still run on the bad values and must stay in bounds.
     """
-    condition = reduce("min", shape, lambda *position: scalar(holds(*position), dtypes.bool_))
-    if condition.op == "const" and condition.detail:
+    condition = reduce(Opcode.MIN, shape, lambda *position: scalar(holds(*position), dtypes.bool_))
+    if condition.op is Opcode.CONST and condition.number:
         return
     on_host = not shape and not loads_in([condition]) and not has_floats(condition)
     code, origin = (~condition).to(dtypes.int32), current_origin.get()

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from torchkiln.lowering.ir.index import Atom, Size, Symbol, atoms_of, map_atoms, variables_of
+from torchkiln.lowering.ir.index import Var, Atom, Size, Symbol, atoms_of, map_atoms, variables_of
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Data, Scalar, apply, guard, node, reduction, scalar, where
 
-_STRUCTURAL = frozenset(["load", "fold", "result", "across", "intrinsic", "local", "const"])
+_STRUCTURAL = frozenset(
+    [Opcode.LOAD, Opcode.FOLD, Opcode.RESULT, Opcode.ACROSS, Opcode.INTRINSIC, Opcode.LOCAL, Opcode.CONST]
+)
 
 
 def rebuilt(old: Scalar, args: tuple[Scalar, ...], sizes: tuple[Size, ...]) -> Scalar:
@@ -16,18 +19,18 @@ def rebuilt(old: Scalar, args: tuple[Scalar, ...], sizes: tuple[Size, ...]) -> S
     if args == old.args and sizes == old.sizes:
         return old
     match old.op:
-        case "index":
+        case Opcode.INDEX:
             return scalar(sizes[0], old.dtype)
-        case "cast":
+        case Opcode.CAST:
             return args[0].to(old.dtype)
-        case "bitcast":
+        case Opcode.BITCAST:
             return args[0].bitcast(old.dtype)
-        case "select":
+        case Opcode.SELECT:
             return where(*args)
-        case "guard":
+        case Opcode.GUARD:
             return guard(*args)
-        case "reduce":
-            return reduction(old.detail, old.binds, sizes, args[0])
+        case Opcode.REDUCE:
+            return reduction(old.combiner, old.loops, sizes, args[0])
         case op if op in _STRUCTURAL:
             return node(op, old.dtype, args, sizes, old.detail, old.binds)
     return apply(old.op, *args)
@@ -36,7 +39,7 @@ def rebuilt(old: Scalar, args: tuple[Scalar, ...], sizes: tuple[Size, ...]) -> S
 class Rewriter:
     """Rebuilds expressions bottom up: variables become `mapping`'s sizes, and each node then goes through `visit`."""
 
-    def __init__(self, mapping: Mapping[Any, Size], visit: Callable[[Scalar], Scalar] | None = None) -> None:
+    def __init__(self, mapping: Mapping[Var, Size], visit: Callable[[Scalar], Scalar] | None = None) -> None:
         self.mapping, self.visit = mapping, visit
         self.done: dict[Scalar, Scalar] = {}
 
@@ -44,7 +47,7 @@ class Rewriter:
         if isinstance(atom, Data):
             value = self(atom.value)
             return None if value is atom.value else value.as_index()
-        return self.mapping.get(atom)
+        return self.mapping.get(atom) if isinstance(atom, Var) else None
 
     def size(self, size: Size) -> Size:
         if self.visit is None and variables_of(size).isdisjoint(self.mapping):
@@ -61,8 +64,15 @@ class Rewriter:
         return new
 
 
-def substitute(value: Scalar, mapping: Mapping[Any, Size]) -> Scalar:
+def substitute(value: Scalar, mapping: Mapping[Var, Size]) -> Scalar:
     return Rewriter(mapping)(value)
+
+
+def replace_all(value: Scalar, replacements: Mapping[Scalar, Scalar]) -> Scalar:
+    """`value` with each key of `replacements` in it exchanged for its value."""
+    rewrite = Rewriter({}, lambda same: same)
+    rewrite.done.update(replacements)
+    return rewrite(value)
 
 
 def children(value: Scalar) -> list[Scalar]:
@@ -71,7 +81,7 @@ def children(value: Scalar) -> list[Scalar]:
 
 def certain_children(value: Scalar) -> list[Scalar]:
     """The children that are computed whatever the guards decide."""
-    return [value.args[0]] if value.op == "guard" else children(value)
+    return [value.args[0]] if value.op is Opcode.GUARD else children(value)
 
 
 def walk(roots: Iterable[Scalar], below: Callable[[Scalar], list[Scalar]] = children) -> Iterator[Scalar]:
@@ -87,7 +97,7 @@ def walk(roots: Iterable[Scalar], below: Callable[[Scalar], list[Scalar]] = chil
 
 
 def loads_in(roots: Iterable[Scalar]) -> list[Scalar]:
-    return [value for value in walk(roots) if value.op == "load"]
+    return [value for value in walk(roots) if value.op is Opcode.LOAD]
 
 
 def has_loop(value: Scalar) -> bool:

@@ -13,32 +13,37 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, named
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, local, loop_variables, scalar
 from torchkiln.lowering.ir.tensor import Node, Tensor, given, real_parts
 
 
+class Action(Enum):
+    STORE = auto()  # values: the place (a load), and the value
+    BIND = auto()  # values: a local, and the value that it takes now
+    LET = auto()  # `variable` takes values[0]
+    LOOP = auto()  # `variable` counts from 0 to values[0]
+    LANES = auto()  # all of `variable`'s values at once, as vectors
+    IF = auto()  # values: the condition; two bodies
+    WHILE = auto()  # values: the condition, which is tested after bodies[0] and before bodies[1]
+    HOIST = auto()  # computes its values here, ahead of their use
+    PREFETCH = auto()  # values: a place that will be needed soon, the locality, and whether it will be written
+
+
 @dataclass
 class Statement:
-    """One of:
-
-    store     values: the place (a load) and the value       bind    values: a local and the value that it takes now
-    loop      `variable` from 0 to values[0]                 lanes   all of `variable`'s values at once, as vectors
-    if        values: the condition; two bodies              while   values: the condition, tested after bodies[0]
-    let       `variable` takes values[0]
-    hoist     computes its values here, ahead of their use   prefetch  values: a place that will be read soon
-    """
-
-    kind: str
+    kind: Action
     values: tuple[Scalar, ...] = ()
     bodies: tuple[list[Statement], ...] = ()
-    variable: Any = None
-    independent: bool = field(default=False)
+    variable: Var | None = None
+    independent: bool = False
 
 
 def statements_in(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -69,7 +74,7 @@ class Private(Tensor):
     """Memory of a fixed, small size that one position of a routine has to itself."""
 
 
-class Variable:
+class Register:
     def __init__(self, routine: Routine, dtype: DType) -> None:
         self._routine, self._dtype = routine, dtype
         self._cells = [Private((), dtype.real) for _ in range(2 if dtype.is_complex else 1)]
@@ -121,10 +126,10 @@ class Routine(Node):
 
     def bind(self, value: Scalar) -> Scalar:
         """`value` as it is at this point."""
-        if value.op == "const":
+        if value.op is Opcode.CONST:
             return value
         held = local(value.dtype)
-        self.add(Statement("bind", (held, value)))
+        self.add(Statement(Action.BIND, (held, value)))
         return held
 
     def index(self, size: Size) -> Size:
@@ -132,7 +137,7 @@ class Routine(Node):
         return size if isinstance(size, int) else self.bind(scalar(size)).as_index()
 
     def let(self, variable: Var, size: Size) -> None:
-        self.add(Statement("let", (scalar(size),), variable=variable))
+        self.add(Statement(Action.LET, (scalar(size),), variable=variable))
 
     def read(self, tensor: Tensor, *indices: Any) -> Any:
         """The element of an output as it is at this point, ready for arithmetic."""
@@ -142,12 +147,12 @@ class Routine(Node):
     def write(self, tensor: Tensor, indices: Sequence[Any], value: Any) -> None:
         if 0 not in tensor.shape:
             for place, part in zip(_parts(tensor.stored(*indices)), _parts(convert(value, tensor.dtype)), strict=True):
-                self.add(Statement("store", (place, part)))
+                self.add(Statement(Action.STORE, (place, part)))
 
-    def variable(self, initial: Any) -> Variable:
+    def variable(self, initial: Any) -> Register:
         """A changing value, of `initial`'s dtype. It may not be set inside an independent loop."""
         initial = initial if isinstance(initial, Complex) else scalar(initial)
-        variable = Variable(self, initial.dtype)
+        variable = Register(self, initial.dtype)
         variable.set(initial)
         return variable
 
@@ -161,11 +166,11 @@ class Routine(Node):
     def loop(self, count: Any, independent: bool = False) -> Iterator[Size]:
         """Counts from 0 to `count`, a size or integer Scalar. Turns that are `independent` may run as vector lanes."""
         count = scalar(count, dtypes.int64)
-        if count.op == "const" and count.detail == 1:
+        if count.op is Opcode.CONST and count.number == 1:
             yield 0
             return
         variable = Var(count.as_index())
-        statement = Statement("loop", (count,), ([],), variable, independent)
+        statement = Statement(Action.LOOP, (count,), ([],), variable, independent)
         self.add(statement)
         with self.inside(statement.bodies[0]):
             yield variable.index
@@ -173,27 +178,28 @@ class Routine(Node):
     @contextlib.contextmanager
     def lanes(self, count: int) -> Iterator[Size]:
         """Gives all of range(count) at once: whatever depends on it is a vector."""
-        statement = Statement("lanes", (), ([],), Var(count))
+        lane = Var(count)
+        statement = Statement(Action.LANES, (), ([],), lane)
         self.add(statement)
         with self.inside(statement.bodies[0]):
-            yield statement.variable.index
+            yield lane.index
 
     @contextlib.contextmanager
     def when(self, condition: Any) -> Iterator[None]:
-        statement = Statement("if", (scalar(condition, dtypes.bool_),), ([], []))
+        statement = Statement(Action.IF, (scalar(condition, dtypes.bool_),), ([], []))
         self.add(statement)
         with self.inside(statement.bodies[0]):
             yield
 
     def otherwise(self) -> contextlib.AbstractContextManager[None]:
         """Follows a `when` directly."""
-        assert self._open[-1][-1].kind == "if"
+        assert self._open[-1][-1].kind is Action.IF
         return self.inside(self._open[-1][-1].bodies[1])
 
     @contextlib.contextmanager
     def loop_while(self, condition: Callable[[], Any]) -> Iterator[None]:
         """Repeats while `condition()`, which may read variables and outputs, holds."""
-        statement = Statement("while", (), ([], []))
+        statement = Statement(Action.WHILE, (), ([], []))
         self.add(statement)
         with self.inside(statement.bodies[0]):
             statement.values = (scalar(condition(), dtypes.bool_),)

@@ -17,12 +17,31 @@ import numpy as np
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Atom, Index, Size, Var, atoms_of, interned, never_negative, variables_of
+from torchkiln.lowering.ir.index import (
+    Atom,
+    Index,
+    Size,
+    Source,
+    Var,
+    Variable,
+    atoms_of,
+    interned,
+    never_negative,
+    variables_of,
+)
+from torchkiln.lowering.ir.opcodes import Opcode
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
 
 
-def _binary(op: str, swapped: bool = False) -> Callable[[Any, Any], Scalar]:
+class Local(Variable):
+    """The identity of a value that a loop carries or a statement has read."""
+
+
+Detail = int | float | Opcode | Local | Source | Callable[..., Any] | None
+
+
+def _binary(op: Opcode, swapped: bool = False) -> Callable[[Any, Any], Scalar]:
     def method(self: Scalar, other: Any) -> Scalar:
         if not isinstance(other, (Scalar, Index, int, float, np.number)):
             return NotImplemented
@@ -37,14 +56,40 @@ class Scalar:
     __slots__ = ("__weakref__", "args", "below", "binds", "detail", "dtype", "op", "sizes", "variables")
     __array_ufunc__ = None
 
-    op: str
+    op: Opcode
     dtype: DType
     args: tuple[Scalar, ...]
     sizes: tuple[Size, ...]
-    detail: Any
-    binds: tuple[Any, ...]
-    variables: frozenset[Any]
+    detail: Detail  # read it as `number`, `combiner`, `identity` or `instruction`, or with `tensor_of`
+    binds: tuple[Variable, ...]
+    variables: frozenset[Variable]
     below: list[Scalar]  # `args`, and the Scalars inside `sizes`
+
+    @property
+    def number(self) -> float:
+        """A constant's value, or which of a fold's values a result is."""
+        assert isinstance(self.detail, int | float)
+        return self.detail
+
+    @property
+    def combiner(self) -> Opcode:
+        assert isinstance(self.detail, Opcode)
+        return self.detail
+
+    @property
+    def identity(self) -> Local:
+        assert isinstance(self.detail, Local)
+        return self.detail
+
+    @property
+    def instruction(self) -> Callable[..., Any]:
+        """What writes an intrinsic: it takes the emitter's arithmetic, and the operands."""
+        assert callable(self.detail)
+        return self.detail
+
+    @property
+    def loops(self) -> tuple[Var, ...]:
+        return tuple(variable for variable in self.binds if isinstance(variable, Var))
 
     def __bool__(self) -> bool:
         raise TypeError("a Scalar has no truth value; use where, & or |")
@@ -52,25 +97,25 @@ class Scalar:
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}>"
 
-    __add__, __radd__ = _binary("add"), _binary("add", True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)  # integers round toward zero
-    __and__, __rand__ = _binary("and"), _binary("and", True)
-    __or__, __ror__ = _binary("or"), _binary("or", True)
-    __xor__, __rxor__ = _binary("xor"), _binary("xor", True)
-    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", True)  # the count must be below the width
-    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", True)
-    __lt__, __gt__ = _binary("lt"), _binary("lt", True)
-    __le__, __ge__ = _binary("le"), _binary("le", True)
-    eq, ne = _binary("eq"), _binary("ne")
+    __add__, __radd__ = _binary(Opcode.ADD), _binary(Opcode.ADD, True)
+    __sub__, __rsub__ = _binary(Opcode.SUB), _binary(Opcode.SUB, True)
+    __mul__, __rmul__ = _binary(Opcode.MUL), _binary(Opcode.MUL, True)
+    __truediv__, __rtruediv__ = _binary(Opcode.DIV), _binary(Opcode.DIV, True)  # integers round toward zero
+    __and__, __rand__ = _binary(Opcode.AND), _binary(Opcode.AND, True)
+    __or__, __ror__ = _binary(Opcode.OR), _binary(Opcode.OR, True)
+    __xor__, __rxor__ = _binary(Opcode.XOR), _binary(Opcode.XOR, True)
+    __lshift__, __rlshift__ = _binary(Opcode.SHL), _binary(Opcode.SHL, True)  # the count must be below the width
+    __rshift__, __rrshift__ = _binary(Opcode.SHR), _binary(Opcode.SHR, True)
+    __lt__, __gt__ = _binary(Opcode.LT), _binary(Opcode.LT, True)
+    __le__, __ge__ = _binary(Opcode.LE), _binary(Opcode.LE, True)
+    eq, ne = _binary(Opcode.EQ), _binary(Opcode.NE)
 
     def __neg__(self) -> Scalar:
-        return apply("neg", self) if self.dtype.is_float else 0 - self
+        return apply(Opcode.NEG, self) if self.dtype.is_float else 0 - self
 
     def __abs__(self) -> Scalar:
         if self.dtype.is_float:
-            return apply("abs", self)
+            return apply(Opcode.ABS, self)
         return maximum(self, -self) if self.dtype.kind == "signed" else self
 
     def __invert__(self) -> Scalar:
@@ -80,26 +125,35 @@ class Scalar:
         """Converts as `Tensor.to` does. An f16 or bf16 Scalar is only for storing: convert it back to compute."""
         if dtype is self.dtype:
             return self
-        if self.op == "const" and (math.isfinite(self.detail) or not dtype.is_integer):
-            return const(self.detail, dtype)
+        if self.op is Opcode.CONST and (math.isfinite(self.number) or not dtype.is_integer):
+            return const(self.number, dtype)
         if self.dtype.arithmetic is not self.dtype and dtype is not dtypes.float32:
             return self.to(dtypes.float32).to(dtype)
         if dtype is dtypes.bool_:
             return self.ne(0)
-        if self.op == "cast" and self.args[0].dtype is dtype and dtype.is_float and self.dtype.bits > dtype.bits:
-            return self.args[0] if self.dtype.is_float else node("cast", dtype, (self,))
-        return node("cast", dtype, (self.to(dtypes.float32) if dtype.arithmetic is not dtype else self,))
+        if self.op is Opcode.CAST and self.args[0].dtype is dtype and dtype.is_float and self.dtype.bits > dtype.bits:
+            return self.args[0] if self.dtype.is_float else node(Opcode.CAST, dtype, (self,))
+        return node(Opcode.CAST, dtype, (self.to(dtypes.float32) if dtype.arithmetic is not dtype else self,))
 
     def bitcast(self, dtype: DType) -> Scalar:
         assert dtype.bits == self.dtype.bits
-        return self if dtype is self.dtype else node("bitcast", dtype, (self,))
+        return self if dtype is self.dtype else node(Opcode.BITCAST, dtype, (self,))
 
     def as_index(self) -> Size:
         """This integer as a position or a loop bound. The caller makes sure that it is in range."""
         wide = self.to(dtypes.int64)
-        if wide.op == "const":
-            return wide.detail
-        return wide.sizes[0] if wide.op == "index" else interned(Data, wide).index
+        if wide.op is Opcode.CONST:
+            return int(wide.number)
+        return wide.sizes[0] if wide.op is Opcode.INDEX else interned(Data, wide).index
+
+
+def _as_scalars(compare: Callable[[Scalar, Any], Scalar]) -> Callable[[Index, Any], Scalar]:
+    return lambda size, other: compare(scalar(size), other)
+
+
+# An Index compares as a Scalar, and a Scalar holds Indexes, so one of the two must be completed afterwards.
+for _name in ("__lt__", "__le__", "__gt__", "__ge__"):
+    setattr(Index, _name, _as_scalars(getattr(Scalar, _name)))
 
 
 class Data(Atom):
@@ -110,17 +164,13 @@ class Data(Atom):
         self.value, self.variables = value, value.variables
 
 
-class Local:
-    """The identity of a value that a loop carries or a statement has read."""
-
-
 def node(
-    op: str,
+    op: Opcode,
     dtype: DType,
     args: tuple[Scalar, ...] = (),
     sizes: tuple[Size, ...] = (),
-    detail: Any = None,
-    binds: tuple[Any, ...] = (),
+    detail: Detail = None,
+    binds: tuple[Variable, ...] = (),
 ) -> Scalar:
     key = (op, dtype, args, sizes, struct.pack("d", detail) if isinstance(detail, float) else detail, binds)
     made = _interned.get(key)
@@ -128,7 +178,7 @@ def node(
         made = _interned[key] = Scalar()
         made.op, made.dtype, made.args, made.sizes, made.detail, made.binds = op, dtype, args, sizes, detail, binds
         made.below = [*args, *(atom.value for size in sizes for atom in atoms_of(size) if isinstance(atom, Data))]
-        own = frozenset([detail] if op == "local" else [])
+        own = frozenset[Variable]([detail] if isinstance(detail, Local) else [])
         made.variables = own.union(*(arg.variables for arg in args), *map(variables_of, sizes)).difference(binds)
     return made
 
@@ -141,13 +191,13 @@ def const(value: float, dtype: DType) -> Scalar:
             value = float(np.float64(value) if dtype.bits == 64 else np.float32(value).astype(dtype.numpy))
     else:
         value = (int(value) - int(dtype.lowest)) % (1 << dtype.bits) + int(dtype.lowest)
-    return node("const", dtype, detail=value)
+    return node(Opcode.CONST, dtype, detail=value)
 
 
 def scalar(value: Any, dtype: DType | None = None) -> Scalar:
     """A Python number, size or Scalar as a Scalar of `dtype` (by default its own: bool, int64 or float64)."""
     if isinstance(value, Index):
-        value = node("index", dtypes.int64, sizes=(value,))
+        value = node(Opcode.INDEX, dtypes.int64, sizes=(value,))
     if isinstance(value, Scalar):
         return value.to(dtype or value.dtype)
     natural = dtypes.bool_ if isinstance(value, bool) else dtypes.float64 if isinstance(value, float) else dtypes.int64
@@ -155,7 +205,7 @@ def scalar(value: Any, dtype: DType | None = None) -> Scalar:
 
 
 def local(dtype: DType) -> Scalar:
-    return node("local", dtype, detail=Local())
+    return node(Opcode.LOCAL, dtype, detail=Local())
 
 
 def _alike(operands: Sequence[Any]) -> tuple[Scalar, ...]:
@@ -169,31 +219,38 @@ def _alike(operands: Sequence[Any]) -> tuple[Scalar, ...]:
     return tuple(scalar(operand, dtype) for operand in operands)
 
 
-_COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
-_RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
-_FOLDS: dict[str, Any] = {**_COMPARISONS, **_RING, "and": operator.and_, "or": operator.or_, "xor": operator.xor}
-_ON_BOOL = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
+_COMPARISONS = {Opcode.LT: operator.lt, Opcode.LE: operator.le, Opcode.EQ: operator.eq, Opcode.NE: operator.ne}
+_RING = {Opcode.ADD: operator.add, Opcode.SUB: operator.sub, Opcode.MUL: operator.mul}
+_FOLDS: dict[Opcode, Any] = {
+    **_COMPARISONS,
+    **_RING,
+    Opcode.AND: operator.and_,
+    Opcode.OR: operator.or_,
+    Opcode.XOR: operator.xor,
+}
+_ON_BOOL = {
+    Opcode.ADD: Opcode.OR,
+    Opcode.MAX: Opcode.OR,
+    Opcode.MUL: Opcode.AND,
+    Opcode.MIN: Opcode.AND,
+    Opcode.SUB: Opcode.XOR,
+}
 
 
-def _compare_sizes(op: str, gap: Size) -> Scalar:
+def _compare_sizes(op: Opcode, gap: Size) -> Scalar:
     """Compares `gap` with zero. Every order comparison of sizes becomes "0 <= size", which loops can be split on."""
-    if op in ("lt", "le"):
-        slack = -gap - (op == "lt")
+    if op in (Opcode.LT, Opcode.LE):
+        slack = -gap - (op == Opcode.LT)
         if never_negative(slack) or never_negative(-slack - 1):
             return const(never_negative(slack), dtypes.bool_)
-        return node("le", dtypes.bool_, (const(0, dtypes.int64), scalar(slack)))
+        return node(Opcode.LE, dtypes.bool_, (const(0, dtypes.int64), scalar(slack)))
     if gap == 0 or never_negative(gap - 1) or never_negative(-gap - 1):
-        return const((gap == 0) == (op == "eq"), dtypes.bool_)
+        return const((gap == 0) == (op == Opcode.EQ), dtypes.bool_)
     return node(op, dtypes.bool_, (scalar(gap), const(0, dtypes.int64)))
 
 
-def apply(op: str, *operands: Any) -> Scalar:
-    """A primitive on operands of one dtype.
-
-    Any: add sub mul div min max lt le eq ne. Integers: rem and or xor shl shr. Floats: neg abs sqrt floor ceil trunc
-    round fma copysign, and fast_min and fast_max, which give their second operand if either is NaN.
-    An integer division by zero gives some value and does not trap.
-    """
+def apply(op: Opcode, *operands: Any) -> Scalar:
+    """A primitive on operands of one dtype."""
     args = _alike(operands)
     dtype = args[0].dtype
     if dtype.arithmetic is not dtype:
@@ -201,9 +258,9 @@ def apply(op: str, *operands: Any) -> Scalar:
     if dtype is dtypes.bool_:
         op = _ON_BOOL.get(op, op)
     result = dtypes.bool_ if op in _COMPARISONS else dtype
-    if op in _FOLDS and all(arg.op == "const" for arg in args):
-        return const(_FOLDS[op](*(arg.detail for arg in args)), result)
-    if dtype is dtypes.int64 and all(arg.op in ("index", "const") for arg in args) and len(args) == 2:
+    if op in _FOLDS and all(arg.op is Opcode.CONST for arg in args):
+        return const(_FOLDS[op](*(arg.number for arg in args)), result)
+    if dtype is dtypes.int64 and all(arg.op in (Opcode.INDEX, Opcode.CONST) for arg in args) and len(args) == 2:
         left, right = (arg.as_index() for arg in args)
         small = all(abs(size) < 1 << 31 for size in (left, right) if isinstance(size, int))
         if small and op in _COMPARISONS:
@@ -211,53 +268,53 @@ def apply(op: str, *operands: Any) -> Scalar:
         if small and op in _RING:
             return scalar(_RING[op](left, right), dtype)
     for known, other in (args, args[::-1]) if len(args) == 2 else ():
-        if known.op != "const":
+        if known.op is not Opcode.CONST:
             continue
-        if dtype is dtypes.bool_ and op in ("and", "or"):
-            return other if known.detail == (op == "and") else known
-        if (op == "mul" and known.detail == 1) or (op == "add" and known.detail == 0 and not dtype.is_float):
+        if dtype is dtypes.bool_ and op in (Opcode.AND, Opcode.OR):
+            return other if known.number == (op == Opcode.AND) else known
+        if (op == Opcode.MUL and known.number == 1) or (op == Opcode.ADD and known.number == 0 and not dtype.is_float):
             return other
     return node(op, result, args)
 
 
 def minimum(a: Any, b: Any) -> Scalar:
     """The smaller value; NaN if either is."""
-    return apply("min", a, b)
+    return apply(Opcode.MIN, a, b)
 
 
 def maximum(a: Any, b: Any) -> Scalar:
     """The larger value; NaN if either is."""
-    return apply("max", a, b)
+    return apply(Opcode.MAX, a, b)
 
 
 def fma(a: Any, b: Any, c: Any) -> Scalar:
     """a * b + c, rounded once where the target can."""
     args = _alike((a, b, c))
-    return apply("fma", *args) if args[0].dtype.is_float else args[0] * args[1] + args[2]
+    return apply(Opcode.FMA, *args) if args[0].dtype.is_float else args[0] * args[1] + args[2]
 
 
-def _choice(op: str, condition: Any, yes: Any, no: Any) -> Any:
+def _choice(op: Opcode, condition: Any, yes: Any, no: Any) -> Any:
     if isinstance(yes, (Complex, complex)) or isinstance(no, (Complex, complex)):
         a, b = Complex.alike(yes, no)
         return Complex(_choice(op, condition, a.real, b.real), _choice(op, condition, a.imag, b.imag))
     condition, (yes, no) = scalar(condition, dtypes.bool_), _alike((yes, no))
-    if condition.op == "const" or yes is no:
-        return yes if yes is no or condition.detail else no
+    if condition.op is Opcode.CONST or yes is no:
+        return yes if yes is no or condition.number else no
     return node(op, yes.dtype, (condition, yes, no))
 
 
 def where(condition: Any, yes: Any, no: Any) -> Any:
     """Computes both values and picks one."""
-    return _choice("select", condition, yes, no)
+    return _choice(Opcode.SELECT, condition, yes, no)
 
 
 def guard(condition: Any, yes: Any, no: Any) -> Any:
     """Computes only the value that it picks, so the other may hold loads that are out of range."""
-    return _choice("guard", condition, yes, no)
+    return _choice(Opcode.GUARD, condition, yes, no)
 
 
-def identity(kind: str, dtype: DType) -> Scalar:
-    return const({"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[kind], dtype)
+def identity(kind: Opcode, dtype: DType) -> Scalar:
+    return const({Opcode.ADD: 0, Opcode.MUL: 1, Opcode.MAX: dtype.lowest, Opcode.MIN: dtype.highest}[kind], dtype)
 
 
 def loop_variables(extents: Sequence[Size]) -> tuple[list[Var], list[Size]]:
@@ -266,35 +323,35 @@ def loop_variables(extents: Sequence[Size]) -> tuple[list[Var], list[Size]]:
     return variables, [0 if variable.extent == 1 else variable.index for variable in variables]
 
 
-def reduce(kind: str, extents: Sequence[Size], body: Callable[..., Any]) -> Any:
-    """Combines `body(*position)` over all positions, in any order, by "add", "mul", "max" or "min".
+def reduce(kind: Opcode, extents: Sequence[Size], body: Callable[..., Any]) -> Any:
+    """Combines `body(*position)` over all positions, in any order, by ADD, MUL, MAX or MIN.
 
     On bools these are any, all, any and all. An extent may depend on an outer position; one below 1 is empty.
     """
     variables, position = loop_variables(extents)
     value = body(*position)
     if isinstance(value, Complex):
-        assert kind == "add", "use fold for other reductions of complex numbers"
+        assert kind == Opcode.ADD, "use fold for other reductions of complex numbers"
         return Complex(*(reduction(kind, variables, extents, part) for part in (value.real, value.imag)))
     return reduction(kind, variables, extents, scalar(value))
 
 
-def reduction(kind: str, variables: Sequence[Var], extents: Sequence[Size], value: Scalar) -> Scalar:
+def reduction(kind: Opcode, variables: Sequence[Var], extents: Sequence[Size], value: Scalar) -> Scalar:
     if any(isinstance(extent, int) and extent <= 0 for extent in extents):
         return identity(kind, value.dtype)
     loops = [(variable, extent) for variable, extent in zip(variables, extents, strict=True) if variable.extent != 1]
     if not loops:
         return value
-    return node("reduce", value.dtype, (value,), tuple(n for _, n in loops), kind, tuple(v for v, _ in loops))
+    return node(Opcode.REDUCE, value.dtype, (value,), tuple(n for _, n in loops), kind, tuple(v for v, _ in loops))
 
 
 def fold(count: Size, initial: Sequence[Scalar], step: Callable[..., Sequence[Scalar]]) -> list[Scalar]:
     """Runs `carried = step(i, *carried)` for i in range(count), in order, and gives the last carried values."""
     variable, carried = Var(count), [local(value.dtype) for value in initial]
     following = [scalar(new, old.dtype) for new, old in zip(step(variable.index, *carried), carried, strict=True)]
-    binds = (variable, *(value.detail for value in carried))
-    loop = node("fold", initial[0].dtype, (*initial, *following), (count,), binds=binds)
-    return [node("result", value.dtype, (loop,), detail=place) for place, value in enumerate(initial)]
+    binds = (variable, *(value.identity for value in carried))
+    loop = node(Opcode.FOLD, initial[0].dtype, (*initial, *following), (count,), binds=binds)
+    return [node(Opcode.RESULT, value.dtype, (loop,), detail=place) for place, value in enumerate(initial)]
 
 
 class Complex:

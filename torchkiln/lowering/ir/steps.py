@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, flatten, named, product
+from torchkiln.lowering.ir.index import Size, Var, flatten, named, product, sole_atom
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.program import Function
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.tensor import Tensor
+from torchkiln.lowering.ir.tensor import Origin, Tensor, tensor_of
 
 
 class Buffer(Tensor):
@@ -78,7 +80,7 @@ class Dispatch(Step):
 
     @functools.cached_property
     def loaded(self) -> list[Tensor]:
-        touched = dict.fromkeys(load.detail for load in loads_in(values_in(self.routine.body)))
+        touched = dict.fromkeys(tensor_of(load) for load in loads_in(values_in(self.routine.body)))
         return [tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in self.routine.outputs]
 
     @property
@@ -92,6 +94,43 @@ class Dispatch(Step):
     @property
     def overwrites(self) -> Sequence[Tensor]:
         return [initial for initial in self.routine.outputs.values() if initial]
+
+
+@dataclass(eq=False)
+class Generic(Step):
+    """A linalg op: `buffer` holds `value` at each position of `axes`; with a `kind`, combined over `reduced`."""
+
+    buffer: Buffer
+    axes: Sequence[Var]
+    reduced: Sequence[Var]
+    kind: Opcode | None
+    value: Scalar
+    operands: dict[Tensor, Buffer]  # where each tensor that `value` reads lies
+    origin: Origin
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return list(self.operands.values())
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return [self.buffer]
+
+
+def loops_of(value: Scalar) -> list[Var | None] | None:
+    """If `value` is a load in which each axis follows one loop from end to end, those loops; None for an axis of 1."""
+    if value.op is not Opcode.LOAD:
+        return None
+    loops: list[Var | None] = []
+    for index, size in zip(value.sizes, tensor_of(value).shape, strict=True):
+        axis = sole_atom(index)
+        if size == 1:
+            loops.append(None)
+        elif isinstance(axis, Var) and axis.extent == size and axis not in loops:
+            loops.append(axis)
+        else:
+            return None
+    return loops
 
 
 @dataclass(eq=False)
@@ -116,7 +155,7 @@ class Verify(Step):
 
     @property
     def reads(self) -> Sequence[Tensor]:
-        return [load.detail for load in loads_in([self.code]) if isinstance(load.detail, Buffer)]
+        return [tensor_of(load) for load in loads_in([self.code]) if isinstance(tensor_of(load), Buffer)]
 
     @property
     def may_fail(self) -> bool:
@@ -161,3 +200,15 @@ class Control(Step):
     @property
     def may_fail(self) -> bool:
         return any(step.may_fail for block in self.blocks for step in block.steps)
+
+
+@dataclass
+class Plan:
+    function: Function
+    block: Steps
+    state: dict[int, Buffer]  # by slot
+    addressed: Callable[[Scalar], Scalar]  # puts on buffers what the host reads for a size
+
+    @property
+    def replaced_state(self) -> list[Buffer]:
+        return [self.state[slot] for slot in self.function.state_written if slot in self.state]

@@ -12,8 +12,9 @@ import numpy as np
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Symbol, Var, flatten, named, product, unflatten
-from torchkiln.lowering.ir.rewrite import substitute
+from torchkiln.lowering.ir.index import Size, Source, Symbol, Var, flatten, named, product, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import loads_in, substitute
 from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, loop_variables, node, scalar, where
 
 
@@ -46,14 +47,14 @@ class Node:
         self.renumber()
 
     def renumber(self) -> None:
-        self.serial = next(_serials)
+        self.serial: tuple[int, ...] = (next(_serials),)
 
 
 def as_position(indices: Sequence[Any]) -> tuple[Size, ...]:
     return tuple(index.as_index() if isinstance(index, Scalar) else index for index in indices)
 
 
-class Tensor(Node):
+class Tensor(Node, Source):
     """A plain Tensor is given from outside: an argument, or the result of `producer`."""
 
     def __init__(self, shape: Sequence[Size], dtype: DType, producer: Node | None = None) -> None:
@@ -86,7 +87,12 @@ class Tensor(Node):
         return self.at(*indices[len(indices) - self.rank :])
 
     def _element(self, position: tuple[Size, ...]) -> Scalar:
-        return node("load", self.dtype, sizes=position, detail=self)
+        return node(Opcode.LOAD, self.dtype, sizes=position, detail=self)
+
+
+def tensor_of(load: Scalar) -> Tensor:
+    assert isinstance(load.detail, Tensor)
+    return load.detail
 
 
 class Constant(Tensor):
@@ -96,7 +102,7 @@ class Constant(Tensor):
 
     def _element(self, position: tuple[Size, ...]) -> Scalar:
         if all(isinstance(index, int) and 0 <= index < size for index, size in zip(position, self.shape, strict=True)):
-            return const(self.array[position].item(), self.dtype)
+            return const(self.array[tuple(map(fixed, position))].item(), self.dtype)
         return super()._element(position)
 
 
@@ -113,11 +119,22 @@ class Computed(Tensor):
     def position(self) -> list[Size]:
         return [0 if size == 1 else axis.index for axis, size in zip(self.axes, self.shape, strict=True)]
 
+    def parts(self) -> list[Tensor]:
+        """Every tensor that any of its definitions reads."""
+        return [*map(tensor_of, loads_in([self.body]))]
+
+    def become(self, equal: Computed, made: Sequence[Node]) -> None:
+        """Turns into `equal` for all its readers. The nodes `made` for that take their place just before it."""
+        origin, nesting, serial = self.origin, self.nesting, self.serial
+        self.__class__, self.__dict__ = type(equal), {**vars(equal), "order": self.order, "is_kept": self.is_kept}
+        for number, each in enumerate([*made, self]):
+            each.origin, each.nesting, each.serial = origin, nesting, (*serial, number)
+
     def expanded(self, position: Sequence[Size]) -> Scalar:
         return substitute(self.body, dict(zip(self.axes, position, strict=True)))
 
     def _element(self, position: tuple[Size, ...]) -> Scalar:
-        is_view = type(self) is Computed and self.body.op in ("load", "const", "index")
+        is_view = type(self) is Computed and self.body.op in (Opcode.LOAD, Opcode.CONST, Opcode.INDEX)
         return self.expanded(position) if is_view else super()._element(position)
 
 
@@ -156,8 +173,8 @@ def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) ->
     if isinstance(value, Complex):
         part = Var(2)
         return ComplexTensor(Computed([*shape, 2], [*axes, part], where(part.index < 1, value.real, value.imag)))
-    if value.op == "load" and value.sizes == tuple(position) and value.detail.shape == tuple(shape):
-        return value.detail
+    if value.op is Opcode.LOAD and value.sizes == tuple(position) and tensor_of(value).shape == tuple(shape):
+        return tensor_of(value)
     return Computed(shape, axes, value)
 
 
@@ -192,6 +209,6 @@ def size_from(value: Scalar, signed: bool = False) -> Size:
     """A size that depends on data, such as a count. The host waits for it, so it must not depend on a position."""
     assert not value.variables
     value = scalar(value, dtypes.int64)
-    if value.op == "const":
-        return value.detail
-    return Symbol(Computed((), (), value), signed=signed).index
+    if value.op is Opcode.CONST:
+        return int(value.number)
+    return Symbol(read_from=Computed((), (), value), signed=signed).index

@@ -12,11 +12,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from torchkiln.lowering.ir.index import estimate
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter
 from torchkiln.lowering.ir.routine import map_values
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Step, Steps
-from torchkiln.lowering.ir.tensor import Tensor
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Plan, Step, Steps
+from torchkiln.lowering.ir.tensor import Tensor, tensor_of
 
 Copier = Callable[[Buffer], Dispatch]
 
@@ -24,9 +25,8 @@ _MOST_WAITS = 8  # each takes one of a dispatch's 32 bindings; past this, a copy
 _WITNESSES = 16  # results looked at for a small one, as waiting for a buffer keeps it alive
 
 
-def settle_overwrites(block: Steps, state: Collection[Buffer], replaced: int, copier: Copier) -> None:
-    """`state` is what the method replaces, by its last `replaced` results."""
-    _Block(block, state, copier).settle(len(block.results) - replaced)
+def settle(plan: Plan, copier: Copier) -> None:
+    _Block(plan.block, plan.replaced_state, copier).settle(len(plan.function.result_dtypes))
 
 
 class _Block:
@@ -134,7 +134,7 @@ def _in_place(step: Dispatch, old: Buffer) -> Dispatch:
     (new,), routine = step.writes, copy.copy(step.routine)
 
     def moved(value: Scalar) -> Scalar:
-        return new.stored(*value.sizes) if value.op == "load" and value.detail is old else value
+        return new.stored(*value.sizes) if value.op is Opcode.LOAD and tensor_of(value) is old else value
 
     routine.body, routine.outputs = map_values(routine.body, Rewriter({}, moved)), {new: old}
     return replace(step, routine=routine, could_replace=None)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from torchkiln.errors import CompileError
-from torchkiln.lowering.ir.steps import Buffer, Control, Dispatch, Step, Steps
+from torchkiln.lowering.ir.steps import Buffer, Control, Dispatch, Plan, Step, Steps
 from torchkiln.lowering.ir.tensor import Tensor
 
 
@@ -19,7 +19,7 @@ def _is_constant(buffer: Tensor) -> bool:
     return isinstance(buffer, Buffer) and (buffer.data is not None or 0 in buffer.dims)
 
 
-def verify_plan(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor] = ()) -> None:
+def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor] = ()) -> None:
     """Of what is `borrowed` from outside, the block may overwrite only `state`."""
     follows: dict[Tensor, int] = dict.fromkeys([*block.arguments, *borrowed, *state], 0)  # a bit for each step
     readers: dict[Tensor, int] = defaultdict(int)
@@ -49,6 +49,10 @@ def verify_plan(block: Steps, borrowed: Collection[Tensor], state: Collection[Te
             readers[buffer] |= 1 << place
         follows.update(dict.fromkeys(step.writes, before | 1 << place))
         for inner in step.blocks if isinstance(step, Control) else ():
-            verify_plan(inner, inner.captured)
+            _verify(inner, inner.captured)
     for buffer in block.results:
         read(None, buffer)
+
+
+def verify(plan: Plan) -> None:
+    _verify(plan.block, [*plan.block.arguments, *plan.state.values()], plan.replaced_state)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar
@@ -58,6 +59,6 @@ def counted(count: Scalar, expected: Any = None) -> Size:
 
 def bit_length(value: Scalar) -> Scalar:
     """How many bits a size takes."""
-    if value.op == "const":
-        return scalar(value.detail.bit_length())
-    return reduce("add", [48], lambda bit: ((value >> bit) > 0).to(dtypes.int64))
+    if value.op is Opcode.CONST:
+        return scalar(int(value.number).bit_length())
+    return reduce(Opcode.ADD, [48], lambda bit: ((value >> bit) > 0).to(dtypes.int64))

@@ -12,6 +12,7 @@ from torchkiln.lowering.elementwise import element_of, map_elements, pointwise
 from torchkiln.lowering.functions import division, floats
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import product
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, maximum, minimum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
@@ -131,17 +132,17 @@ def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> Tensor:
 
 
 def _is_number(bound: Scalar) -> bool:
-    return bound.op == "const" and bound.dtype.is_float and not np.isnan(bound.detail)
+    return bound.op is Opcode.CONST and bound.dtype.is_float and not np.isnan(bound.number)
 
 
 @pointwise("aten.maximum", "aten.max.other", "aten.clamp_min")
 def at_least(x: Scalar, bound: Scalar) -> Scalar:
-    return floats.at_least(x, bound.detail) if _is_number(bound) else maximum(x, bound)
+    return floats.at_least(x, bound.number) if _is_number(bound) else maximum(x, bound)
 
 
 @pointwise("aten.minimum", "aten.min.other", "aten.clamp_max")
 def at_most(x: Scalar, bound: Scalar) -> Scalar:
-    return floats.at_most(x, bound.detail) if _is_number(bound) else minimum(x, bound)
+    return floats.at_most(x, bound.number) if _is_number(bound) else minimum(x, bound)
 
 
 @pointwise("aten.clamp", "aten.hardtanh")

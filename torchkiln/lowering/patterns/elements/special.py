@@ -11,6 +11,7 @@ from torchkiln.lowering.functions import bessel, gamma
 from torchkiln.lowering.functions.floats import in_double, is_finite
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, const, fold, maximum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, size_from
 from torchkiln.lowering.registry import Op, pattern
@@ -54,7 +55,9 @@ def _polynomials(name: str, first: Callable[..., Scalar], following: Callable[..
     @pattern(f"aten.special_{'shifted_' * shifted}{name}")
     def lower(op: Op, points: Any, degrees: Any) -> list[Tensor]:
         shape = degrees.shape if isinstance(degrees, Tensor) else ()
-        highest = size_from(maximum(reduce("max", shape, lambda *at: _degree(element_of(degrees, at, op.dtype))), 0))
+        highest = size_from(
+            maximum(reduce(Opcode.MAX, shape, lambda *at: _degree(element_of(degrees, at, op.dtype))), 0)
+        )
 
         def rule(x: Scalar, n: Scalar) -> Scalar:
             x = x + x - 1 if shifted else x

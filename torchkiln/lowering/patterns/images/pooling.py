@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from torchkiln.lowering.ir.index import fixed
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, ceildiv, clamp, flatten, larger, product, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.scalar import Scalar, identity, maximum, reduce, scalar, where
@@ -58,7 +61,7 @@ class Adaptive:
 
     def taps(self, window: Size) -> Size:
         if isinstance(self.size, int) and isinstance(self.count, int):
-            return max((self.divisor(each) for each in range(self.count)), default=0)
+            return max((fixed(self.divisor(each)) for each in range(self.count)), default=0)
         return (self.size - 1) // self.count + 2
 
     def divisor(self, window: Size) -> Size:
@@ -110,7 +113,9 @@ def _holds(axis: Axis, window: Size, at: Size) -> Any:
     return (at >= 0) & (at < axis.size)
 
 
-def _over_window(kind: str, axes: Sequence[Axis], at: Sequence[Size], term: Callable[..., Any], repeats: bool) -> Any:
+def _over_window(
+    kind: Opcode, axes: Sequence[Axis], at: Sequence[Size], term: Callable[..., Any], repeats: bool
+) -> Any:
     """Reduces `term(position)` over a window. With `repeats`, a tap outside may count as the nearest one inside."""
     leading, windows = at[: -len(axes)], at[-len(axes) :]
 
@@ -135,7 +140,7 @@ def _place_dtype(plane: Sequence[Size]) -> dtypes.DType:
 
 
 def _max_pool(op: Op, x: Tensor, axes: Callable[[Sequence[Size]], Sequence[Axis]]) -> Tensor | list[Tensor]:
-    values = compute(op.shape, x.dtype, lambda *at: _over_window("max", axes(at), at, lambda p: x.at(*p), True))
+    values = compute(op.shape, x.dtype, lambda *at: _over_window(Opcode.MAX, axes(at), at, lambda p: x.at(*p), True))
     if len(op.shapes) == 1:
         return values
     plane = x.shape[-_dimensions(op) :]
@@ -147,7 +152,7 @@ def _max_pool(op: Op, x: Tensor, axes: Callable[[Sequence[Size]], Sequence[Axis]
             value, offset = x.at(*position), scalar(flatten(position[-len(plane) :], plane), narrow)
             return where(value.ne(value), -1 - offset, where(value.eq(values.at(*at)), offset, narrow.highest))
 
-        best = _over_window("min", axes(at), at, rank, True)
+        best = _over_window(Opcode.MIN, axes(at), at, rank, True)
         return maximum(best, -1 - best)
 
     return [values, cast(compute(op.shape, narrow, place), dtypes.int64)]
@@ -159,7 +164,7 @@ def _divisor(axes: Sequence[Axis], windows: Sequence[Size], override: int | None
 
 def _average_pool(op: Op, x: Tensor, axes: Sequence[Axis], override: int | None = None) -> Tensor:
     def element(*at: Size) -> Any:
-        total = _over_window("add", axes, at, lambda position: x.at(*position), False)
+        total = _over_window(Opcode.ADD, axes, at, lambda position: x.at(*position), False)
         divisor = scalar(_divisor(axes, at[-len(axes) :], override), total.dtype.real)
         return total / divisor
 
@@ -182,7 +187,7 @@ def _gathered(x: Tensor, axes: Sequence[Axis], term: Callable[..., Any]) -> Tens
                 pooled.append(clamp(window, 0, axis.count - 1))
             return where(spans, term(at, pooled), 0)
 
-        return reduce("add", [axis.overlap(place) for axis, place in zip(axes, places, strict=True)], body)
+        return reduce(Opcode.ADD, [axis.overlap(place) for axis, place in zip(axes, places, strict=True)], body)
 
     return compute(x.shape, x.dtype, element)
 
@@ -193,7 +198,7 @@ def _max_gradient(gradient: Tensor, x: Tensor, indices: Tensor, axes: Sequence[A
 
     def place(pooled: Sequence[Size]) -> Scalar:
         """From before it was widened, if we made it, so that the wide indices need not be stored."""
-        if isinstance(indices, Computed) and indices.body.op == "cast" and indices.body.args[0].dtype is narrow:
+        if isinstance(indices, Computed) and indices.body.op is Opcode.CAST and indices.body.args[0].dtype is narrow:
             return substitute(indices.body.args[0], dict(zip(indices.axes, pooled, strict=True)))
         return indices.at(*pooled).to(narrow)
 

@@ -10,6 +10,7 @@ from typing import Any
 from torchkiln.lowering.functions.floats import floor
 from torchkiln.lowering.ir.dtypes import float32, int64
 from torchkiln.lowering.ir.index import Size, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
@@ -37,12 +38,16 @@ def _spread(gradient: Tensor, axis: resizing.Axis, starts: Tensor, weights: Tens
         weight = weights.at(at[along], tap)
         return where(weight.eq(0), 0, weight * pixels.at(*at))
 
-    return moved(scatter_into(zeros, [weights.shape[1], *pixels.shape], [0, along + 1], place, share, "add"), -1, 1)
+    return moved(
+        scatter_into(zeros, [weights.shape[1], *pixels.shape], [0, along + 1], place, share, Opcode.ADD), -1, 1
+    )
 
 
 def _gathered(gradient: Tensor, axis: resizing.Axis, factor: int) -> Tensor:
     def element(*at: Size) -> Scalar:
-        return reduce("add", [factor], lambda k: gradient.at(*replaced(at, axis.number, at[axis.number] * factor + k)))
+        return reduce(
+            Opcode.ADD, [factor], lambda k: gradient.at(*replaced(at, axis.number, at[axis.number] * factor + k))
+        )
 
     return compute(replaced(gradient.shape, axis.number, axis.old), gradient.dtype.arithmetic, element)
 
@@ -132,7 +137,7 @@ def grid_sample_backward(op: Op, gradient: Tensor, x: Tensor, grid: Tensor, mode
             both = zip(axis.taps(coordinate, mode), _slopes(axis, coordinate, mode), strict=True)
             is_wanted = scalar(wanted).eq(len(axes) - 1 - k)
             taps.append([(place, where(is_wanted, slope, weight)) for (place, weight), (_, slope) in both])
-        return reduce("add", [channels], term)
+        return reduce(Opcode.ADD, [channels], term)
 
     zeros = compute(moved(x, 1, -1).shape, x.dtype.arithmetic, lambda *_: 0)
     with Routine(x.shape[:1]) as routine, routine.loop(math.prod(grid.shape[1:-1])) as offset:

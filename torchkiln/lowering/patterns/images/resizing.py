@@ -14,6 +14,7 @@ from torchkiln.lowering.functions.floats import at_least, between, floor, trunc
 from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.ir.dtypes import DType, float32, float64, int32, int64, uint8
 from torchkiln.lowering.ir.index import Size, ceildiv, clamp, estimate, larger, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, fma, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, kept
 from torchkiln.lowering.patterns.movement.views import replaced
@@ -154,7 +155,7 @@ def widened_filter(axis: Axis, dtype: DType, radius: int, kernel: Callable[..., 
     step = axis.step(dtype)
     stretch = at_least(step, 1.0)
     if isinstance(axis.factor, float) and not axis.corners:
-        widest = math.ceil(1 / axis.factor)
+        widest: Size = math.ceil(1 / axis.factor)
     else:
         widest = ceildiv(axis.old, larger(axis.new - axis.corners, 1))
     count = smaller(2 * radius * widest + 1, axis.old)
@@ -170,18 +171,18 @@ def widened_filter(axis: Axis, dtype: DType, radius: int, kernel: Callable[..., 
         return where(source < minimum(end(index, 1), axis.old), kernel(distance), 0)
 
     raw = compute([axis.new, count], dtype, weight)
-    totals = compute([axis.new], dtype, lambda index: reduce("add", [count], lambda k: raw.at(index, k)))
+    totals = compute([axis.new], dtype, lambda index: reduce(Opcode.ADD, [count], lambda k: raw.at(index, k)))
     return starts, compute(raw.shape, dtype, lambda i, k: raw.at(i, k) / where(totals.at(i).eq(0), 1, totals.at(i)))
 
 
 def _fixed_point(weights: Tensor) -> tuple[Tensor, Tensor]:
     """Eager resizes bytes with 16-bit weights. Gives those, and the number of bits after their point."""
-    largest = compute((), float64, lambda: reduce("max", weights.shape, weights.at))
+    largest = compute((), float64, lambda: reduce(Opcode.MAX, weights.shape, weights.at))
 
     def fits(k: Size) -> Scalar:
         return (largest.at() * (2 << scalar(k)).to(float64) + 0.5 < 1 << 15).to(int32)
 
-    bits = compute((), int32, lambda: reduce("add", [22], fits))
+    bits = compute((), int32, lambda: reduce(Opcode.ADD, [22], fits))
 
     def rounded(*at: Size) -> Scalar:
         scaled = weights.at(*at) * (1 << bits.at()).to(float64)
@@ -199,7 +200,7 @@ def _filtered(x: Tensor, axis: Axis, starts: Tensor, weights: Tensor) -> Tensor:
             pixel = x.at(*replaced(at, axis.number, axis.inside(source))).to(weight.dtype)
             return where(weight.eq(0), 0, weight * pixel)  # a NaN beyond the kernel's reach must not spread
 
-        total = reduce("add", weights.shape[1:], term)
+        total = reduce(Opcode.ADD, weights.shape[1:], term)
         if bits is not None:
             total = minimum(maximum((total + (1 << (bits.at() - 1))) >> bits.at(), 0), 255)
         return guard(scalar(axis.old).eq(axis.new), x.at(*at).to(total.dtype), total)

@@ -10,6 +10,7 @@ from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.attention import Attention, Scores
 from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import contract
 from torchkiln.lowering.ir.scalar import Scalar, apply, const, local, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Computed, Tensor, compute
@@ -33,7 +34,9 @@ def attention(
     dtype, rows, keys, features = op.dtype.arithmetic, op.shape[:-1], key.shape[-2], query.shape[-1]
     if scale is None:
         scale = (
-            1 / math.sqrt(features or 1) if isinstance(features, int) else 1 / apply("sqrt", scalar(features, dtype))
+            1 / math.sqrt(features or 1)
+            if isinstance(features, int)
+            else 1 / apply(Opcode.SQRT, scalar(features, dtype))
         )
     scale = scalar(scale, dtype)
 
@@ -55,7 +58,7 @@ def attention(
         return where(at[-1] <= at[-2], biased, -math.inf) if causal else biased
 
     def highest(*row: Size) -> Scalar:
-        top = reduce("max", [keys], lambda j: scores.at(*row, j))
+        top = reduce(Opcode.MAX, [keys], lambda j: scores.at(*row, j))
         return where(top.eq(-math.inf), 0.0, top)
 
     def element(*at: Size) -> Scalar:
@@ -69,7 +72,7 @@ def attention(
     scores = compute(shape, dtype, score)
     tops = compute(rows, dtype, highest)
     weights = compute(shape, dtype, lambda *at: exp(scores.at(*at) - tops.at(*at[:-1])))
-    totals = compute(rows, dtype, lambda *row: reduce("add", [keys], lambda j: weights.at(*row, j)))
+    totals = compute(rows, dtype, lambda *row: reduce(Opcode.ADD, [keys], lambda j: weights.at(*row, j)))
     mixed = contract(
         op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], j[0], at[-1]))
     )

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from torchkiln.lowering.ir.index import clamp
+
+from torchkiln.lowering.ir.index import fixed
+
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, ceildiv
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Window, contract, convolve, windows_of
-from torchkiln.lowering.ir.quantized import in_integers
 from torchkiln.lowering.ir.scalar import guard, reduce, scalar
 from torchkiln.lowering.ir.tensor import Tensor, compute
 from torchkiln.lowering.registry import Op, pattern
@@ -26,9 +30,9 @@ def _without_idle_taps(window: Window, pixels: Sequence[Size]) -> tuple[Window, 
     geometry = window.image.shape[2:], pixels, window.filters.shape[2:], window.stride, window.dilation, window.padding
     for size, outputs, taps, stride, dilation, before in zip(*geometry, strict=True):
         first, last = 0, taps - 1
-        if all(isinstance(number, int) for number in (size, outputs, taps)):
-            first = min(max(ceildiv(before - (outputs - 1) * stride, dilation), 0), last)
-            last = max(min((size - 1 + before) // dilation, last), first)
+        if isinstance(size, int) and isinstance(outputs, int) and isinstance(taps, int):
+            first = clamp(ceildiv(before - (outputs - 1) * stride, dilation), 0, taps - 1)
+            last = clamp((size - 1 + before) // dilation, first, taps - 1)
         firsts.append(first)
         counts.append(last - first + 1)
         padding.append(before - first * dilation)
@@ -60,7 +64,7 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
             mirrored = (size - 1 - k for k, size in zip(tap, taps, strict=True))
             return filters.stored(source_channel(output, channel), output % outputs, *mirrored)
 
-        padding = tuple(d * (k - 1) - p for k, d, p in zip(taps, window.dilation, window.padding, strict=True))
+        padding = tuple(d * (fixed(k) - 1) - p for k, d, p in zip(taps, window.dilation, window.padding, strict=True))
         turned = compute([shape[1], inputs, *taps], filters.dtype, flipped)
         overhangs = any(dilation > 1 for dilation in window.dilation)
         return _direct(
@@ -75,7 +79,7 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
         channel = source_channel(output, inner[0])
         return image.at(position[0], channel, *pixel), filters.at(channel, output % outputs, *tap)
 
-    spread = in_integers(contract([shape[0], *image.shape[2:], *taps, shape[1]], dtype, [inputs], factors))
+    spread = contract([shape[0], *image.shape[2:], *taps, shape[1]], dtype, [inputs], factors)
     geometry = list(zip(window.stride, window.dilation, window.padding, taps, image.shape[2:], strict=True))
 
     def element(batch: Size, output: Size, *at: Size) -> Any:
@@ -90,7 +94,7 @@ def _transposed(window: Window, shape: Sequence[Size], dtype: DType) -> Tensor:
                 valid = valid & ((dilation == 1 and size % stride == 0) or tap[-1] < size)
             return guard(valid, spread.at(batch, *pixel, *tap, output), 0)
 
-        return reduce("add", [ceildiv(k, s) if d == 1 else k for s, d, _, k, _ in geometry], term)
+        return reduce(Opcode.ADD, [ceildiv(k, s) if d == 1 else k for s, d, _, k, _ in geometry], term)
 
     return compute(shape, dtype.arithmetic, element)
 
@@ -132,7 +136,7 @@ def convolution(
     *_: Any,
 ) -> Tensor:
     window = _window(image, filters, groups, stride, padding, dilation)
-    result = in_integers((_transposed if transposed else _direct)(window, op.shape, op.dtype))
+    result = (_transposed if transposed else _direct)(window, op.shape, op.dtype)
     if bias is None:
         return result
     return compute(op.shape, op.dtype, lambda *at: result.at(*at) + bias.at(at[1]).to(result.dtype))
@@ -158,5 +162,7 @@ def convolution_backward(
     return [
         (_direct if transposed else _transposed)(backward, image.shape, dtype),
         _filter_gradient(backward, image, dtype) if transposed else _filter_gradient(forward, gradient, dtype),
-        compute(gradient.shape[1:2], dtype, lambda c: reduce("add", summed, lambda n, *at: gradient.at(n, c, *at))),
+        compute(
+            gradient.shape[1:2], dtype, lambda c: reduce(Opcode.ADD, summed, lambda n, *at: gradient.at(n, c, *at))
+        ),
     ]

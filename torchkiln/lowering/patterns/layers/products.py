@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torchkiln.lowering.ir.attention import as_attention
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size
 from torchkiln.lowering.ir.products import contract
-from torchkiln.lowering.ir.quantized import in_integers
 from torchkiln.lowering.ir.scalar import convert
 from torchkiln.lowering.ir.tensor import Tensor, compute, permute
 from torchkiln.lowering.registry import Op, pattern
@@ -24,8 +22,7 @@ def matrix_product(a: Tensor, b: Tensor, shape: Sequence[Size], dtype: DType) ->
         row = [batch.pop()] if a.rank > 1 else []
         return a.broadcast_at(*batch, *row, *inner), b.broadcast_at(*batch, *inner, *column)
 
-    result = in_integers(contract(shape, dtype, [a.shape[-1]], factors))
-    return as_attention(result) if min(a.rank, b.rank) > 1 else result
+    return contract(shape, dtype, [a.shape[-1]], factors)
 
 
 @pattern("aten.mm.default", "aten.bmm.default", "aten.matmul", "aten.mv", "aten.dot", "aten._int_mm")

@@ -12,6 +12,7 @@ from torchkiln.lowering.functions.floats import at_least, at_most
 from torchkiln.lowering.ir.dtypes import DType, float32, float64, int32
 from torchkiln.lowering.ir.index import Size, flatten, unflatten
 from torchkiln.lowering.ir.known import integer_bounds, precomputed
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.quantized import affine_form
 from torchkiln.lowering.ir.rewrite import Rewriter
@@ -42,21 +43,27 @@ def _rounded(x: Scalar, zero: Scalar, low: Any, high: Any, dtype: DType) -> Scal
     low, high = (_parameter(limit).to(x.dtype) for limit in (low, high))
     bounds = integer_bounds(zero)
     if x.dtype is not float32 or dtype.bits > 16 or not bounds or max(map(abs, bounds)) > 1 << 16:
-        return minimum(maximum(apply("round", x) + zero.to(x.dtype), low), high).to(dtype)
-    x = apply("fast_min", apply("fast_max", x, low - zero.to(float32)), high - zero.to(float32))
+        return minimum(maximum(apply(Opcode.ROUND, x) + zero.to(x.dtype), low), high).to(dtype)
+    x = apply(Opcode.FAST_MIN, apply(Opcode.FAST_MAX, x, low - zero.to(float32)), high - zero.to(float32))
     return ((x + _ROUNDING).bitcast(int32) + zero.to(int32)).to(dtype)
 
 
 def _largest_code(x: Tensor, at: Sequence[Size]) -> tuple[Scalar, Scalar, Scalar] | None:
     """The code, zero point and scale of a maximum of dequantized values, as in max pooling."""
-    if type(x) is not Computed or x.body.op != "reduce" or x.body.detail != "max":
+    if type(x) is not Computed or x.body.op is not Opcode.REDUCE or x.body.combiner is not Opcode.MAX:
         return None
     form = affine_form(x.body.args[0])
-    if not form or form.has_offset or form.zero.op != "const" or form.scale.op != "const" or not form.scale.detail > 0:
+    if (
+        not form
+        or form.has_offset
+        or form.zero.op is not Opcode.CONST
+        or form.scale.op is not Opcode.CONST
+        or not form.scale.number > 0
+    ):
         return None
     if not all(isinstance(taps, int) for taps in x.body.sizes):
         return None
-    largest = reduction("max", x.body.binds, x.body.sizes, form.codes)
+    largest = reduction(Opcode.MAX, x.body.loops, x.body.sizes, form.codes)
     return Rewriter(dict(zip(x.axes, at, strict=True)))(largest), form.zero, form.scale
 
 
@@ -172,13 +179,13 @@ def unpack_int4(op: Op, packed: Tensor, starts: Tensor, steps: Tensor) -> Tensor
 def _ranges(op: Op, x: Tensor, rule: Callable[[Scalar, Scalar], tuple[Any, Any]], kept: int) -> list[Tensor]:
     """The scales and zero points that `rule` gives for the range, with zero included, of all but `kept` axes."""
 
-    def extreme(kind: str) -> Tensor:
+    def extreme(kind: Opcode) -> Tensor:
         def element(*row: Size) -> Scalar:
             return apply(kind, reduce(kind, x.shape[kept:], lambda *at: x.at(*row, *at)), 0.0)
 
         return compute(x.shape[:kept], x.dtype.arithmetic, element)
 
-    least, greatest = extreme("min"), extreme("max")
+    least, greatest = extreme(Opcode.MIN), extreme(Opcode.MAX)
     if not kept:
         require((), lambda: least.at() <= greatest.at(), "a tensor to be quantized holds NaN")
 
@@ -201,7 +208,7 @@ def choose_parameters(op: Op, x: Tensor, low: int, high: int, smallest: float, d
         if op.packet.endswith("symmetric"):
             return maximum(maximum(-least, greatest) / ((high - low) / 2), smallest), 128 if dtype == 0 else 0
         scale = maximum((greatest - least) / float(high - low), smallest)
-        return scale, _clamped(low - apply("round", least / scale), low, high)
+        return scale, _clamped(low - apply(Opcode.ROUND, least / scale), low, high)
 
     return _ranges(op, x, rule, 0)
 
@@ -214,6 +221,6 @@ def choose_token_parameters(op: Op, x: Tensor, *_: Any) -> list[Tensor]:
         scale = maximum((greatest - least) / 255.0, 2.0**-23)
         lower, upper = least / scale, greatest / scale
         zero = where((lower - 128.0) + (upper + 127.0) > 0.0, -128.0 - lower, 127.0 - upper)
-        return scale, _clamped(apply("round", zero), -128, 127)
+        return scale, _clamped(apply(Opcode.ROUND, zero), -128, 127)
 
     return _ranges(op, x, rule, x.rank - 1)

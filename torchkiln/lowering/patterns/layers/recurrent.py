@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from torchkiln.lowering.ir.index import fixed
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +54,7 @@ def _packed(weights: Tensor, gates: int, lanes: int) -> Tensor:
 
 def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[int, Size], Scalar]) -> Work:
     """The product of each row's `state` with the weights, as [row, gate, unit]."""
-    direction, (_, blocks, depth, gates, lanes) = routine.position[0], packed.shape
+    direction, (_, blocks, depth, gates, lanes) = routine.position[0], map(fixed, packed.shape)
     products = Work(routine, [rows, gates, blocks * lanes], packed.dtype)
     places = [(row, gate) for row in range(rows) for gate in range(gates)]
     with routine.loop(blocks) as block, routine.lanes(lanes) as lane:
@@ -73,8 +75,8 @@ def recurrence(
     """Each worker takes a few rows of the batch in one direction through all steps."""
     (directions, steps, batch, _), width, units = inputs.shape, state.shape[-1], cell.shape[-1]
     require((), lambda: scalar(steps) > 0, "a recurrent layer needs a sequence that is not empty")
-    gates = weights.shape[1] // units
-    rows = max(1, min(_ACCUMULATORS // gates, 4, estimate(batch) * directions // 2))
+    gates = fixed(weights.shape[1] // units)
+    rows = max(1, min(_ACCUMULATORS // gates, 4, estimate(batch * directions) // 2))
     lanes = 16 if 2 * rows * gates <= _ACCUMULATORS else 8
     weights, projection = _packed(weights, gates, lanes), projection and _packed(projection, 1, lanes)
     with Routine([directions, ceildiv(batch, rows)]) as routine:

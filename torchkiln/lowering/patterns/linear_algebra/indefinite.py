@@ -75,11 +75,11 @@ def ldl_factor(op: Op, x: Tensor, is_hermitian: bool, checks: bool) -> list[Tens
             is_singular = ~is_pair & a[k, k].eq(0)
             info[()] = where(is_singular & info[()].eq(0), (k + 1).to(dtypes.int32), info[()])
             with routine.when(~is_singular), routine.loop(size - last - 1) as below:
-                i = last + 1 + below
-                weights = _divided(lambda r, c: a[(k, last)[c], (k, last)[r]], is_pair, a[i, k], a[i, last])
+                lower = last + 1 + below
+                weights = _divided(lambda r, c: a[(k, last)[c], (k, last)[r]], is_pair, a[lower, k], a[lower, last])
                 first, second = (held(routine, weight) for weight in weights)
-                a.subtract(i, last + 1, size, lambda j: first * a[k, j] + second * a[last, j])
-                a[i, last], a[i, k] = second, first
+                a.subtract(lower, last + 1, size, lambda j: first * a[k, j] + second * a[last, j])
+                a[lower, last], a[lower, k] = second, first
             done.set(last + 1)
     if checks:
         require_success(info.tensor, "linalg.ldl_factor_ex")

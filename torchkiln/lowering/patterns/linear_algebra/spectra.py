@@ -12,6 +12,7 @@ from typing import Any
 from torchkiln.lowering.functions.floats import is_finite, sqrt
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, larger, named
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, convert, guard, maximum, minimum, reduce, scalar, where
@@ -42,7 +43,7 @@ def _normalized(x: Tensor, function: str) -> tuple[Tensor, Tensor]:
     wide = dtypes.complex128 if x.dtype.is_complex else dtypes.float64
 
     def largest(*batch: Size) -> Scalar:
-        size = reduce("max", x.shape[-2:], lambda i, j: rough_size(x.at(*batch, i, j).to(wide)))
+        size = reduce(Opcode.MAX, x.shape[-2:], lambda i, j: rough_size(x.at(*batch, i, j).to(wide)))
         return where(size <= 0, 1, size)
 
     scale = compute(x.shape[:-2], dtypes.float64, largest)
@@ -174,8 +175,8 @@ def _orthogonalize(batch: tuple[Size, ...], size: Size, width: Size, dtype: dtyp
         def dot(p: Size, q: Size) -> Any:
             row = functools.partial(rows.tensor.at, *routine.position)
             if p is q:
-                return routine.bind(reduce("add", [size], lambda j: squared(row(p, j))))
-            return held(routine, reduce("add", [size], lambda j: conjugate(row(p, j)) * row(q, j)))
+                return routine.bind(reduce(Opcode.ADD, [size], lambda j: squared(row(p, j))))
+            return held(routine, reduce(Opcode.ADD, [size], lambda j: conjugate(row(p, j)) * row(q, j)))
 
         converged[()] = False
         with routine.loop_while(lambda: ~converged[()] & (sweeps.get() < _MOST_SWEEPS)):
@@ -229,7 +230,7 @@ def svd(op: Op, x: Tensor, is_full: bool, with_vectors: bool, *_: Any) -> list[T
 
     rows = _orthogonalize(batch, short, short * (2 if with_vectors else 1), matrix.dtype, column_beside_unit)
     norms = compute(
-        op.shapes[1], dtypes.float64, lambda *at: sqrt(reduce("add", [short], lambda j: squared(rows.at(*at, j))))
+        op.shapes[1], dtypes.float64, lambda *at: sqrt(reduce(Opcode.ADD, [short], lambda j: squared(rows.at(*at, j))))
     )
     order, values = _in_order(norms, scale, True)
     if not with_vectors:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, larger, named, smaller, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import convert, maximum, minimum, scalar, where
@@ -19,18 +20,31 @@ from torchkiln.lowering.registry import Op, pattern
 
 Place = Callable[..., Sequence[Any]]
 
-_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
-    "add": lambda old, new: old + new,
-    "mul": lambda old, new: old * new,
-    "max": maximum,
-    "min": minimum,
+_COMBINE: dict[Opcode, Callable[[Any, Any], Any]] = {
+    Opcode.ADD: lambda old, new: old + new,
+    Opcode.MUL: lambda old, new: old * new,
+    Opcode.MAX: maximum,
+    Opcode.MIN: minimum,
 }
-_KINDS = {"sum": "add", "add": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+_KINDS = {
+    "sum": Opcode.ADD,
+    "add": Opcode.ADD,
+    "mean": Opcode.ADD,
+    "prod": Opcode.MUL,
+    "multiply": Opcode.MUL,
+    "amax": Opcode.MAX,
+    "amin": Opcode.MIN,
+}
 _RUN = 128  # elements of a long row that one worker takes
 
 
 def scatter_into(
-    x: Tensor, shape: Sequence[Size], ordered: Collection[int], place: Place, value: Callable[..., Any], kind: str = ""
+    x: Tensor,
+    shape: Sequence[Size],
+    ordered: Collection[int],
+    place: Place,
+    value: Callable[..., Any],
+    kind: Opcode | None = None,
 ) -> Tensor:
     """`x` after `value(*at)` is put at `place(*at)`, or combined by `kind`, for each position in `shape`.
 
@@ -62,13 +76,13 @@ def _reduced_into(
 ) -> Tensor:
     kind = _KINDS[how]
     if not include_self:
-        neutral = {"add": 0, "mul": 1, "max": x.dtype.lowest, "min": x.dtype.highest}[kind]
+        neutral = {Opcode.ADD: 0, Opcode.MUL: 1, Opcode.MAX: x.dtype.lowest, Opcode.MIN: x.dtype.highest}[kind]
         x = scatter_into(x, shape, [axis], place, lambda *_: neutral)
     result = scatter_into(x, shape, [axis], place, value, kind)
     if how != "mean":
         return result
     counts = compute(x.shape, dtypes.int64, lambda *_: int(include_self))
-    counts = scatter_into(counts, shape, [axis], place, lambda *_: 1, "add")
+    counts = scatter_into(counts, shape, [axis], place, lambda *_: 1, Opcode.ADD)
 
     def mean(*at: Size) -> Any:
         total, count = result.at(*at), maximum(counts.at(*at), 1)
@@ -127,7 +141,7 @@ def index_add(op: Op, x: Tensor, axis: int, index: Tensor, source: Tensor, alpha
         element = with_an_axis(source).at(*at)
         return element if alpha == 1 else element * convert(alpha, x.dtype.arithmetic)
 
-    return reshape(scatter_into(x, shape, [axis], place, value, "add"), op.shape)
+    return reshape(scatter_into(x, shape, [axis], place, value, Opcode.ADD), op.shape)
 
 
 @pattern("aten.index_reduce")
@@ -139,7 +153,7 @@ def index_reduce(op: Op, x: Tensor, axis: int, index: Tensor, source: Tensor, ho
 @pattern("aten.put")
 def put(op: Op, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     index = checked_indices(flat(index), x.numel, wrap=True)
-    kind = "add" if accumulate else ""
+    kind = Opcode.ADD if accumulate else None
     return scatter_into(
         x, index.shape, [0], lambda i: unflatten(index.at(i).as_index(), x.shape), flat(source).at, kind
     )
@@ -211,4 +225,6 @@ def index_put(op: Op, x: Tensor, indices: list[Any], values: Tensor, accumulate:
         others = iter([*at[:start], *at[end:]])
         return [by_axis[axis].at(*at[start:end]) if axis in by_axis else next(others) for axis in range(x.rank)]
 
-    return scatter_into(x, shape, range(start, end), place, _stretched(values, shape).stored, "add" * accumulate)
+    return scatter_into(
+        x, shape, range(start, end), place, _stretched(values, shape).stored, Opcode.ADD if accumulate else None
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, clamp, flatten, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, maximum, minimum, reduce, scalar, where
@@ -19,7 +20,7 @@ _MOST_REPEATS = 1 << 40  # keeps a sum of repeats from wrapping round
 
 
 def count_true(flags: Tensor) -> Scalar:
-    return reduce("add", flags.shape, lambda *at: flags.at(*at).to(dtypes.bool_).to(dtypes.int64))
+    return reduce(Opcode.ADD, flags.shape, lambda *at: flags.at(*at).to(dtypes.bool_).to(dtypes.int64))
 
 
 def true_places(flags: Tensor, count: Size) -> Tensor:
@@ -99,7 +100,7 @@ def repeat_interleave(op: Op, repeats: Tensor, *_: Any) -> Tensor:
     def times(i: Size) -> Scalar:
         return where(repeats.at(i) > _MOST_REPEATS, 0, maximum(repeats.at(i), 0))
 
-    total = counted(reduce("add", repeats.shape, times), op.shape[0])
+    total = counted(reduce(Opcode.ADD, repeats.shape, times), op.shape[0])
     with Routine() as routine:
         result, filled = routine.output([total], op.dtype), routine.variable(0)
         with routine.loop(repeats.numel) as i:

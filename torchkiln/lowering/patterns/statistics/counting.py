@@ -7,6 +7,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, larger, product, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.scalar import Scalar, maximum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, reshape
@@ -30,7 +31,7 @@ def _by_rows(rows: Tensor) -> Ordering:
             left, right = sort_key(rows.at(a, column)), sort_key(rows.at(b, column))
             return where(left.eq(right), 2 * width, (left < right).to(dtypes.int64) + 2 * column)
 
-        return (reduce("min", [width], verdict) & 1).eq(1)
+        return (reduce(Opcode.MIN, [width], verdict) & 1).eq(1)
 
     return Ordering([count], precedes)
 
@@ -46,7 +47,7 @@ def _unique(op: Op, x: Tensor, axis: int | None, consecutive: bool) -> list[Tens
 
     def starts_run(i: Size) -> Scalar:
         this, before = order.at(i), order.at(larger(i - 1, 0))
-        return (i < 1) | reduce("max", rows.shape[1:], lambda j: rows.at(this, j).ne(rows.at(before, j)))
+        return (i < 1) | reduce(Opcode.MAX, rows.shape[1:], lambda j: rows.at(this, j).ne(rows.at(before, j)))
 
     flags = compute([length], dtypes.bool_, starts_run)
     count = counted(count_true(flags), op.shape[axis or 0])
@@ -88,6 +89,6 @@ def bincount(op: Op, x: Tensor, weights: Tensor | None, least: Size) -> Tensor:
     def bin_of(i: Size) -> Scalar:
         return where(x.at(i) < _MOST_BINS, maximum(x.at(i), 0), 0)
 
-    bins = counted(maximum(reduce("max", x.shape, lambda i: bin_of(i) + 1), scalar(least)), op.shape[0])
+    bins = counted(maximum(reduce(Opcode.MAX, x.shape, lambda i: bin_of(i) + 1), scalar(least)), op.shape[0])
     zeros = compute([bins], op.dtype, lambda _: 0)
-    return scatter_into(zeros, x.shape, [0], lambda i: [bin_of(i)], weights.at if weights else lambda _: 1, "add")
+    return scatter_into(zeros, x.shape, [0], lambda i: [bin_of(i)], weights.at if weights else lambda _: 1, Opcode.ADD)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import checked_indices
 from torchkiln.lowering.ir.scalar import Scalar, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, reshape
-from torchkiln.lowering.reducing import Over
+from torchkiln.lowering.patterns.reducing import ReducedAxes
 from torchkiln.lowering.registry import Op, pattern
 
 _NONE, _MEAN, _SUM = range(3)
@@ -34,8 +35,8 @@ def nll_loss(op: Op, x: Tensor, target: Tensor, weights: Tensor | None, reductio
 
     if reduction == _NONE and batched:
         return [compute(op.shape, dtype, loss), compute((), dtype, lambda: 0)]
-    over = Over(target.shape)
-    total, total_weight = over.reduce("add", dtype, loss), over.reduce("add", dtype, weight)
+    over = ReducedAxes(target.shape)
+    total, total_weight = over.reduce(Opcode.ADD, dtype, loss), over.reduce(Opcode.ADD, dtype, weight)
     if reduction == _MEAN:
         total = over.map(lambda value, count: value / count, total, total_weight)
     return [over.result(total, ()), over.result(total_weight, ())]

@@ -11,9 +11,10 @@ from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.ir.attention import Softmax
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, fma, scalar, where
 from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, reshape
-from torchkiln.lowering.reducing import Over
+from torchkiln.lowering.patterns.reducing import ReducedAxes
 from torchkiln.lowering.registry import Op, pattern
 
 
@@ -21,10 +22,10 @@ from torchkiln.lowering.registry import Op, pattern
 def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
     if 0 in x.shape:
         return x  # eager then accepts integers too
-    over, x = Over(x.shape, axis), cast(x, op.dtype)
-    peak = over.reduce("max", op.dtype, x.at)
+    over, x = ReducedAxes(x.shape, axis), cast(x, op.dtype)
+    peak = over.reduce(Opcode.MAX, op.dtype, x.at)
     grown = compute(x.shape, peak.dtype, lambda *at: exp(x.at(*at) - peak.at(*at)))
-    total = over.reduce("add", op.dtype, grown.at)
+    total = over.reduce(Opcode.ADD, op.dtype, grown.at)
     if op.packet == "aten._log_softmax":
         offset = over.map(log, total)
         return compute(x.shape, op.dtype, lambda *at: x.at(*at) - peak.at(*at) - offset.at(*at))
@@ -36,8 +37,7 @@ def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
 
     is_safe = op.packet == "aten._safe_softmax"
     plain = compute(x.shape, op.dtype, element)
-    may_fuse = over.axes == [x.rank - 1] and not op.is_shared
-    return Softmax(plain, x, is_safe) if may_fuse and isinstance(plain, Computed) else plain
+    return Softmax(plain, x, is_safe) if over.axes == [x.rank - 1] and isinstance(plain, Computed) else plain
 
 
 def _affine(value: Scalar, weight: Tensor | None, bias: Tensor | None, at: Sequence[Size]) -> Scalar:
@@ -51,7 +51,7 @@ def _inverse_deviation(variance: Scalar, epsilon: Any) -> Scalar:
     return 1 / sqrt(variance + scalar(epsilon, variance.dtype))
 
 
-def _standardized(x: Tensor, over: Over, epsilon: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, over: ReducedAxes, epsilon: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """x with mean 0 and variance 1; the mean, the reciprocal of the deviation, and the sum of squares."""
     mean, squares = over.moments(x)
     scale = over.map(lambda total: _inverse_deviation(total / scalar(over.count, total.dtype), epsilon), squares)
@@ -60,7 +60,7 @@ def _standardized(x: Tensor, over: Over, epsilon: Any) -> tuple[Tensor, Tensor, 
 
 @pattern("aten.native_layer_norm")
 def layer_norm(op: Op, x: Tensor, shape: list[Size], weight: Any, bias: Any, epsilon: Any) -> list[Tensor]:
-    over = Over(x.shape, range(x.rank - len(shape), x.rank))
+    over = ReducedAxes(x.shape, range(x.rank - len(shape), x.rank))
     unit, mean, scale, _ = _standardized(x, over, epsilon)
     if over.count == 0:
         mean = compute(mean.shape, mean.dtype, lambda *_: 0)
@@ -75,7 +75,7 @@ def _per_channel(unit: Tensor, dtype: DType, weight: Tensor | None, bias: Tensor
 def group_norm(op: Op, x: Tensor, weight: Any, bias: Any, *arguments: Any) -> list[Tensor]:
     *_, groups, epsilon = arguments
     grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    over = Over(grouped.shape, range(2, grouped.rank))
+    over = ReducedAxes(grouped.shape, range(2, grouped.rank))
     unit, mean, scale, _ = _standardized(grouped, over, epsilon)
     statistics = [over.result(statistic, op.shapes[1]) for statistic in (mean, scale)]
     return [_per_channel(reshape(unit, x.shape), op.dtype, weight, bias), *statistics]
@@ -97,7 +97,7 @@ def batch_norm(op: Op, x: Tensor, weight: Any, bias: Any, *arguments: Any) -> li
     *running, training, momentum, epsilon = arguments
     if not training:
         return [*frozen_batch_norm(op, x, weight, bias, running[0], running[1], epsilon), *running]
-    over = Over(x.shape, [0, *range(2, x.rank)])
+    over = ReducedAxes(x.shape, [0, *range(2, x.rank)])
     unit, mean, scale, squares = _standardized(x, over, epsilon)
     unbiased = over.map(lambda total: total / scalar(over.count - 1, total.dtype), squares)
     mean, scale, unbiased = (over.result(statistic, x.shape[1:2]) for statistic in (mean, scale, unbiased))

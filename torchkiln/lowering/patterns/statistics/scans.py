@@ -9,6 +9,7 @@ from typing import Any
 from torchkiln.lowering.functions import complex_math, exponential, floats
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Complex, convert, identity, maximum, where
 from torchkiln.lowering.ir.tensor import Tensor, cast
@@ -60,13 +61,13 @@ def logcumsumexp(op: Op, x: Tensor, axis: int) -> Tensor:
 
 @pattern("aten.cummax.default", "aten.cummin.default")
 def running_extreme(op: Op, x: Tensor, axis: int) -> list[Tensor]:
-    lines, kind = as_lines(x, axis), op.packet[-3:]
+    lines, kind = as_lines(x, axis), Opcode(op.packet[-3:])
     with Routine(lines.shape[:-1]) as routine:
         results = routine.output(lines.shape, x.dtype), routine.output(lines.shape, dtypes.int64)
         best, place = routine.variable(identity(kind, x.dtype.arithmetic)), routine.variable(0)
         with routine.loop(lines.shape[-1]) as i:
             value, old = lines.at(*routine.position, i), best.get()
-            wins = value.ne(value) | (value >= old if kind == "max" else value <= old)
+            wins = value.ne(value) | (value >= old if kind == Opcode.MAX else value <= old)
             best.set(where(wins, value, old))
             place.set(where(wins, i, place.get()))
             for result, variable in zip(results, (best, place), strict=True):

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, clamp, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, identity, maximum, reduce, scalar, where
@@ -83,7 +84,7 @@ def segment_reduce(op: Op, x: Tensor, how: str, lengths: Any, indices: Any, offs
     if indices is not None:
         raise Refused("segments must be given by lengths or offsets")
     axis, initial, wide = axis % x.rank, rest[-1], x.dtype.arithmetic
-    kind = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(how, how)
+    kind = Opcode({"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}.get(how, how))
     if offsets is None:
         ends = running_sum(cast(lengths, dtypes.int64))
         shape = replaced(ends.shape, -1, ends.shape[-1] + 1)

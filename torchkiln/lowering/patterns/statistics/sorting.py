@@ -8,6 +8,7 @@ from typing import Any
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, clamp, estimate
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, fold, guard, maximum, minimum, reduce, scalar, where
@@ -175,7 +176,7 @@ def _median_place(lines: Tensor, skips_nan: bool) -> Callable[..., Scalar]:
     places, length = sorted_places(by_value(lines)), lines.shape[-1]
 
     def place(*line: Size) -> Scalar:
-        numbers = reduce("add", [length], lambda i: lines.at(*line, i).eq(lines.at(*line, i)).to(dtypes.int64))
+        numbers = reduce(Opcode.ADD, [length], lambda i: lines.at(*line, i).eq(lines.at(*line, i)).to(dtypes.int64))
         if skips_nan:
             return places.at(*line, (where(numbers > 0, numbers, length) - 1) >> 1)
         return places.at(*line, where(numbers < length, numbers, (length - 1) // 2))

@@ -1,0 +1,106 @@
+"""What the kernels know about a CPU: one row for each kind. See docs/adding-a-kernel.md."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+
+class DotInstruction(Enum):
+    """Adds a short dot product to each 32-bit lane. `lowering/targets/` says how each is written."""
+
+    PLAIN_UNSIGNED = auto()  # no such instruction: uint8 by int8 in ordinary arithmetic
+    PLAIN_SIGNED = auto()
+    VPMADDWD = auto()
+    VPMADDUBSW = auto()
+    VPDPBUSD = auto()
+    VDPBF16PS = auto()
+    SDOT = auto()
+    BFDOT = auto()
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    architecture: str
+    needs: frozenset[str]  # features, as LLVM names them
+    lanes: int  # f32 values in a vector register
+    tiles: tuple[tuple[int, int], ...]  # rows by vectors of accumulators that fit the registers, best first
+    cache: int  # bytes of a core's own cache that a kernel may count on
+    attention_queries: int  # that share one pass over the keys
+    depthwise_run: int  # pixels whose sums fit the registers, beside a row of taps
+    peak_chains: int  # independent multiply-adds that hide their latency
+    byte_dot: DotInstruction  # exact for any bytes
+    small_byte_dot: DotInstruction | None = None  # faster, but exact only if pairs of products fit an int16
+    bfloat16_dot: DotInstruction | None = None
+
+
+def _with(base: Cpu, name: str, *features: str) -> Cpu:
+    return replace(base, name=name, needs=base.needs | set(features))
+
+
+_AVX2 = Cpu(
+    name="AVX2",
+    architecture="x86_64",
+    needs=frozenset({"avx2", "fma"}),
+    lanes=8,
+    tiles=((6, 2), (4, 3), (10, 1)),
+    cache=512 << 10,
+    attention_queries=16,
+    depthwise_run=8,
+    peak_chains=12,
+    byte_dot=DotInstruction.VPMADDWD,
+    small_byte_dot=DotInstruction.VPMADDUBSW,
+)
+_AVX512_F = Cpu(
+    name="AVX-512F",
+    architecture="x86_64",
+    needs=frozenset({"avx512f"}),
+    lanes=16,
+    tiles=((8, 3), (6, 4), (8, 2), (10, 1)),
+    cache=1 << 20,
+    attention_queries=32,
+    depthwise_run=14,
+    peak_chains=16,
+    byte_dot=DotInstruction.PLAIN_UNSIGNED,
+)
+_NEON = Cpu(
+    name="NEON",
+    architecture="aarch64",
+    needs=frozenset(),
+    lanes=4,
+    tiles=((5, 4), (6, 3), (8, 2), (12, 1)),
+    cache=512 << 10,
+    attention_queries=16,
+    depthwise_run=14,
+    peak_chains=24,
+    byte_dot=DotInstruction.PLAIN_SIGNED,
+)
+_AVX512 = replace(
+    _with(_AVX512_F, "AVX-512", "avx512bw", "avx512vl"),
+    byte_dot=DotInstruction.VPMADDWD,
+    small_byte_dot=DotInstruction.VPMADDUBSW,
+)
+_VNNI = replace(_with(_AVX512, "AVX-512 VNNI", "avx512vnni"), byte_dot=DotInstruction.VPDPBUSD, small_byte_dot=None)
+_NEON_DOT = replace(_with(_NEON, "NEON dot", "dotprod"), byte_dot=DotInstruction.SDOT)
+
+# A target gets the first row whose features it has.
+CPUS = [
+    replace(_with(_VNNI, "AVX-512 VNNI BF16", "avx512bf16"), bfloat16_dot=DotInstruction.VDPBF16PS),
+    _VNNI,
+    replace(_with(_AVX512, "AVX-512 BF16", "avx512bf16"), bfloat16_dot=DotInstruction.VDPBF16PS),
+    _AVX512,
+    _AVX512_F,
+    replace(_with(_AVX2, "AVX-VNNI", "avxvnni"), byte_dot=DotInstruction.VPDPBUSD, small_byte_dot=None),
+    _AVX2,
+    replace(_with(_NEON_DOT, "NEON dot BF16", "bf16"), bfloat16_dot=DotInstruction.BFDOT),
+    _NEON_DOT,
+    replace(_with(_NEON, "NEON BF16", "bf16"), bfloat16_dot=DotInstruction.BFDOT),
+    _NEON,
+]
+
+
+def cpu_for(architecture: str, features: Set[str]) -> Cpu | None:
+    """None for a target that gets the portable linalg."""
+    return next((cpu for cpu in CPUS if cpu.architecture == architecture and cpu.needs <= features), None)

@@ -1,0 +1,1 @@
+"""Reads the torch dialect, and calls a pattern for each op."""

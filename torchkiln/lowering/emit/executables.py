@@ -1,0 +1,263 @@
+"""Emitting a routine as a stream.executable, which IREE only turns into machine code."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from torchkiln.lowering.emit.arithmetic import Value
+from torchkiln.lowering.emit.builder import (
+    as_index,
+    as_int64,
+    function,
+    index_constant,
+    integer,
+    make,
+    one,
+    segments,
+    text,
+)
+from torchkiln.lowering.emit.expressions import Expressions
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, variables_of, Applied, Atom, Symbol, Var, ordered_terms, product, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import loads_in, symbols_in
+from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement, values_in
+from torchkiln.lowering.ir.scalar import Data, Local, Scalar, scalar
+from torchkiln.lowering.ir.steps import Dispatch
+from torchkiln.lowering.ir.tensor import Tensor, tensor_of
+
+_NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+_LARGEST_ON_STACK = 2048  # bytes; all of a kernel's stack is 32 KiB
+_UNBOUNDED = 1 << 40  # kernels never ask for a buffer's length
+
+
+class Interface:
+    """What a routine takes, and a digest that equal routines on other buffers share."""
+
+    def __init__(self, step: Dispatch) -> None:
+        routine = step.routine
+        values = [*values_in(routine.body), *map(scalar, routine.shape)]
+        touched = list(dict.fromkeys(tensor_of(load) for load in loads_in(values)))
+        self.privates = [tensor for tensor in touched if isinstance(tensor, Private)]
+        self.inputs = [*step.loaded, *step.waits_for]
+        self.updated = [tensor for tensor, initial in routine.outputs.items() if initial]
+        self.fresh = [tensor for tensor, initial in routine.outputs.items() if not initial]
+        if not self.inputs and not self.updated:
+            # IREE recomputes a dispatch that takes no buffer instead of copying its result, and then merges the two
+            # again, so that an update in place changes both. This one therefore takes a blank output.
+            self.updated, self.fresh = self.fresh[:1], self.fresh[1:]
+        self.symbols = symbols_in(values)
+        self._numbers: dict[Any, int] = {}
+        self._described: list[Any] = [len(self.inputs), len(self.updated), len(self.fresh)]
+        for part in (*self.inputs, *self.updated, *self.fresh, *self.symbols, *routine.axes, *routine.shape):
+            self._described.append(self._number(part))
+        self._described.append(self._body(routine.body))
+        self.digest = hashlib.sha256(repr(self._described).encode()).hexdigest()
+
+    def _body(self, body: Sequence[Statement]) -> list[Any]:
+        return [
+            (s.kind, self._number(s.variable), [*map(self._number, s.values)], [*map(self._body, s.bodies)])
+            for s in body
+        ]
+
+    def _number(self, part: Any) -> Any:
+        if part is None or isinstance(part, (int, float, str)):
+            return repr(part)
+        if part not in self._numbers:
+            self._described.append(self._describe(part))
+            self._numbers[part] = len(self._described)
+        return self._numbers[part]
+
+    def _describe(self, part: Any) -> Any:
+        number = self._number
+        if isinstance(part, Scalar):
+            return (
+                part.op,
+                part.dtype,
+                number(part.detail),
+                *([*map(number, p)] for p in (part.binds, part.args, part.sizes)),
+            )
+        if isinstance(part, Tensor):
+            return part.dtype, part.shape if isinstance(part, Private) else None
+        if isinstance(part, Var):
+            return "variable", part.extent if isinstance(part.extent, int) else None
+        if isinstance(part, Applied):
+            return part.op, [*map(number, part.operands)]
+        if isinstance(part, Data):
+            return "data", number(part.value)
+        if isinstance(part, (Atom, Local)):
+            return type(part).__name__, getattr(part, "signed", None)
+        if callable(part):
+            return repr(part)
+        return [([*map(number, monomial)], factor) for monomial, factor in ordered_terms(part)]
+
+
+class _Kernel(Expressions):
+    def __init__(self, routine: Routine, interface: Interface) -> None:
+        super().__init__(in_kernel=True)
+        self.routine, self.interface = routine, interface
+        self.memory: dict[Tensor, ir.Value] = {}
+
+    def symbol(self, symbol: Symbol) -> Value:
+        raise AssertionError("a kernel's sizes are all arguments")
+
+    def is_changing(self, value: Scalar) -> bool:
+        while value.op in (Opcode.CAST, Opcode.NE):
+            value = value.args[0]
+        return value.op is Opcode.LOAD and (
+            isinstance(tensor_of(value), Private) or tensor_of(value) in self.routine.outputs
+        )
+
+    def _in_memory(self, dtype: dtypes.DType) -> dtypes.DType:
+        return dtypes.uint8 if dtype is dtypes.bool_ else dtype
+
+    def emit(self, name: str) -> None:
+        interface, binding, index = self.interface, ir.Type.parse("!stream.binding"), ir.IndexType.get()
+        leading = [*interface.inputs, *interface.updated]
+        types = [binding] * len(leading) + [index] * len(interface.symbols) + [binding] * len(interface.fresh)
+        entry = function(name, types, [], translation_info=ir.Attribute.parse(_NO_PIPELINE))
+        with self.scope(entry):
+            parameters: list[Tensor | Symbol] = [*leading, *interface.symbols, *interface.fresh]
+            for parameter, argument in zip(parameters, entry.arguments, strict=True):
+                if isinstance(parameter, Symbol):
+                    self.known[parameter] = Value(as_int64(argument))
+                    continue
+                element = self.math.type(self._in_memory(parameter.dtype))
+                memref = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
+                self.memory[parameter] = one(
+                    "stream.binding.subspan", memref, argument, index_constant(0), index_constant(_UNBOUNDED)
+                )
+            for tensor in interface.privates:
+                self.memory[tensor] = self._allocate(tensor)
+            workgroup = Var(product(self.routine.shape))
+            number = one("stream.dispatch.workgroup.id", index, dimension=ir.IntegerAttr.get(index, 0))
+            self.known[workgroup] = Value(as_int64(number))
+            for axis, at in zip(self.routine.axes, unflatten(workgroup.index, self.routine.shape), strict=True):
+                self.known[axis] = self.size(at)
+            self._body(self.routine.body)
+            make("func.return")
+
+    def _allocate(self, tensor: Tensor) -> ir.Value:
+        small = tensor.numel * tensor.dtype.bytes <= _LARGEST_ON_STACK
+        space = None if small else ir.Attribute.parse("#iree_codegen.workgroup_local")
+        memref = ir.MemRefType.get([tensor.numel], self.math.type(self._in_memory(tensor.dtype)), memory_space=space)
+        sizes = segments(0, 0)
+        return one(
+            "memref.alloca" if small else "memref.alloc", memref, alignment=integer(64), operandSegmentSizes=sizes
+        )
+
+    def _index(self, size: Size) -> ir.Value:
+        return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
+
+    def _is_uniform(self, size: Size) -> bool:
+        return not any(self.known[variable].lanes for variable in variables_of(size))
+
+    def load(self, value: Scalar) -> Value:
+        dtype = self._in_memory(value.dtype)
+        loaded = self._load(self.memory[tensor_of(value)], value.sizes[0], dtype)
+        return (
+            loaded if dtype is value.dtype else self.math.apply(Opcode.NE, dtype, loaded, self.math.constant(0, dtype))
+        )
+
+    def _load(self, memory: ir.Value, address: Size, dtype: dtypes.DType) -> Value:
+        element = self.math.type(dtype)
+        if self._is_uniform(address):
+            return Value(one("memref.load", element, memory, self._index(address)))
+        first, step, lanes = self.linear_in_lanes(address) or (None, None, self.size(address).lanes)
+        vector = self.math.type(dtype, lanes)
+        if self.mask is not None:
+            ignored = self.math.constant(0, dtype, lanes).ir
+            if step == 1:
+                return Value(one("vector.maskedload", vector, memory, self._index(first), self.mask.ir, ignored), lanes)
+            operands = memory, self._index(0), self.size(address).ir, self.mask.ir, ignored
+            return Value(one("vector.gather", vector, *operands), lanes)
+        if step == 1:
+            return Value(one("vector.load", vector, memory, self._index(first)), lanes)
+        elements = [one("memref.load", element, memory, place) for place in self._places(address)]
+        return Value(one("vector.from_elements", vector, *elements), lanes)
+
+    def _places(self, address: Size) -> list[ir.Value]:
+        """Each lane's address."""
+        linear = self.linear_in_lanes(address)
+        if linear is None:
+            vector = self.size(address)
+            return [as_index(self.math.lane(vector, dtypes.int64, lane).ir) for lane in range(vector.lanes)]
+        first, step, lanes = linear
+        offsets = (self.size(step * lane) for lane in range(lanes))
+        return [as_index(self.math.apply(Opcode.ADD, dtypes.int64, self.size(first), offset).ir) for offset in offsets]
+
+    def _store(self, place: Scalar, value: Value) -> None:
+        memory, (address,), dtype = self.memory[tensor_of(place)], place.sizes, self._in_memory(place.dtype)
+        value = value if dtype is place.dtype else self.math.cast(value, place.dtype, dtype)
+        if self._is_uniform(address):
+            assert not value.lanes, "lanes store to one address"
+            make("memref.store", [value.ir, memory, self._index(address)])
+        elif (linear := self.linear_in_lanes(address)) and linear[1] == 1:
+            make("vector.store", [self.math.widened(value, dtype, linear[2]).ir, memory, self._index(linear[0])])
+        else:
+            for lane, index in enumerate(self._places(address)):
+                make("memref.store", [self.math.lane(value, dtype, lane).ir, memory, index])
+
+    def _body(self, body: Sequence[Statement]) -> list[Value]:
+        for statement in body:
+            self._statement(statement)
+        return []
+
+    def _region(self, region: ir.Region, body: Sequence[Statement]) -> None:
+        with self.scope(region.blocks.append()):
+            self._body(body)
+            make("scf.yield")
+
+    def _statement(self, statement: Statement) -> None:
+        values, bodies = statement.values, statement.bodies
+        match statement.kind:
+            case Action.STORE:
+                self._store(values[0], self(values[1]))
+            case Action.BIND:
+                self.known[values[0].identity] = self(values[1])
+            case Action.LET:
+                self.known[statement.variable] = self(values[0])
+            case Action.HOIST:
+                self.hoist(values)
+            case Action.PREFETCH:
+                flags = {"isWrite": ir.BoolAttr.get(bool(values[2].number)), "isDataCache": ir.BoolAttr.get(True)}
+                place = [self.memory[tensor_of(values[0])], self._index(values[0].sizes[0])]
+                make("memref.prefetch", place, localityHint=integer(int(values[1].number), 32), **flags)
+            case Action.LOOP if statement.variable:
+                self.loop(statement.variable, self(values[0]), [], lambda: self._body(bodies[0]))
+            case Action.LANES if statement.variable:
+                with self.scope():
+                    self.bind_lanes(statement.variable)
+                    self._body(bodies[0])
+            case Action.IF if values[0].op is Opcode.CONST:
+                with self.scope():
+                    self._body(bodies[not values[0].number])
+            case Action.IF:
+                choice = make("scf.if", [self(values[0]).ir], [], 2)
+                for region, body in zip(choice.regions, bodies, strict=True):
+                    self._region(region, body)
+            case Action.WHILE:
+                before, after = make("scf.while", [], [], 2).regions
+                with self.scope(before.blocks.append()):
+                    self._body(bodies[0])
+                    make("scf.condition", [self(values[0]).ir])
+                self._region(after, bodies[1])
+
+
+def emit_executable(name: str, routine: Routine, interface: Interface) -> None:
+    """An executable and its entry point, both called `name`. Its workload is the number of workgroups."""
+    executable = make("stream.executable", (), (), 1, sym_name=text(name), sym_visibility=text("private"))
+    with ir.InsertionPoint(executable.regions[0].blocks.append()):
+        export = make(
+            "stream.executable.export", (), (), 1, sym_name=text(name), function_ref=ir.FlatSymbolRefAttr.get(name)
+        )
+        count = export.regions[0].blocks.append(ir.IndexType.get())
+        with ir.InsertionPoint(count):
+            make("stream.return", [count.arguments[0], index_constant(1), index_constant(1)])
+        with ir.InsertionPoint(make("builtin.module", (), (), 1).regions[0].blocks.append()):
+            _Kernel(routine, interface).emit(name)
+        make("stream.executable.end")

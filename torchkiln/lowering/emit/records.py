@@ -1,0 +1,40 @@
+"""Describing a method's dispatches for the profiler."""
+
+from __future__ import annotations
+
+from torchkiln.common.signature import KernelRecord
+from torchkiln.lowering.emit.host import Host
+from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
+from torchkiln.lowering.ir.opcodes import Opcode
+
+
+def _written(size: Size) -> int | str:
+    """As a size expression. A size that depends on data counts with a typical value."""
+
+    def atom_text(atom: Atom) -> str:
+        if isinstance(atom, Applied):
+            left, right = (_written(operand) for operand in atom.operands)
+            return f"(({left}) // max({right}, 1))" if atom.op is Opcode.FLOORDIV else f"{atom.op}({left}, {right})"
+        if isinstance(atom, Symbol) and atom.name:
+            return atom.name
+        formula = atom.formula if isinstance(atom, Symbol) else None
+        return str(estimate(atom.index)) if formula is None else f"({_written(formula)})"
+
+    if isinstance(size, int):
+        return size
+    return " + ".join("*".join([str(factor), *map(atom_text, monomial)]) for monomial, factor in ordered_terms(size))
+
+
+def kernel_records(host: Host) -> list[KernelRecord]:
+    return [
+        KernelRecord(
+            name,
+            step.kind,
+            step.dtype,
+            step.routine.origin.module_path,
+            step.routine.origin.source,
+            _written(step.flops),
+            _written(total(buffer.numel * buffer.dtype.bytes for buffer in buffers)),
+        )
+        for step, name, buffers in host.dispatched
+    ]

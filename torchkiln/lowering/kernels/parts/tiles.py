@@ -1,0 +1,177 @@
+"""The register tile that every product runs on: some rows by some vectors of accumulators."""
+
+from __future__ import annotations
+
+from torchkiln.lowering.ir.index import fixed
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, node
+from torchkiln.lowering.ir.tensor import Tensor
+from torchkiln.lowering.kernels.parts.packing import panel_starts
+
+UNROLL = 4
+LINE = 64  # bytes
+FIRST_CACHE = 24 << 10  # bytes that a kernel may count on
+
+
+@dataclass(frozen=True)
+class Tile:
+    height: int
+    width: int
+    lanes: int
+
+    @property
+    def offsets(self) -> list[int]:
+        """Where each vector of a row starts. The last may overlap the one before."""
+        return panel_starts(self.width, self.lanes)
+
+
+def choose_tile(cpu: Cpu, columns: Size, widest: int = 64) -> Tile:
+    """The tile that wastes least on `columns`. It ignores the rows, so that all users of a weight pack it alike."""
+
+    def time(shape: tuple[int, int]) -> float:
+        rows, vectors = shape
+        loads_per_fma = (rows + vectors) / (rows * vectors)
+        covered = ceildiv(estimate(columns), vectors * cpu.lanes) * vectors
+        return covered * max(1.0, 1.25 * loads_per_fma) * (1 + 0.02 * cpu.tiles.index(shape))
+
+    rows, vectors = min((shape for shape in cpu.tiles if shape[1] * cpu.lanes <= widest), key=time)
+    width = min(vectors * cpu.lanes, columns) if isinstance(columns, int) else vectors * cpu.lanes
+    return Tile(rows, width, min(cpu.lanes, 1 << (width.bit_length() - 1)))
+
+
+def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2, to_write: bool = False) -> None:
+    """`locality` 3 asks for the first cache, and 2 for the second. Any address is harmless."""
+    hints = const(locality, dtypes.int32), const(to_write, dtypes.bool_)
+    routine.add(Statement(Action.PREFETCH, (buffer.stored(address), *hints)))
+
+
+def prefetch_share(
+    routine: Routine, buffer: Tensor, start: Size, step: Size, steps: int, total: Size, pace: int
+) -> None:
+    """Of `total` steps that each fetch `pace` elements from `start` on, does `steps`. Several streams come faster."""
+    streams = ceildiv(steps * pace * buffer.dtype.bytes, LINE)
+    for stream in range(streams):
+        prefetch(routine, buffer, start + (stream * total + step) * ceildiv(pace, streams))
+
+
+def unrolled_loop(routine: Routine, count: Size, body: Callable[[Size, int], None], unroll: int = UNROLL) -> None:
+    """Calls `body(first, steps)` for runs of steps that together cover range(count)."""
+    if isinstance(count, int) and count < 2 * unroll:
+        body(0, count)
+        return
+    with routine.loop(count // unroll) as block:
+        body(block * unroll, unroll)
+    rest = count % unroll
+    if not isinstance(rest, int):
+        with routine.loop(rest) as step:
+            body(count - rest + step, 1)
+    elif rest:
+        body(count - rest, rest)
+
+
+def each_tile(
+    routine: Routine,
+    rows: Size,
+    height: int,
+    run: Callable[[Size, list[Size]], None],
+    first: Size = 0,
+    count: Size | None = None,
+) -> None:
+    """Calls `run(turn, rows_of_the_tile)` for the tiles that cover range(rows), or for `count` of them from `first`.
+
+    Where `rows` is fixed, heights differ by one so that no tile is mostly empty. Otherwise the last row is repeated.
+    """
+    tiles = ceildiv(rows, height)
+    with routine.loop(tiles if count is None else count) as turn:
+        tile = first + turn
+        if not isinstance(rows, int):
+            run(turn, [smaller(tile * height + row, rows - 1) for row in range(height)])
+            return
+        low, taller = divmod(rows, fixed(tiles))
+        if taller and tiles * (low + 1) < 1.012 * rows:  # an overlap costs less than a second copy of the code
+            run(turn, [smaller(tile * (low + 1), rows - low - 1) + row for row in range(low + 1)])
+            return
+        with routine.when(taller > 0 and tile < taller):
+            if taller:
+                run(turn, [tile * (low + 1) + row for row in range(low + 1)])
+        with routine.otherwise():
+            run(turn, [tile * low + taller + row for row in range(low)])
+
+
+def _any_lane(math: Any, value: Any) -> Any:
+    return math.combine_lanes(Opcode.MAX, value, dtypes.bool_)
+
+
+def any_lane(condition: Scalar) -> Scalar:
+    return node(Opcode.INTRINSIC, dtypes.bool_, (condition,), detail=_any_lane)
+
+
+class Accumulators:
+    """A tile's running sums, inside `routine.lanes(tile.lanes) as lane`. LLVM keeps these cells in registers."""
+
+    def __init__(
+        self, routine: Routine, lane: Size, tile: Tile, rows: int, start: Callable[[int, Size], Scalar] | None = None
+    ) -> None:
+        self.routine, self.lane, self.tile, self.rows = routine, lane, tile, rows
+        self.places = [(row, offset + lane) for row in range(rows) for offset in tile.offsets]
+        starts = [start(*place) if start else const(0, dtypes.float32) for place in self.places]
+        self.cells = [Private([tile.lanes], value.dtype) for value in starts]
+        self.set(starts)
+
+    def get(self) -> list[Scalar]:
+        return [self.routine.read(cell, self.lane) for cell in self.cells]
+
+    def set(self, values: Sequence[Scalar]) -> None:
+        for cell, value in zip(self.cells, values, strict=True):
+            self.routine.write(cell, [self.lane], value)
+
+    def each(self, use: Callable[[int, Size, Scalar], None]) -> None:
+        """Calls `use(row, column, value)` for each vector."""
+        for place, value in zip(self.places, self.get(), strict=True):
+            use(*place, value)
+
+    def finish(self, use: Callable[[Size, Size, Scalar], None], unrolled: bool) -> None:
+        """As `each`, but unless `unrolled`, in a loop over a copy in memory, which keeps a long `use` to one row's code."""
+        if unrolled:
+            return self.each(use)
+        routine, values, width = self.routine, self.get(), self.tile.width
+        copy = Private([self.rows * width], values[0].dtype)
+        for (row, column), value in zip(self.places, values, strict=True):
+            routine.write(copy, [row * width + column], value)
+        with routine.loop(self.rows) as number:
+            for column in (offset + self.lane for offset in self.tile.offsets):
+                use(number, column, routine.read(copy, number * width + column))
+
+    def add_products(
+        self,
+        count: Size,
+        left: Callable[[int, Size], Scalar],
+        right: Callable[[Size, Size], Scalar],
+        ahead: Callable[[Size, int], None] | None = None,
+        multiply_add: Callable[[Scalar, Scalar, Scalar], Scalar] = fma,
+    ) -> None:
+        """Adds `left(row, k) * right(k, column)` for k in range(count). `ahead(first, steps)` may prefetch."""
+        routine, columns = self.routine, [offset + self.lane for offset in self.tile.offsets]
+
+        def run(first: Size, steps: int) -> None:
+            if ahead:
+                ahead(first, steps)
+            totals = self.get()
+            for k in (first + step for step in range(steps)):
+                vectors = [routine.bind(right(k, column)) for column in columns]
+                for row in range(self.rows):
+                    factor = left(row, k)
+                    for cell, vector in enumerate(vectors, row * len(vectors)):
+                        totals[cell] = routine.bind(multiply_add(factor, vector, totals[cell]))
+            self.set(totals)
+
+        unrolled_loop(routine, count, run, UNROLL if len(self.cells) <= 16 else UNROLL // 2)

@@ -1,0 +1,67 @@
+"""What the kernels for small convolution windows share: a view of any 1-d or 2-d convolution as a 2-d one."""
+
+from __future__ import annotations
+
+from torchkiln.lowering.ir.index import fixed
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+from collections.abc import Callable
+
+from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.products import Contraction, Window
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables
+from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
+from torchkiln.lowering.kernels.parts.reductions import distance
+
+
+_Length = TypeVar("_Length", bound=Size)
+
+
+def window_of(node: Node) -> Window | None:
+    usable = isinstance(node, Contraction) and node.dtype is dtypes.float32 and node.rank in (3, 4)
+    window = node.window if isinstance(node, Contraction) and usable else None
+    return window if window and all(isinstance(size, int) for size in (*window.filters.shape, window.image.shape[1])) else None
+
+
+class Planar(MatchedKernel):
+    """A convolution with rows and columns. A 1-d one has a single row."""
+
+    def __init__(self, product: Contraction, window: Window) -> None:
+        self.product, self.window, self.missing = product, window, 4 - product.rank
+        self.batch, self.outputs, self.channels = product.shape[0], fixed(window.filters.shape[0]), fixed(window.image.shape[1])
+        self.taps, self.extent = self._pair([*map(fixed, window.filters.shape[2:])], 1), self._pair(window.image.shape[2:], 1)
+        self.stride, self.dilation = self._pair(window.stride, 1), self._pair(window.dilation, 1)
+        self.padding, self.pixels = self._pair(window.padding, 0), self._pair(product.shape[2:], 1)
+        self.reads_often = [window.image.at(*loop_variables(window.image.shape)[1])]
+        self.reads_once = [window.filters.at(*loop_variables(window.filters.shape)[1])]
+        self._image: Callable[..., Scalar] = window.image.at
+
+    def _pair(self, sizes: Sequence[_Length], filler: _Length) -> tuple[_Length, ...]:
+        return (filler,) * self.missing + tuple(sizes)
+
+    def prepare(self, context: KernelContext) -> None:
+        """Makes sure that the image's channels lie side by side."""
+        image = self.window.image
+        axes, position = loop_variables(image.shape)
+        self._image = lambda *at: context.addressed(image.at(*at))
+        if distance(self._image(*position), axes[1]) != 1:
+            shape = [image.shape[0], *image.shape[2:], self.channels]
+            copy = context.temporary(
+                shape, image.dtype.arithmetic, lambda n, *at: image.at(n, at[-1], *at[:-1]), "channels last"
+            )
+            self._image = lambda n, channel, *at: copy.at([n, *at, channel])
+
+    def pixel(self, batch: Size, channel: Size, row: Size, column: Size) -> Scalar:
+        return self._image(batch, channel, *(row, column)[self.missing :]).to(dtypes.float32)
+
+    def weight(self, output: Size, channel: Size, row: Size, column: Size) -> Scalar:
+        return self.window.filters.at(output, channel, *(row, column)[self.missing :]).to(dtypes.float32)
+
+    def position(self, batch: Size, output: Size, row: Size, column: Size) -> dict[Var, Size]:
+        return dict(zip(self.product.axes, (batch, output, *(row, column)[self.missing :]), strict=True))
+
+    def inside(self, axis: int, index: Size) -> Any:
+        return (index >= 0) & (index < self.extent[axis])

@@ -1,0 +1,180 @@
+"""Products of floats with constant int8 or int4 weights, which stay narrow until they are in a register."""
+
+from __future__ import annotations
+
+from torchkiln.lowering.ir.index import fixed
+
+from collections.abc import Hashable
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir.dtypes import float32, int32, uint8
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, product
+from torchkiln.lowering.ir.known import axes_of, precomputed, table_of
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.quantized import Affine, affine_form
+from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, scalar
+from torchkiln.lowering.ir.steps import Buffer
+from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
+from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_columns, kind_of
+from torchkiln.lowering.kernels.parts.axes import Nest
+from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
+from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
+from torchkiln.lowering.kernels.parts.reductions import distance
+from torchkiln.lowering.kernels.parts.tiles import LINE, choose_tile, prefetch
+
+_AHEAD = 2048  # bytes
+
+
+@dataclass(frozen=True)
+class _Decoding:
+    """A weight is code * scale + offset, with a scale for each run of `group` steps. `offset` may be in scales."""
+
+    bits: int
+    group: int
+    scales: Buffer | None = None
+    offset: Buffer | float = 0.0
+
+
+class _Unpacker(Multiplier):
+    """With 4 bits, a byte holds a column's codes for two steps, the earlier in its low half."""
+
+    def __init__(self, problem: Problem, cpu: Cpu, decoding: _Decoding) -> None:
+        super().__init__(problem, cpu)
+        self.decoding = decoding
+        if decoding.bits == 4:  # its panels are so short that one prefetched stream is faster
+            self.streams = 1
+
+    def right(self, address: Size) -> Scalar:
+        width, decoding = self.problem.tile.width, self.decoding
+        step, column = address // width, address % width
+        if decoding.bits == 8:
+            code = self.problem.panels.stored(address).to(float32)
+        else:
+            byte = self.problem.panels.stored(step // 2 * width + column).to(int32)
+            code = ((byte >> scalar(step % 2 * 4, int32)) & 15).to(float32)
+        if decoding.scales is None:
+            return code
+        place = step // decoding.group * width + column
+        scale, offset = decoding.scales.stored(place), decoding.offset
+        if isinstance(offset, Buffer):
+            return fma(code, scale, offset.stored(place))
+        return fma(code, scale, scale * offset) if offset else code * scale
+
+    def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
+        width, per_byte = self.problem.tile.width, 8 // self.decoding.bits
+        for offset in range(0, steps * width // per_byte if self.streams == 1 else 0, LINE):
+            prefetch(routine, self.problem.panels, (start + k) // per_byte * width + _AHEAD + offset)
+
+
+class WeightOnlyGemm(MatchedKernel):
+    def __init__(self, source: Contraction, form: Affine) -> None:
+        self.product, self.form = source, form
+        self.reads_often: list[Scalar] = [source.left]
+        self.reads_once: list[Scalar] = []
+
+    @classmethod
+    def match(cls, node: Node, cpu: Cpu) -> WeightOnlyGemm | None:
+        if type(node) is not Contraction or node.dtype is not float32 or not (form := affine_form(node.right)):
+            return None
+        if not node.depth or not has_columns(node):
+            return None
+        axes = [node.axes[node.column], *node.depth]
+        nest = Nest(axes, [form.codes, form.scale, form.zero, form.offset]).split()
+        codes, *tables = nest.values
+        if not isinstance(product(extents(axes)), int) or constant_view(form.codes, axes_of(form.codes)) is None:
+            return None
+        return cls(node, form) if all(table_of(table, axes_of(table)) is not None for table in tables) else None
+
+    def build(self, context: KernelContext, output: Output) -> None:
+        source, form = self.product, self.form
+        found = constant_view(form.codes, axes_of(form.codes))
+        assert found is not None
+        least, greatest = context.once(("range", found[0]), lambda: (int(found[1].min()), int(found[1].max())))
+        is_plain = precomputed(form.zero) is const(0, int32) and not form.has_offset
+        scales_late = is_plain and greatest - least > 15 and form.scale.variables.isdisjoint(source.depth)
+        if scales_late:
+            output = output.after(output.element * context.addressed(precomputed(form.scale)))
+        axes = Arrangement(
+            source, context.addressed(source.left), [form.codes, form.zero, form.scale, form.offset], output
+        )
+        nest = Nest(source.depth, [axes.left, *axes.rights]).split()
+        left, codes, *tables = nest.values
+        grouped = frozenset().union(*(table.variables for table in tables))
+        depth = sorted(nest.axes, key=lambda axis: (axis not in grouped, -distance(left, axis)))
+        outer = [axis for axis in depth if axis in grouped]
+        group = fixed(product(extents(depth[len(outer) :])))
+        # A single row needs many vectors in flight, and all users of a weight must pack it alike.
+        widest = tuple(sorted(context.cpu.tiles, key=lambda shape: -shape[1]))
+        tile = choose_tile(replace(context.cpu, tiles=widest), axes.column.extent)
+        is_int4 = greatest - least <= 15 and group % 2 == 0
+        bias = (-8 if -8 <= least and greatest <= 7 else least) if is_int4 else 0  # what the stored codes lack
+        key, panels = self._panels(context, axes, codes, depth, tile.width, bias if is_int4 else None)
+        decoding = _Decoding(4 if is_int4 else 8, group)
+        if not scales_late:
+            decoding = self._with_tables(context, decoding, key, axes, outer, tables, bias, tile.width)
+        inner = Nest(depth[len(outer) :], [left]).merge()
+        problem = Problem(
+            axes.batch, axes.rows, axes.column, [*outer, *inner.axes], inner.values[0], panels, tile, axes.output
+        )
+        unpacker = _Unpacker(problem, context.cpu, decoding)
+        kind = f"{kind_of(source)}, int{decoding.bits} weights"
+        context.dispatch(
+            unpacker.routine(), [output.buffer], kind, 2 * unpacker.multiply_adds, cycles=panels.numel // 4
+        )
+
+    def _panels(
+        self,
+        context: KernelContext,
+        axes: Arrangement,
+        codes: Scalar,
+        depth: Sequence[Var],
+        width: int,
+        bias: int | None,
+    ) -> tuple[Hashable, Buffer]:
+        found = constant_view(codes, [*axes.batch, axes.column, *depth])
+        assert found is not None
+        key, view = (found[0], width, bias), found[1]
+        leading, steps = [*extents(axes.batch), ceildiv(axes.column.extent, width)], product(extents(depth))
+
+        def packed() -> np.ndarray:
+            if bias is None:
+                return pack_panels(view, len(axes.batch), width)
+            halves = (view - view.dtype.type(bias)).view(np.uint8).reshape(*view.shape[: len(leading)], steps)
+            return pack_panels(halves[..., 0::2] | halves[..., 1::2] << 4, len(axes.batch), width)
+
+        shape, dtype = (
+            ([*leading, steps, width], codes.dtype) if bias is None else ([*leading, steps // 2, width], uint8)
+        )
+        return key, context.once(key, lambda: Buffer(shape, dtype, packed))
+
+    def _with_tables(
+        self,
+        context: KernelContext,
+        decoding: _Decoding,
+        key: Hashable,
+        axes: Arrangement,
+        outer: Sequence[Var],
+        tables: Sequence[Scalar],
+        bias: int,
+        width: int,
+    ) -> _Decoding:
+        zero, scale, offset = (table_of(table, [*axes.batch, axes.column, *outer]) for table in tables)
+        assert zero is not None and scale is not None and offset is not None
+
+        def buffer(table: np.ndarray) -> Buffer:
+            packed = pack_panels(table.astype(np.float32), len(axes.batch), width)
+            return context.once((key, packed.tobytes()), lambda: Buffer(packed.shape, float32, lambda: packed))
+
+        steps = bias - zero.astype(np.float64)
+        if not offset.any() and (steps == steps.flat[0]).all():
+            return replace(decoding, scales=buffer(scale), offset=float(steps.flat[0]))
+        return replace(decoding, scales=buffer(scale), offset=buffer(steps * scale + offset))

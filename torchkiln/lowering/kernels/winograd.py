@@ -1,0 +1,273 @@
+"""3x3 convolutions with up to four times fewer multiplications.
+
+Tiles of the image are transformed, multiplied with the transformed filters by one small matrix product for each
+position in a tile, and transformed back. The transforms would spread a NaN or an infinity over its whole tile,
+so outputs that come out as not finite are computed again directly.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, product, smaller, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.rewrite import loads_in
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce
+from torchkiln.lowering.ir.steps import Buffer
+from torchkiln.lowering.ir.tensor import Constant, Node, Tensor, tensor_of
+from torchkiln.lowering.kernels.interface import KernelContext
+from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
+from torchkiln.lowering.kernels.parts.tiles import (
+    LINE,
+    Accumulators,
+    any_lane,
+    choose_tile,
+    each_tile,
+    prefetch,
+    prefetch_share,
+)
+from torchkiln.lowering.kernels.parts.windows import Planar, window_of
+from torchkiln.lowering.kernels.parts.winograd_transforms import BY_FOUR, BY_TWO, NONE, Transform
+
+# The cost model, in the time of one multiply-add.
+_BYTE_OF_WEIGHTS = 3.5  # from main memory
+_TRANSFORMED_VALUE = 10
+_SCRATCH = 224 << 10  # bytes of a worker's own memory
+_LEAST_BLOCK, _MOST_BLOCK = 12, 60  # tiles
+_AHEAD = 64  # values
+_FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own input
+
+
+class Winograd(Planar):
+    transforms: tuple[Transform, Transform]
+
+    @classmethod
+    def match(cls, node: Node, cpu: Cpu) -> Winograd | None:
+        window = window_of(node)
+        if not window or window.groups != 1 or {*window.stride, *window.dilation} != {1}:
+            return None
+        assert isinstance(node, Contraction)
+        made = cls(node, window)
+        if not set(made.taps) <= {1, 3} or min(made.outputs, made.channels) < 16:
+            return None
+        choices = itertools.product(*((BY_FOUR, BY_TWO) if taps == 3 else (NONE,) for taps in made.taps))
+        made.transforms = min(choices, key=made._time)  # type: ignore[assignment,arg-type]
+        weights = made.channels * made.outputs * made.taps[0] * made.taps[1]
+        direct = weights * max(estimate(made.batch * made.pixels[0] * made.pixels[1]), 4 * _BYTE_OF_WEIGHTS)
+        return made if made._time(made.transforms) < 0.9 * direct else None
+
+    def __str__(self) -> str:
+        return f"Winograd {' by '.join(f'F({each.outputs},3)' for each in self.transforms if each.points)}"
+
+    def _grid(self, transforms: tuple[Transform, Transform]) -> list[Size]:
+        return [self.batch, *(ceildiv(size, t.outputs) for size, t in zip(self.pixels, transforms, strict=True))]
+
+    def _time(self, transforms: tuple[Transform, Transform]) -> float:
+        batch, rows, columns = map(estimate, self._grid(transforms))
+        tiles, positions = batch * rows * columns, transforms[0].size * transforms[1].size
+        multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
+        each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
+        transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
+        if not all(isinstance(tensor_of(load), Constant) for load in loads_in(self.reads_once)):
+            each_weight += 2 * reading  # they are transformed and written on each call
+        return positions * (self.channels * self.outputs * each_weight + transforming)
+
+    def _choose_block(self, tiles: Size) -> tuple[int, bool]:
+        """How many tiles share a pass over the filters, and whether their workgroup transforms its own input."""
+        height, product_bytes = self.tile.height, 4 * self.positions * self.tile.width
+        own = _SCRATCH // (4 * self.positions * self.pitch + product_bytes) // height * height
+        least = ceildiv(_LEAST_BLOCK, height) * height
+        if own >= least and estimate(tiles) >= _FUSED_BLOCKS * least:
+            return (least if estimate(tiles) < 32 * own else min(own, 2 * least)), True
+        most = min(_SCRATCH // product_bytes, _MOST_BLOCK) // height * height
+        even = ceildiv(max(estimate(tiles), 1), ceildiv(max(estimate(tiles), 1), most))
+        exact = isinstance(tiles, int) and tiles % even == 0
+        return (even if exact else max(ceildiv(even, height) * height, least)), False
+
+    def build(self, context: KernelContext, output: Output) -> None:
+        self.prepare(context)
+        self.context, self.lanes = context, context.cpu.lanes
+        self.tile, self.grid = choose_tile(context.cpu, self.outputs, widest=32), self._grid(self.transforms)
+        self.positions = self.transforms[0].size * self.transforms[1].size
+        self.pitch = ceildiv(self.channels, 16) * 16 + (self.channels % 256 == 0) * 16  # spreads rows over cache sets
+        tiles, panels = product(self.grid), ceildiv(self.outputs, self.tile.width)
+        self.weights = self._weights(panels)
+        self.block, fused = self._choose_block(tiles)
+        # Transformed inputs lie as [block, position, tile, channel], with an odd number of lines to a position.
+        self.plane = (self.block * self.pitch // 16 | 1) * 16
+        blocks, per_block = ceildiv(tiles, self.block), self.positions * self.plane
+        inputs = Private([per_block], float32) if fused else self._transformed_image(tiles)
+        routine = Routine([blocks] if fused else [blocks, panels])
+        first = routine.position[0] * self.block
+        count = smaller(self.block, tiles - first)
+        if fused:
+            with routine.loop(count) as tile:
+                self._transform_input(routine, first + tile, inputs, tile * self.pitch)
+        products = Private([self.block * self.positions * self.tile.width], float32)
+        with routine.loop(panels if fused else 1) as turn:
+            panel = turn if fused else routine.position[1]
+            self._multiply(routine, inputs, 0 if fused else routine.position[0] * per_block, count, panel, products)
+            with routine.loop(count) as tile:
+                self._transform_output(routine, first + tile, panel, products, tile, output)
+        flops = 2 * tiles * self.positions * self.channels * self.outputs
+        context.dispatch(routine, [output.buffer], f"conv {self.taps[0]}x{self.taps[1]} winograd", flops)
+
+    def _weights(self, panels: int) -> Buffer:
+        (down, across), width = self.transforms, self.tile.width
+        shape = [panels, down.size, across.size, self.channels, width]
+        axes, position = loop_variables([self.outputs, self.channels, *self.taps])
+        if found := constant_view(self.context.resolved(self.weight(*position)), axes):
+            key, filters = found
+            matrix = np.kron(down.filter_matrix, across.filter_matrix)
+
+            def transformed() -> np.ndarray:
+                flat = matrix @ filters.astype(np.float64).transpose(2, 3, 1, 0).reshape(matrix.shape[1], -1)
+                return pack_panels(flat.astype(np.float32).reshape(-1, self.outputs).T, 0, width)
+
+            return self.context.once((key, self.transforms), lambda: Buffer(shape, float32, transformed))
+        buffer, routine = Buffer(shape, float32), Routine([panels])
+        (panel,) = routine.position
+        with routine.loop(self.channels) as channel, routine.lanes(width) as lane:
+            column = smaller(panel * width, self.outputs - width) + lane
+            rows = [
+                across.of_filter(
+                    [self.context.addressed(self.weight(column, channel, i, j)) for j in range(self.taps[1])]
+                )
+                for i in range(self.taps[0])
+            ]
+            for j, taps in enumerate(zip(*rows, strict=True)):
+                for i, value in enumerate(down.of_filter(taps)):
+                    place = (panel * down.size + i) * across.size + j
+                    routine.write(buffer, [(place * self.channels + channel) * width + lane], value)
+        self.context.dispatch(routine, [buffer], "winograd filters")
+        return buffer
+
+    def _corner(self, routine: Routine, tile: Size) -> list[Size]:
+        """A tile's batch, first output row and first output column."""
+        batch, row, column = map(routine.index, unflatten(tile, self.grid))
+        return [batch, row * self.transforms[0].outputs, column * self.transforms[1].outputs]
+
+    def _transformed_image(self, tiles: Size) -> Buffer:
+        buffer, routine = Buffer([ceildiv(tiles, self.block), self.positions, self.plane], float32), Routine([tiles])
+        (tile,) = routine.position
+        start = routine.index(tile // self.block * self.positions * self.plane + tile % self.block * self.pitch)
+        self._transform_input(routine, tile, buffer, start)
+        self.context.dispatch(routine, [buffer], "winograd input", cycles=buffer.numel // 2)
+        return buffer
+
+    def _transform_input(self, routine: Routine, tile: Size, target: Tensor, start: Size) -> None:
+        (down, across), lanes = self.transforms, self.lanes
+        batch, top, left = self._corner(routine, tile)
+        half = Private([self.positions * lanes], float32)
+        with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
+            channel = smaller(block * lanes, self.channels - lanes) + lane
+            with routine.loop(down.size) as i:
+                row, places = (
+                    top + i - self.padding[0],
+                    [(i * across.size + j) * lanes + lane for j in range(across.size)],
+                )
+                with routine.when(self.inside(0, row)):
+                    columns = [left + j - self.padding[1] for j in range(across.size)]
+                    pixels = [guard(self.inside(1, x), self.pixel(batch, channel, row, x), 0.0) for x in columns]
+                    for x in columns[-across.outputs :]:
+                        (load,) = loads_in([self.pixel(batch, channel - lane, row, x)])
+                        prefetch(routine, tensor_of(load), load.sizes[0] + _AHEAD, 3)
+                    for place, value in zip(places, across.of_input(pixels), strict=True):
+                        routine.write(half, [place], value)
+                with routine.otherwise():
+                    for place in places:
+                        routine.write(half, [place], 0)
+            with routine.loop(across.size) as j:
+                values = [routine.read(half, (i * across.size + j) * lanes + lane) for i in range(down.size)]
+                for i, value in enumerate(down.of_input(values)):
+                    place = start + (i * across.size + j) * self.plane + channel
+                    routine.write(target, [place], value)
+                    if isinstance(target, Buffer):
+                        prefetch(routine, target, place - lane + _AHEAD, 3, to_write=True)
+
+    def _multiply(
+        self, routine: Routine, inputs: Tensor, first: Size, count: Size, panel: Size, products: Tensor
+    ) -> None:
+        width, line = self.tile.width, LINE // 4
+        tiles = ceildiv(self.block, self.tile.height)
+        with routine.loop(self.positions) as position:
+            start = (panel * self.positions + position) * self.channels
+
+            def run(turn: Size, rows: list[Size]) -> None:
+                starts = [first + position * self.plane + row * self.pitch for row in rows]
+
+                def ahead(k: Size, steps: int) -> None:
+                    later, step = (start + max(self.channels, 128)) * width, turn * self.channels + k
+                    prefetch_share(
+                        routine, self.weights, later, step, steps, tiles * self.channels, ceildiv(width, tiles)
+                    )
+                    for offset in range(0, steps * len(rows) * isinstance(inputs, Buffer), line):
+                        prefetch(routine, inputs, starts[0] + len(rows) * (self.pitch + k) + offset, 3)
+
+                with routine.lanes(self.tile.lanes) as lane:
+                    totals = Accumulators(routine, lane, self.tile, len(rows))
+                    totals.add_products(
+                        self.channels,
+                        lambda row, k: routine.read(inputs, starts[row] + k),
+                        lambda k, column: self.weights.stored((start + k) * width + column),
+                        ahead,
+                    )
+                    places = [(row * self.positions + position) * width for row in rows]
+                    totals.each(lambda row, column, total: routine.write(products, [places[row] + column], total))
+
+            if isinstance(count, int):
+                each_tile(routine, count, self.tile.height, run)
+                return
+            # A block is whole register tiles here. Rows past `count` hold leftovers, and nothing reads their products.
+            with routine.loop(ceildiv(count, self.tile.height)) as turn:
+                run(turn, [turn * self.tile.height + row for row in range(self.tile.height)])
+
+    def _transform_output(
+        self, routine: Routine, tile: Size, panel: Size, products: Tensor, slot: Size, output: Output
+    ) -> None:
+        (down, across), width, lanes = self.transforms, self.tile.width, self.lanes
+        batch, top, left = self._corner(routine, tile)
+        half, line = Private([down.outputs * across.size * lanes], float32), Private([across.outputs * lanes], float32)
+        with routine.loop(ceildiv(width, lanes)) as block, routine.lanes(lanes) as lane:
+            offset = smaller(block * lanes, width - lanes) + lane
+            channel = smaller(panel * width, self.outputs - width) + offset
+            with routine.loop(across.size) as j:
+                places = [(slot * self.positions + i * across.size + j) * width + offset for i in range(down.size)]
+                for i, value in enumerate(down.of_output([routine.read(products, place) for place in places])):
+                    routine.write(half, [(i * across.size + j) * lanes + lane], value)
+            with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as row:
+                next_tile = range(across.outputs, 2 * across.outputs)
+                ahead = [self.position(batch, channel - lane, top + row, left + j) for j in next_tile]
+                output.prefetch(routine, ahead, self.product.axes[1])
+                values = across.of_output(
+                    [routine.read(half, (row * across.size + j) * lanes + lane) for j in range(across.size)]
+                )
+                for j, value in enumerate(values):
+                    routine.write(line, [j * lanes + lane], value)
+                columns, total = smaller(across.outputs, self.pixels[1] - left), sum(values[1:], values[0])
+                with (
+                    routine.when(any_lane((total - total).ne(0))),
+                    routine.loop(columns) as j,
+                    routine.loop(lanes) as one,
+                ):
+                    alone = channel - lane + one
+                    routine.write(line, [j * lanes + one], self._direct(batch, alone, top + row, left + j))
+                with routine.loop(columns) as j:
+                    position = self.position(batch, channel, top + row, left + j)
+                    output.write(routine, position, routine.read(line, j * lanes + lane))
+
+    def _direct(self, batch: Size, output: Size, row: Size, column: Size) -> Scalar:
+        def term(i: Size, j: Size, channel: Size) -> Any:
+            y, x = row + i - self.padding[0], column + j - self.padding[1]
+            pixel = guard(self.inside(0, y) & self.inside(1, x), self.pixel(batch, channel, y, x), 0.0)
+            return pixel * self.context.addressed(self.weight(output, channel, i, j))
+
+        return reduce(Opcode.ADD, [*self.taps, self.channels], term)

@@ -1,0 +1,91 @@
+"""Every pass between the patterns and the emitter, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir.program import Function
+from torchkiln.lowering.ir.steps import Plan
+from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.kernels.choice import JOINED_KERNELS, KERNELS
+from torchkiln.lowering.kernels.interface import Kernel
+from torchkiln.lowering.passes import attention, integer_products, overwrites, verifier
+from torchkiln.lowering.passes.fusion import Fusion
+from torchkiln.lowering.passes.graph import Graph
+from torchkiln.lowering.passes.planning import Constants, Planner
+from torchkiln.lowering.passes.portable_planning import PortablePlanner
+from torchkiln.lowering.passes.tuned_planning import TunedPlanner
+
+
+@dataclass
+class Lowering:
+    """One method on its way through the passes. Without a `cpu`, it becomes portable linalg."""
+
+    function: Function
+    cpu: Cpu | None
+    constants: Constants
+    graph: Graph = field(init=False)
+    fusion: Fusion | None = None
+    planner: Planner | None = None
+    plan: Plan | None = None
+
+    def __post_init__(self) -> None:
+        self.read_graph()
+
+    def read_graph(self) -> None:
+        self.graph = Graph(self.function.block)
+
+
+def recognise_integer_products(method: Lowering) -> None:
+    if integer_products.recognise(method.graph):
+        method.read_graph()
+
+
+def recognise_attention(method: Lowering) -> None:
+    if attention.recognise(method.graph):
+        method.read_graph()
+
+
+def choose_kernels(method: Lowering) -> None:
+    def kernel_for(node: Node) -> Kernel | None:
+        return next(filter(None, (kind.match(node, cpu) for kind in KERNELS if cpu)), None)
+
+    if cpu := method.cpu:
+        method.graph = Graph(method.function.block, kernel_for)
+
+
+def fuse(method: Lowering) -> None:
+    method.fusion = Fusion(method.graph, nest_loops=method.cpu is not None)
+    for kind in JOINED_KERNELS:
+        if method.cpu:
+            method.fusion.join_kernels(kind, method.cpu)
+
+
+def plan(method: Lowering) -> None:
+    assert method.fusion
+    parts = method.function, method.fusion, method.constants
+    method.planner = TunedPlanner(*parts, method.cpu) if method.cpu else PortablePlanner(*parts)
+    method.plan = method.planner.plan()
+
+
+def settle_overwrites(method: Lowering) -> None:
+    assert method.plan and method.planner
+    overwrites.settle(method.plan, method.planner.copier)
+
+
+def verify(method: Lowering) -> None:
+    assert method.plan
+    verifier.verify(method.plan)
+
+
+PASSES: tuple[Callable[[Lowering], None], ...] = (
+    recognise_integer_products,
+    recognise_attention,
+    choose_kernels,
+    fuse,
+    plan,
+    settle_overwrites,
+    verify,
+)

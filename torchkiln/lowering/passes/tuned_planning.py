@@ -1,0 +1,207 @@
+"""Choosing each stored tensor's layout and kernel for one CPU."""
+
+from __future__ import annotations
+
+from torchkiln.lowering.ir.tensor import Tensor
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import Size, Var, estimate, product, stride_of, total, variables_of
+from torchkiln.lowering.ir.program import Block, Branch, Function
+from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, walk
+from torchkiln.lowering.ir.routine import Routine, values_in
+from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps
+from torchkiln.lowering.ir.tensor import Computed, Constant, tensor_of
+from torchkiln.lowering.ir.workgroups import in_workgroups, routine_cycles
+from torchkiln.lowering.kernels import loops
+from torchkiln.lowering.kernels.interface import Derived, KernelContext
+from torchkiln.lowering.kernels.parts import reductions
+from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
+from torchkiln.lowering.passes.planning import Constants, Planner
+
+_SMALLEST_SHARED = 4096  # elements; a smaller matrix is cheaper to keep twice
+_FEW_OUTPUTS = 16
+_LONGEST_CHAIN = 512  # additions into one accumulator
+
+
+class TunedPlanner(Planner, KernelContext):
+    def __init__(self, function: Function, fusion: Fusion, constants: Constants, cpu: Cpu) -> None:
+        super().__init__(function, fusion, constants)
+        self.cpu = cpu
+        self._common_axes: dict[tuple[int, Size], Var] = {}
+        self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
+        self._share_packed_weights()
+
+    def _share_packed_weights(self) -> None:
+        """A matrix that is both multiplied and looked up in, such as a tied embedding, is stored only once."""
+        for kernel in self.graph.kernels.values():
+            if found := kernel.packed_weights(self):
+                matrix, layout = found
+                is_looked_up = self.fusion.readers[matrix] - self.graph.kernels.keys()
+                if is_looked_up and matrix.array.size >= _SMALLEST_SHARED and matrix not in self.constants.layouts:
+                    self.constants.layouts[matrix] = layout()
+
+    def _block(self, block: Block, owner: Branch | None = None) -> Steps:
+        outer, self._temporaries = self._temporaries, {}
+        planned, self._temporaries = super()._block(block, owner), outer
+        return planned
+
+    def once(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
+        if key not in self.constants.derived:
+            self.constants.derived[key] = make()
+        return cast(Derived, self.constants.derived[key])
+
+    def output(self, tensor: Computed, layout: Layout) -> Output:
+        epilogue = self.fusion.epilogues.get(tensor)
+        if epilogue is None:
+            element = local(tensor.dtype)
+            return Output(layout.at(tensor.position), element, element)
+        element = local(epilogue.product.dtype)
+        body = Rewriter({}, lambda value: element if value.detail is epilogue.product else value)
+        moved = Rewriter(dict(zip(tensor.axes, epilogue.position, strict=True)))
+        return Output(layout.at(epilogue.position), self.addressed(moved(body(self.resolved(tensor.body)))), element)
+
+    def dispatch(
+        self,
+        routine: Routine,
+        outputs: Sequence[Tensor],
+        kind: str,
+        flops: Size = 0,
+        dtype: str = "float32",
+        cycles: Size = 0,
+    ) -> Dispatch:
+        routine.origin, routine.outputs = self.origin, {**dict.fromkeys(outputs), **routine.outputs}
+        written = total(buffer.numel for buffer in outputs)
+        cycles += flops // (4 * self.cpu.lanes) + written // 4
+        self.steps.append(step := Dispatch(in_workgroups(routine, cycles), kind, flops, dtype))
+        return step
+
+    def copier(self, buffer: Buffer) -> Dispatch:
+        target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
+        routine, cycles = loops.schedule(axes, [target.stored(*position), buffer.stored(*position)], self.cpu.lanes)
+        routine.outputs[target], routine.origin = None, buffer.origin
+        return Dispatch(in_workgroups(routine, cycles + buffer.numel // 4), "copy", dtype=buffer.dtype.name)
+
+    def fill(self, axes: Sequence[Var], place: Scalar, value: Scalar, kind: str) -> None:
+        routine, cycles = loops.schedule(axes, [place, value], self.cpu.lanes)
+        self.dispatch(routine, [tensor_of(place)], kind, dtype=value.dtype.name, cycles=cycles)
+
+    def temporary(
+        self, shape: Sequence[Size], dtype: DType, element: Callable[..., Scalar], kind: str, shared: bool = False
+    ) -> Layout:
+        if shared:  # On the same variables, equal elements are the same Scalar.
+            common = [self._common_axes.setdefault(pair, Var(pair[1])) for pair in enumerate(shape)]
+            key = *common, self.addressed(element(*(axis.index for axis in common)))
+            if key not in self._temporaries:
+                self._temporaries[key] = self.temporary(shape, dtype, element, kind)
+            return self._temporaries[key]
+        layout = Layout(Buffer(shape, dtype), tuple(range(len(shape))))
+        axes, position = loop_variables(layout.buffer.dims)
+        self.fill(axes, layout.at(position), self.addressed(element(*position)), kind)
+        return layout
+
+    def store(self, tensor: Computed) -> None:
+        if tensor in self.fusion.between:
+            self.layouts[tensor] = self.fusion.between[tensor].layout
+            return
+        epilogue = self.fusion.epilogues.get(tensor)
+        source = epilogue.product if epilogue else tensor
+        if source not in self.graph.kernels:
+            self._store_by_loops(tensor)
+            return
+        order = epilogue.order if epilogue else natural_order(tensor)
+        moving = [axis for axis in order if tensor.shape[axis] != 1]
+        if tensor in self.wanted_row_major and moving and moving[-1] == max(moving):
+            order = sorted(order)
+        self.origin = source.origin
+        self.graph.kernels[source].build(self, self.output(tensor, self.allocate(tensor, order)))
+
+    def _store_by_loops(self, tensor: Computed) -> None:
+        place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
+        value, kind = self.addressed(tensor.body), tensor.origin.op.removeprefix("aten.") or "copy"
+        if old := self.replaceable_state(tensor):
+            routine, cycles = loops.schedule(tensor.axes, [place, value], self.cpu.lanes, repeatable=False)
+            self.dispatch(routine, [tensor_of(place)], kind, dtype=value.dtype.name, cycles=cycles).could_replace = old
+        else:
+            self.fill(tensor.axes, place, self._with_long_reductions_split(tensor.axes, value), kind)
+
+    def run(self, routine: Routine) -> None:
+        kind = routine.origin.op.removeprefix("aten.")
+        if is_plain(routine) and routine.body:
+            placed, cycles = loops.schedule(routine.axes, values_in(routine.body), self.cpu.lanes)
+            placed.outputs = routine.outputs
+        else:
+            placed, cycles = loops.with_vector_loops(routine, self.cpu.lanes), routine_cycles(routine)
+        self.dispatch(placed, [], kind, cycles=cycles)
+
+    def _is_enlarged_to_a_result(self, tensor: Computed) -> bool:
+        """If so, it is cheaper to transpose it than the result."""
+        reader = self.fusion.sole_reader(tensor)
+        if reader not in self.wanted_row_major or type(reader) is not Computed or reader in self.fusion.epilogues:
+            return False
+        sizes = list(zip(map(estimate, tensor.shape), map(estimate, reader.shape), strict=False))
+        is_like = reader.rank == tensor.rank and all(old > 1 or new == 1 for old, new in sizes)
+        return is_like and estimate(reader.numel) >= 4 * estimate(tensor.numel)
+
+    def _order(self, tensor: Computed) -> list[int]:
+        """The layout of the largest operand, so that one layout is carried through the graph."""
+        order = list(range(tensor.rank))
+        if tensor in self.wanted_row_major or self._is_enlarged_to_a_result(tensor):
+            return order
+        if tensor.order:
+            return list(tensor.order)
+        moving = {axis for axis in tensor.axes if axis.extent != 1}
+        loads = [
+            load
+            for load in loads_in([self.resolved(tensor.body)])
+            if moving <= load.variables and not isinstance(tensor_of(load), Constant)
+        ]
+
+        def order_of(load: Scalar) -> list[int]:
+            indices = [load.sizes[axis] for axis in self.layout(tensor_of(load)).order]
+
+            def rank(number: int) -> tuple[int, int]:
+                axis = tensor.axes[number]
+                place = next((i for i, index in enumerate(indices) if axis in variables_of(index)), -1)
+                step = stride_of(indices[place], axis) if place >= 0 else 0
+                return place, -abs(estimate(step)) if step is not None else 0
+
+            return sorted(order, key=rank)
+
+        if loads:
+            order = order_of(
+                max(loads, key=lambda x: (estimate(tensor_of(x).numel), not self.layout(tensor_of(x)).is_row_major))
+            )
+        return order
+
+    def _with_long_reductions_split(self, axes: Sequence[Var], value: Scalar) -> Scalar:
+        """Few long reductions would use few cores, and lose accuracy; their parts get a kernel first."""
+        (value,) = reductions.in_memory_order([value])
+        replacements = {}
+        for inner in walk([value], lambda v: [] if v.binds else certain_children(v)):
+            if not reductions.is_rectangular(inner):
+                continue
+            used = [axis for axis in axes if axis in inner.variables]
+            used.sort(key=lambda axis: -reductions.distance(inner, axis))
+            outputs = estimate(product(axis.extent for axis in used))
+            strided = bool(used) and reductions.distance(inner, used[-1]) == 1
+            tasks = outputs // estimate(used[-1].extent) if strided else outputs
+            terms = estimate(product(inner.sizes))
+            for_speed = 64 // max(tasks, 1) if tasks < _FEW_OUTPUTS and terms * outputs >= 1 << 16 else 1
+            for_accuracy = terms // (_LONGEST_CHAIN if strided else _LONGEST_CHAIN * self.cpu.lanes * 4)
+            may_grow = not used and not isinstance(product(inner.sizes), int)
+            if (wanted := max(for_speed, for_accuracy, 8 * may_grow)) > 1 and (
+                split := reductions.parts_of(inner, wanted)
+            ):
+                parts, partial = split
+                every = [*parts, *used]
+                layout = Layout(Buffer([axis.extent for axis in every], inner.dtype), tuple(range(len(every))))
+                place = layout.at([0 if axis.extent == 1 else axis.index for axis in every])
+                self.fill(every, place, partial, "partial reduction")
+                replacements[inner] = reduction(inner.combiner, parts, [part.extent for part in parts], place)
+        return replace_all(value, replacements) if replacements else value

@@ -1,1 +1,0 @@
-"""Linalg for any target, which IREE schedules itself."""

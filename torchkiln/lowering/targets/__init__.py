@@ -1,0 +1,1 @@
+"""The instructions that only some CPUs have. `common/cpus.py` says which."""

@@ -1,0 +1,107 @@
+"""Instructions that add a short dot product to each 32-bit lane."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from iree.compiler import ir
+
+from torchkiln.common.cpus import Cpu, DotInstruction
+from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
+from torchkiln.lowering.emit.builder import one
+from torchkiln.lowering.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.targets import arm, x86
+from torchkiln.lowering.targets.intrinsics import in_order
+
+
+def _recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:
+    """Not vector.bitcast: IREE rewrites that, with a widening after it, into code that loses the sign."""
+    return Value(one("llvm.bitcast", math.type(dtype, lanes), value.ir), lanes)
+
+
+def joined(math: Arithmetic, parts: Value) -> Value:
+    """A vector of 32 bits as one int32."""
+    return math.lane(_recast(math, parts, int32, 1), int32, 0)
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Each lane gets the sum of `group` products: a word of `left` values, the same in all lanes, by its own weights.
+
+    With `flips`, the left word holds bytes of the other signedness. Without an `instruction`, plain vector
+    arithmetic on the same words does the work.
+    """
+
+    left: DType
+    weight: DType
+    instruction: Callable[..., ir.Value] | None
+    flips: bool = False
+
+    def __repr__(self) -> str:
+        return f"Dot({self.left}, {self.weight}, {getattr(self.instruction, '__name__', None)}, {self.flips})"
+
+    @property
+    def group(self) -> int:
+        return 4 // self.left.bytes
+
+    @property
+    def word(self) -> DType:
+        """What holds one lane's weights."""
+        return int32 if self.group * self.weight.bytes == 4 else int16
+
+    def __call__(self, math: Arithmetic, word: Value, weights: Value, total: Value) -> Value:
+        lanes, count = total.lanes, total.lanes * self.group
+        left = _recast(math, math.widened(word, int32, lanes), self.left, count)
+        if self.flips:
+            left = math.apply(Opcode.XOR, self.left, left, math.constant(0x80, uint8, count))
+        right = _recast(math, weights, self.weight, count)
+        if self.left is int16:
+            right = math.cast(right, int8, int16)
+        if self.instruction is None or lanes < 4:
+            return self._emulated(math, _recast(math, left, int32, lanes), _recast(math, right, int32, lanes), total)
+        return Value(self.instruction(total.ir, left.ir, right.ir, 32 * lanes), lanes)
+
+    def _emulated(self, math: Arithmetic, left: Value, right: Value, total: Value) -> Value:
+        bits, wide = self.left.bits, float32 if self.weight is bfloat16 else int32
+
+        def part(words: Value, place: int, dtype: DType) -> Value:
+            on_top = math.apply(Opcode.SHL, int32, words, math.constant(32 - bits * (place + 1), int32))
+            if dtype is bfloat16:
+                return math.bitcast(
+                    math.apply(Opcode.AND, int32, on_top, math.constant(-1 << 16, int32)), int32, float32
+                )
+            return math.apply(Opcode.SHR, uint32 if dtype is uint8 else int32, on_top, math.constant(32 - bits, int32))
+
+        for place in range(self.group):
+            term = math.apply(Opcode.MUL, wide, part(left, place, self.left), part(right, place, self.weight))
+            total = math.apply(Opcode.ADD, wide, total, term)
+        return total if wide is float32 else Value(in_order(total.ir), total.lanes)
+
+
+def pairs_cannot_saturate(weights: np.ndarray) -> bool:
+    """Whether neighbours along the last axis, times any two uint8, always sum to an int16."""
+    paired = weights.shape[-1] // 2 * 2
+    sums = weights[..., 0:paired:2].astype(np.int16) + weights[..., 1:paired:2]  # of unlike signs, they always fit
+    return int(np.abs(sums).max(initial=0)) * 255 < 1 << 15
+
+
+DOTS = {
+    DotInstruction.PLAIN_UNSIGNED: Dot(uint8, int8, None),
+    DotInstruction.PLAIN_SIGNED: Dot(int8, int8, None),
+    DotInstruction.VPMADDWD: Dot(int16, int8, x86.vpmaddwd),
+    DotInstruction.VPMADDUBSW: Dot(uint8, int8, x86.vpmaddubsw),
+    DotInstruction.VPDPBUSD: Dot(uint8, int8, x86.vpdpbusd),
+    DotInstruction.VDPBF16PS: Dot(bfloat16, bfloat16, x86.vdpbf16ps),
+    DotInstruction.SDOT: Dot(int8, int8, arm.sdot),
+    DotInstruction.BFDOT: Dot(bfloat16, bfloat16, arm.bfdot),
+}
+
+
+def integer_dot(cpu: Cpu, weights: np.ndarray | None) -> Dot:
+    """The fastest exact one. `weights`, if they are known, have the summed axis last."""
+    if cpu.small_byte_dot and weights is not None and pairs_cannot_saturate(weights):
+        return DOTS[cpu.small_byte_dot]
+    return DOTS[cpu.byte_dot]

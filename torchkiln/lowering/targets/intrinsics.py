@@ -1,0 +1,24 @@
+"""Calling LLVM's intrinsics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from iree.compiler import ir
+
+from torchkiln.lowering.emit.builder import one, segments, text
+
+
+def call(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    bundles = {"op_bundle_sizes": segments(), "operandSegmentSizes": segments(len(operands), 0)}
+    return one("llvm.call_intrinsic", result, *operands, intrin=text(f"llvm.{name}"), **bundles)
+
+
+def in_order(total: ir.Value) -> ir.Value:
+    """Costs nothing, and keeps LLVM from regrouping integer sums into trees that need more registers than there are."""
+    floats = ir.VectorType.get(total.type.shape, ir.F32Type.get())
+    return one("llvm.bitcast", total.type, call("arithmetic.fence", floats, one("llvm.bitcast", floats, total)))
+
+
+def as_bfloat16(bits: ir.Value) -> ir.Value:
+    return one("llvm.bitcast", ir.VectorType.get(bits.type.shape, ir.BF16Type.get()), bits)

@@ -1,1 +1,0 @@
-"""Our own vector kernels, generated from a description of the target."""
