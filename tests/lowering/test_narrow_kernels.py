@@ -28,8 +28,8 @@ from conformance.quantized_cases import (
 )
 from tests.support import assert_same, products_of
 from torchkiln import aot, lowering
-from torchkiln.lowering.targets import dots
 from torchkiln.common.cpus import cpu_for
+from torchkiln.lowering.targets import dots
 
 AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512vl"}
 

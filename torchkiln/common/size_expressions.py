@@ -85,3 +85,13 @@ def evaluate(
         raise ValueError(f"{size!r} is not a size expression")
 
     return size if isinstance(size, int) else visit(_parse(size))
+
+
+@functools.lru_cache(maxsize=4096)
+def linear_form(size: int | str) -> tuple[str, int, int] | None:
+    """The symbol, factor and offset of a size `factor * symbol + offset`."""
+    names = symbols_in(size)
+    if len(names) != 1:
+        return None
+    offset, one, two = (evaluate(size, dict.fromkeys(names, value)) for value in range(3))
+    return (min(names), one - offset, offset) if two - one == one - offset > 0 else None

@@ -14,6 +14,7 @@ from torchkiln.common import size_expressions
 from torchkiln.common.signature import Signature, state_key
 from torchkiln.errors import Refusal, UnsupportedError
 from torchkiln.lowering.conversion import symbols
+from torchkiln.lowering.conversion.size_checks import SizeLimit, require_exported_sizes
 from torchkiln.lowering.conversion.torch_dialect import (
     attribute_of,
     inline_literal,
@@ -24,7 +25,7 @@ from torchkiln.lowering.conversion.torch_dialect import (
 )
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, named
-from torchkiln.lowering.ir.program import Block, Branch, Function, Program, While, current_block, merged
+from torchkiln.lowering.ir.program import Block, Branch, Function, InputSize, Program, While, current_block, merged
 from torchkiln.lowering.ir.tensor import (
     Node,
     Tensor,
@@ -50,13 +51,15 @@ def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None
 
 
 class _Converter:
-    def __init__(self, module: ir.Module, tensors: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature) -> None:
+        self.methods = {method.name: method for method in signature.methods}
         functions = [op for op in module.body.operations if op.operation.name == "func.func"]
         self.functions: dict[str, Any] = {attribute_of(op, "sym_name"): op for op in functions}
         self.tensors = tensors
         self.literals: dict[str, Tensor] = {}
         self.refusals: list[Refusal] = []
         self.symbols: dict[str, Any] = {}
+        self.limit = SizeLimit()
 
     def method(self, name: str) -> Function:
         function = self.functions[name]
@@ -72,6 +75,9 @@ class _Converter:
                 inputs.append(arguments[-1])
             else:
                 state_read[slot] = real_parts(arguments[-1])
+        if name in self.methods and not self.refusals:
+            with _setting(current_block, block), _setting(current_origin, origin_of(function.operation, "a call")):
+                require_exported_sizes(self.methods[name], self.symbols, solved)
         results = self._fill(block, function, arguments)
         block.arguments = [real_parts(tensor) for tensor in inputs]
         written = [a["torchkiln.state"] for a in attribute_of(function, "res_attrs", []) if "torchkiln.state" in a]
@@ -80,18 +86,18 @@ class _Converter:
             name, block, [t.dtype for t in inputs], [t.dtype for t in returned], solved, state_read, written
         )
 
-    def _input_symbols(self, described: Sequence[Mapping[str, Any]]) -> dict[Symbol, tuple[int, int, int, int]]:
+    def _input_symbols(self, described: Sequence[Mapping[str, Any]]) -> dict[Symbol, InputSize]:
         solved = {}
         for place, attributes in enumerate(described):
             for axis, text in enumerate(attributes.get("torchkiln.shape", ())):
                 names = size_expressions.symbols_in(text)
                 if len(names) != 1 or (name := min(names)) in self.symbols:
                     continue
-                if form := symbols.linear_form(text, name):
-                    symbol = Symbol(name=name)
+                if form := size_expressions.linear_form(text):
+                    symbol, (_, factor, offset) = Symbol(name=name), form
                     if "torchkiln.example_shape" in attributes:
-                        symbol.typical = max((int(attributes["torchkiln.example_shape"][axis]) - form[1]) // form[0], 1)
-                    self.symbols[name], solved[symbol] = symbol.index, (place, axis, *form)
+                        symbol.typical = max((int(attributes["torchkiln.example_shape"][axis]) - offset) // factor, 1)
+                    self.symbols[name], solved[symbol] = symbol.index, InputSize(place, axis, factor, offset)
         return solved
 
     def _refuse(self, reason: Exception) -> None:
@@ -124,10 +130,14 @@ class _Converter:
         entry = function.regions[0].blocks[0]
         values: dict[ir.Value, Any] = dict(zip(entry.arguments, arguments, strict=True))
         *body, terminator = (view.operation for view in entry.operations)
+        outer, self.limit = self.limit, SizeLimit()
         with _setting(current_block, block):
             for operation in body:
                 results = self._operation(operation, [values[operand] for operand in operation.operands])
                 values.update(zip(operation.results, results, strict=True))
+            with _setting(current_origin, origin_of(function.operation, "a call")):
+                self.limit.close()
+        self.limit = outer
         returned = [_as_tensor(values[operand]) for operand in terminator.operands]
         block.results = [real_parts(tensor) for tensor in returned]
         block.checks = merged(block.checks)
@@ -194,6 +204,9 @@ class _Converter:
         outputs = list(made) if isinstance(made, (list, tuple)) else [made][: len(results)]
         outputs = [_conformed(*triple) for triple in zip(outputs, op.shapes, op.dtypes, strict=True)]
         self._bind_sizes(outputs, texts)
+        for output in outputs:
+            if isinstance(output, Tensor):
+                self.limit.note(output)
         return [outputs] if as_list else outputs
 
     def _bind_sizes(self, outputs: Sequence[Any], shapes: Sequence[Any]) -> None:
@@ -255,7 +268,7 @@ def _conformed(output: Any, shape: Sequence[Size], dtype: dtypes.DType | None) -
 
 def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
-    converter = _Converter(module, tensors)
+    converter = _Converter(module, tensors, signature)
     public = [name for name, op in converter.functions.items() if attribute_of(op, "sym_visibility") != "private"]
     functions = [converter.method(name) for name in public]
     if converter.refusals:

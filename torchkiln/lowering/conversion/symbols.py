@@ -111,11 +111,5 @@ def evaluate(text: str, symbols: dict[Any, Any]) -> Any:
     return map_atoms(value, in_a_kernel) if isinstance(value, Index) else value
 
 
-def linear_form(text: str, name: str) -> tuple[int, int] | None:
-    """a and b, if `text` is a * name + b."""
-    offset, one, two = (size_expressions.evaluate(text, {name: value}) for value in (0, 1, 2))
-    return (one - offset, offset) if two - one == one - offset > 0 else None
-
-
 def is_size(value: Any) -> bool:
     return isinstance(value, (int, Index)) and not isinstance(value, bool)

@@ -7,6 +7,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from torchkiln.common.files import portable_path
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size
@@ -65,7 +66,7 @@ def tensor_type(shape: Sequence[Size], dtype: DType) -> ir.RankedTensorType:
 
 
 def location(origin: Origin) -> ir.Location:
-    place = ir.Location.file(origin.file, origin.line, 0)
+    place = ir.Location.file(portable_path(origin.file), origin.line, 0)
     return ir.Location.name(origin.module_path, place) if origin.module_path else place
 
 

@@ -22,7 +22,17 @@ from torchkiln.lowering.emit.builder import (
 )
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, variables_of, Applied, Atom, Symbol, Var, ordered_terms, product, unflatten
+from torchkiln.lowering.ir.index import (
+    Applied,
+    Atom,
+    Size,
+    Symbol,
+    Var,
+    ordered_terms,
+    product,
+    unflatten,
+    variables_of,
+)
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import loads_in, symbols_in
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement, values_in
@@ -167,7 +177,7 @@ class _Kernel(Expressions):
         element = self.math.type(dtype)
         if self._is_uniform(address):
             return Value(one("memref.load", element, memory, self._index(address)))
-        first, step, lanes = self.linear_in_lanes(address) or (None, None, self.size(address).lanes)
+        first, step, lanes = self.linear_in_lanes(address) or (0, None, self.size(address).lanes)
         vector = self.math.type(dtype, lanes)
         if self.mask is not None:
             ignored = self.math.constant(0, dtype, lanes).ir

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 import abc
 import contextlib
 from collections import ChainMap
@@ -16,7 +14,7 @@ from iree.compiler import ir
 from torchkiln.lowering.emit.arithmetic import FAST, Arithmetic, Value
 from torchkiln.lowering.emit.builder import make, one
 from torchkiln.lowering.ir.dtypes import DType, bool_, int64, uint64
-from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, Var, interval, ordered_terms, stride_of
+from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, Var, fixed, interval, ordered_terms, stride_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import certain_children, has_loop
 from torchkiln.lowering.ir.scalar import Data, Scalar, identity

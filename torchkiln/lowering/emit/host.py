@@ -20,9 +20,10 @@ from torchkiln.lowering.ir.index import Size, Symbol, product
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Generic, Step, Steps, Verify
-from torchkiln.lowering.ir.tensor import Tensor, tensor_of
+from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.ir.workgroups import WORKERS
 
+_GLANCE = 4096  # bytes that are enough to tell most tensors from zeros
 _OUT_OF_RANGE = 11  # IREE's status code
 
 
@@ -37,8 +38,11 @@ class Globals:
 
     def declare(self, name: str, array: np.ndarray, tensor: ir.RankedTensorType, mutable: bool = False) -> None:
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
-        if array.size:
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if mutable and data.size and not data[:_GLANCE].any() and not data.any():  # such as a cache, or Adam's moments
+            kind = ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr
+            attributes["initial_value"] = ir.DenseElementsAttr.get_splat(tensor, kind.get(tensor.element_type, 0))
+        elif data.size:
             attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
                 data, name, tensor, array.itemsize
             )

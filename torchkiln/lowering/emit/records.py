@@ -32,7 +32,7 @@ def kernel_records(host: Host) -> list[KernelRecord]:
             step.kind,
             step.dtype,
             step.routine.origin.module_path,
-            step.routine.origin.source,
+            step.routine.origin.portable_source,
             _written(step.flops),
             _written(total(buffer.numel * buffer.dtype.bytes for buffer in buffers)),
         )

@@ -11,7 +11,7 @@ import numpy as np
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Var, ordered_terms
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, const
-from torchkiln.lowering.ir.tensor import Computed, Constant, tensor_of
+from torchkiln.lowering.ir.tensor import Computed, Constant
 
 _ON_ARRAYS: dict[Opcode, Any] = {
     Opcode.ADD: np.add,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, clamp
@@ -50,6 +50,15 @@ class While(Branch):
     """Starts from `operands`, and replaces them by blocks[1]'s results while blocks[0]'s result is true."""
 
 
+class InputSize(NamedTuple):
+    """The argument's axis has the size `factor * symbol + offset`."""
+
+    argument: int
+    axis: int
+    factor: int = 1
+    offset: int = 0
+
+
 @dataclass
 class Function:
     """A method. Complex tensors appear as their real parts, and the `*_dtypes` say which those are."""
@@ -58,7 +67,7 @@ class Function:
     block: Block
     argument_dtypes: list[dtypes.DType]
     result_dtypes: list[dtypes.DType]
-    symbols: dict[Symbol, tuple[int, int, int, int]]  # argument, axis, a and b, where the axis has size a * symbol + b
+    symbols: dict[Symbol, InputSize]
     state_read: dict[int, Tensor]  # by slot
     state_written: list[int]  # the slots of the block's last results
 
@@ -83,7 +92,7 @@ def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind
         return
     on_host = not shape and not loads_in([condition]) and not has_floats(condition)
     code, origin = (~condition).to(dtypes.int32), current_origin.get()
-    failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.source})"
+    failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.portable_source})"
     current_block.get().checks.append(Check(code if on_host else Computed((), (), code), [failure]))
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
 
-from torchkiln.lowering.ir.index import Var, Atom, Size, Symbol, atoms_of, map_atoms, variables_of
+from torchkiln.lowering.ir.index import Atom, Size, Symbol, Var, atoms_of, map_atoms, variables_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Data, Scalar, apply, guard, node, reduction, scalar, where
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.files import portable_path
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Source, Symbol, Var, flatten, named, product, unflatten
+from torchkiln.lowering.ir.index import Size, Source, Symbol, Var, fixed, flatten, named, product, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import loads_in, substitute
 from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, loop_variables, node, scalar, where
@@ -30,6 +31,11 @@ class Origin:
     @property
     def source(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @property
+    def portable_source(self) -> str:
+        """For what is compiled in, which must not name this machine's folders."""
+        return f"{portable_path(self.file)}:{self.line}"
 
 
 NOWHERE = Origin()

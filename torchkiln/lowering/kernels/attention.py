@@ -6,11 +6,8 @@ Its scores are transposed, with a query in each lane, so that the softmax needs 
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +15,7 @@ from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, flatten, product, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
@@ -162,7 +159,9 @@ class FusedAttention(MatchedKernel):
         ahead = [(self.key, self.features, len(keys)), (self.value, source.axes[-1], 0)]
         with routine.when(self.first < 1), routine.loop(len(keys)) as row:
             for value, feature, lead in ahead:
-                for load, offset in itertools.product(loads_in([value])[:1], range(0, fixed(feature.extent), LINE // 4)):
+                for load, offset in itertools.product(
+                    loads_in([value])[:1], range(0, fixed(feature.extent), LINE // 4)
+                ):
                     if len(loads_in([load])) == 1:
                         at = Rewriter({source.keys: keys[0] + row + lead, feature: offset})
                         prefetch(routine, tensor_of(load), at.size(load.sizes[0]))

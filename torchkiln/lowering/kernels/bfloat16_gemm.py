@@ -10,7 +10,7 @@ from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.scalar import const
 from torchkiln.lowering.ir.tensor import Node
-from torchkiln.lowering.kernels.parts.dot_product import DotGemm
+from torchkiln.lowering.kernels.bases.dot_gemm import DotGemm
 from torchkiln.lowering.targets import dots
 
 

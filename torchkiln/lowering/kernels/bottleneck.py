@@ -6,14 +6,12 @@ channels, in a worker's own cache.
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, flatten, larger, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, smaller
 from torchkiln.lowering.ir.products import Epilogue
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar

@@ -15,11 +15,11 @@ from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, guard, loop_variables
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.kernels.bases.planar import Planar, window_of
 from torchkiln.lowering.kernels.interface import KernelContext
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, Tile
-from torchkiln.lowering.kernels.parts.windows import Planar, window_of
 
 _WIDEST_WINDOW = 33
 

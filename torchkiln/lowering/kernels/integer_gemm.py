@@ -13,8 +13,8 @@ from torchkiln.lowering.ir.quantized import IntegerProduct
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.scalar import Scalar, const, reduction
 from torchkiln.lowering.ir.tensor import Constant, Node
+from torchkiln.lowering.kernels.bases.dot_gemm import DotGemm
 from torchkiln.lowering.kernels.interface import KernelContext
-from torchkiln.lowering.kernels.parts.dot_product import DotGemm
 from torchkiln.lowering.kernels.parts.multiplier import extents
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view

@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var
 from torchkiln.lowering.ir.products import Epilogue
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout
+from torchkiln.lowering.ir.steps import Dispatch, Layout
 from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor
 from torchkiln.lowering.kernels.parts.output import Output
 

@@ -72,7 +72,11 @@ class _Schedule:
             self.work = max(self.work, estimate(product(axis.extent for axis in self.inner)) * 16)
         size = sum(1 for _ in walk(self.values))
         chained = any(self.vector_axis in value.variables for value in outermost)
-        self.width = lanes * (4 if chained and size < _SHORT_BODY else 2 if size < _MEDIUM_BODY else 1) if self.vector_axis else 1
+        self.width = (
+            lanes * (4 if chained and size < _SHORT_BODY else 2 if size < _MEDIUM_BODY else 1)
+            if self.vector_axis
+            else 1
+        )
         if not outermost and (across := self._transposed_axes()):
             self.width = min(self.width, 8)  # lines a large power of two apart share one set of the cache
             self.inner = across
@@ -84,7 +88,10 @@ class _Schedule:
         axis = self.axes[-1]
         if axis.extent == 1 or not reductions.lanes_can_differ(self.values, axis):
             return None
-        if isinstance(total := product(a.extent for a in self.axes), int) and total * work_of(self.values) < _LEAST_VECTOR_WORK:
+        if (
+            isinstance(total := product(a.extent for a in self.axes), int)
+            and total * work_of(self.values) < _LEAST_VECTOR_WORK
+        ):
             return None
         for value in walk(self.values):
             if axis in value.variables and reductions.runs_along_memory(value):

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
-from collections.abc import Hashable
-
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import float32, int32, uint8
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, product
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, product
 from torchkiln.lowering.ir.known import axes_of, precomputed, table_of
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import Affine, affine_form

@@ -22,6 +22,7 @@ from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Constant, Node, Tensor, tensor_of
+from torchkiln.lowering.kernels.bases.planar import Planar, window_of
 from torchkiln.lowering.kernels.interface import KernelContext
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
@@ -34,7 +35,6 @@ from torchkiln.lowering.kernels.parts.tiles import (
     prefetch,
     prefetch_share,
 )
-from torchkiln.lowering.kernels.parts.windows import Planar, window_of
 from torchkiln.lowering.kernels.parts.winograd_transforms import BY_FOUR, BY_TWO, NONE, Transform
 
 # The cost model, in the time of one multiply-add.

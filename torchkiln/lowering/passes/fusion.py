@@ -11,11 +11,12 @@ from typing import NamedTuple
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.index import (
     Var,
-    Variable, variables_of,
+    Variable,
     estimate,
     flatten,
     stride_of,
     unflatten,
+    variables_of,
 )
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction, Epilogue

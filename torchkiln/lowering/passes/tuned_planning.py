@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.tensor import Tensor
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
@@ -15,7 +13,7 @@ from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, 
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps
-from torchkiln.lowering.ir.tensor import Computed, Constant, tensor_of
+from torchkiln.lowering.ir.tensor import Computed, Constant, Tensor, tensor_of
 from torchkiln.lowering.ir.workgroups import in_workgroups, routine_cycles
 from torchkiln.lowering.kernels import loops
 from torchkiln.lowering.kernels.interface import Derived, KernelContext

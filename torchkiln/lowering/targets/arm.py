@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from iree.compiler import ir
 
 from torchkiln.lowering.targets.intrinsics import as_bfloat16, call

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 import itertools
 from collections.abc import Sequence
 
-from torchkiln.lowering.ir.index import Applied, Size, Var, atoms_of, ceildiv, clamp, named, stride_of, variables_of
+from torchkiln.lowering.ir.index import (
+    Applied,
+    Size,
+    Var,
+    atoms_of,
+    ceildiv,
+    clamp,
+    fixed,
+    named,
+    stride_of,
+    variables_of,
+)
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, sizes_in, walk
 from torchkiln.lowering.ir.scalar import Scalar
@@ -50,7 +59,9 @@ class Nest:
     def unroll(self) -> None:
         """Repeats the values for each step of the innermost axis, which goes away."""
         axis = self.axes.pop()
-        self.values = [value for step in range(fixed(axis.extent)) for value in map(Rewriter({axis: step}), self.values)]
+        self.values = [
+            value for step in range(fixed(axis.extent)) for value in map(Rewriter({axis: step}), self.values)
+        ]
 
     def _joins(self, outer: Var, inner: Var) -> bool:
         for size in sizes_in(self.values):

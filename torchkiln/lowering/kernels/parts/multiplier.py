@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.index import (
@@ -16,6 +14,7 @@ from torchkiln.lowering.ir.index import (
     ceildiv,
     clamp,
     estimate,
+    fixed,
     flatten,
     larger,
     named,

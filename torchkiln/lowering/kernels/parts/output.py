@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torchkiln.lowering.ir.index import Size, Var, estimate
 from torchkiln.lowering.ir.opcodes import Opcode

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var, flatten, smaller, sole_atom, 
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Layout
-from torchkiln.lowering.ir.tensor import Constant, tensor_of
+from torchkiln.lowering.ir.tensor import Constant
 
 
 def constant_view(value: Scalar, axes: Sequence[Var]) -> tuple[Hashable, np.ndarray] | None:

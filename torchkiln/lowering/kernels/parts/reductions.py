@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 from collections.abc import Sequence
 
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, product, smaller, stride_of, variables_of
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, product, smaller, stride_of, variables_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in, substitute, walk
 from torchkiln.lowering.ir.scalar import Scalar, apply, node, reduction

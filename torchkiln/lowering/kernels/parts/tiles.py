@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, node
@@ -140,7 +138,7 @@ class Accumulators:
             use(*place, value)
 
     def finish(self, use: Callable[[Size, Size, Scalar], None], unrolled: bool) -> None:
-        """As `each`, but unless `unrolled`, in a loop over a copy in memory, which keeps a long `use` to one row's code."""
+        """As `each`, but unless `unrolled`, in a loop over a copy in memory, which writes a long `use` once."""
         if unrolled:
             return self.each(use)
         routine, values, width = self.routine, self.get(), self.tile.width

@@ -13,10 +13,10 @@ from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, maximum, minimum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, permute
-from torchkiln.lowering.patterns.linear_algebra.matrices import Work
 from torchkiln.lowering.patterns.lines import counted, stored_once
+from torchkiln.lowering.patterns.matrices import Work
 from torchkiln.lowering.patterns.movement.selection import count_true, true_places
-from torchkiln.lowering.patterns.statistics.sorting import by_value, sorted_places
+from torchkiln.lowering.patterns.ordering.sorting import by_value, sorted_places
 from torchkiln.lowering.registry import Op, pattern
 
 _LARGEST_BIN = 1 << 14  # pixels; the work grows with its square

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, ceildiv, clamp, flatten, larger, product, smaller
+from torchkiln.lowering.ir.index import Size, ceildiv, clamp, fixed, flatten, larger, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.rewrite import substitute

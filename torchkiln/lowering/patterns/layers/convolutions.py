@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import clamp
-
-from torchkiln.lowering.ir.index import fixed
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, ceildiv
+from torchkiln.lowering.ir.index import Size, ceildiv, clamp, fixed
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Window, contract, convolve, windows_of
 from torchkiln.lowering.ir.scalar import guard, reduce, scalar

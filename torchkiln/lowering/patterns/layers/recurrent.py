@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.lowering.functions.exponential import sigmoid, tanh
-from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, guard, maximum, scalar
 from torchkiln.lowering.ir.tensor import Tensor, compute
-from torchkiln.lowering.patterns.linear_algebra.matrices import Work
 from torchkiln.lowering.patterns.lines import stored_once
+from torchkiln.lowering.patterns.matrices import Work
 from torchkiln.lowering.registry import Op, pattern
 
 _ACCUMULATORS = 12  # vectors of 8 that stay in registers while a row of weights passes

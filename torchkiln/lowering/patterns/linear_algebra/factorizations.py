@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.program import checked_indices
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, expand
-from torchkiln.lowering.patterns.linear_algebra.matrices import (
+from torchkiln.lowering.patterns.matrices import (
     Work,
     conjugate,
     copy_of,

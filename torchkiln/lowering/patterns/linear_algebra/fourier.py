@@ -16,8 +16,8 @@ from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Complex, Scalar, guard, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, size_from
-from torchkiln.lowering.patterns.linear_algebra.matrices import Work, held
 from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, stored_once
+from torchkiln.lowering.patterns.matrices import Work, held
 from torchkiln.lowering.patterns.movement.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 

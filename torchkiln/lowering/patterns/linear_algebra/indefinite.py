@@ -12,15 +12,7 @@ from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, convert, maximum, minimum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, expand
-from torchkiln.lowering.patterns.linear_algebra.matrices import (
-    Work,
-    conjugate,
-    copy_of,
-    held,
-    real,
-    require_success,
-    rough_size,
-)
+from torchkiln.lowering.patterns.matrices import Work, conjugate, copy_of, held, real, require_success, rough_size
 from torchkiln.lowering.registry import Op, pattern
 
 _GROWTH = (1 + math.sqrt(17)) / 8
@@ -75,11 +67,11 @@ def ldl_factor(op: Op, x: Tensor, is_hermitian: bool, checks: bool) -> list[Tens
             is_singular = ~is_pair & a[k, k].eq(0)
             info[()] = where(is_singular & info[()].eq(0), (k + 1).to(dtypes.int32), info[()])
             with routine.when(~is_singular), routine.loop(size - last - 1) as below:
-                lower = last + 1 + below
-                weights = _divided(lambda r, c: a[(k, last)[c], (k, last)[r]], is_pair, a[lower, k], a[lower, last])
+                later = last + 1 + below
+                weights = _divided(lambda r, c: a[(k, last)[c], (k, last)[r]], is_pair, a[later, k], a[later, last])
                 first, second = (held(routine, weight) for weight in weights)
-                a.subtract(lower, last + 1, size, lambda j: first * a[k, j] + second * a[last, j])
-                a[lower, last], a[lower, k] = second, first
+                a.subtract(later, last + 1, size, lambda j: first * a[k, j] + second * a[last, j])
+                a[later, last], a[later, k] = second, first
             done.set(last + 1)
     if checks:
         require_success(info.tensor, "linalg.ldl_factor_ex")

@@ -18,7 +18,7 @@ from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, convert, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
 from torchkiln.lowering.patterns.linear_algebra.factorizations import householder_qr, times_q
-from torchkiln.lowering.patterns.linear_algebra.matrices import (
+from torchkiln.lowering.patterns.matrices import (
     Work,
     conjugate,
     copy_of,
@@ -30,7 +30,7 @@ from torchkiln.lowering.patterns.linear_algebra.matrices import (
     squared,
     summed,
 )
-from torchkiln.lowering.patterns.statistics.sorting import by_value, sorted_places
+from torchkiln.lowering.patterns.ordering.sorting import by_value, sorted_places
 from torchkiln.lowering.registry import Op, pattern
 
 _EPSILON = 2.0**-52

@@ -13,7 +13,7 @@ from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, expand
 from torchkiln.lowering.patterns.lines import counted, flat
-from torchkiln.lowering.patterns.statistics.scans import running_sum
+from torchkiln.lowering.patterns.ordering.scans import running_sum
 from torchkiln.lowering.registry import Op, pattern
 
 _MOST_REPEATS = 1 << 40  # keeps a sum of repeats from wrapping round

@@ -1,1 +1,1 @@
-"""Reductions, scans, sorts and losses."""
+"""Reductions, norms, counts and losses."""

@@ -14,8 +14,8 @@ from torchkiln.lowering.ir.tensor import Tensor, cast, compute, reshape
 from torchkiln.lowering.patterns.lines import counted, flat, moved
 from torchkiln.lowering.patterns.movement.scatter import scatter_into
 from torchkiln.lowering.patterns.movement.selection import count_true, true_places
-from torchkiln.lowering.patterns.statistics.scans import running_sum
-from torchkiln.lowering.patterns.statistics.sorting import Ordering, by_value, sort_key, sorted_places
+from torchkiln.lowering.patterns.ordering.scans import running_sum
+from torchkiln.lowering.patterns.ordering.sorting import Ordering, by_value, sort_key, sorted_places
 from torchkiln.lowering.registry import Op, Refused, pattern
 
 _MOST_BINS = 1 << 40

@@ -13,8 +13,8 @@ from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, maximum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, permute
-from torchkiln.lowering.patterns.linear_algebra.matrices import Work
-from torchkiln.lowering.patterns.statistics.scans import log_of_sum, running_sum
+from torchkiln.lowering.patterns.matrices import Work
+from torchkiln.lowering.patterns.ordering.scans import log_of_sum, running_sum
 from torchkiln.lowering.registry import Op, pattern
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
 import functools
 import operator
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ import numpy as np
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import BY_NAME, DType, int8, int32, uint8, uint32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, product, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, product, smaller
 from torchkiln.lowering.ir.known import axes_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction, Window

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from torchkiln.lowering.ir.index import fixed
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-from collections.abc import Callable
 
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.index import Size, Var, fixed
 from torchkiln.lowering.ir.products import Contraction, Window
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables
 from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.parts.reductions import distance
-
 
 _Length = TypeVar("_Length", bound=Size)
 
@@ -23,7 +19,11 @@ _Length = TypeVar("_Length", bound=Size)
 def window_of(node: Node) -> Window | None:
     usable = isinstance(node, Contraction) and node.dtype is dtypes.float32 and node.rank in (3, 4)
     window = node.window if isinstance(node, Contraction) and usable else None
-    return window if window and all(isinstance(size, int) for size in (*window.filters.shape, window.image.shape[1])) else None
+    return (
+        window
+        if window and all(isinstance(size, int) for size in (*window.filters.shape, window.image.shape[1]))
+        else None
+    )
 
 
 class Planar(MatchedKernel):
@@ -31,8 +31,15 @@ class Planar(MatchedKernel):
 
     def __init__(self, product: Contraction, window: Window) -> None:
         self.product, self.window, self.missing = product, window, 4 - product.rank
-        self.batch, self.outputs, self.channels = product.shape[0], fixed(window.filters.shape[0]), fixed(window.image.shape[1])
-        self.taps, self.extent = self._pair([*map(fixed, window.filters.shape[2:])], 1), self._pair(window.image.shape[2:], 1)
+        self.batch, self.outputs, self.channels = (
+            product.shape[0],
+            fixed(window.filters.shape[0]),
+            fixed(window.image.shape[1]),
+        )
+        self.taps, self.extent = (
+            self._pair([*map(fixed, window.filters.shape[2:])], 1),
+            self._pair(window.image.shape[2:], 1),
+        )
         self.stride, self.dilation = self._pair(window.stride, 1), self._pair(window.dilation, 1)
         self.padding, self.pixels = self._pair(window.padding, 0), self._pair(product.shape[2:], 1)
         self.reads_often = [window.image.at(*loop_variables(window.image.shape)[1])]
