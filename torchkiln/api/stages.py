@@ -11,7 +11,7 @@ from torchkiln.api import fingerprint
 from torchkiln.common.cpus import Cpu
 from torchkiln.common.signature import KernelRecord
 from torchkiln.frontend import Imported
-from torchkiln.lowering.emit.external import externalize
+from torchkiln.lowering.ir.program import Parameter
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Target
 
 Emitted = tuple[ir.Module, dict[str, list[KernelRecord]]]
@@ -34,7 +34,9 @@ class Stages:
         self._converted_graph = self._converted_graph or fingerprint.graph_digest(self._imported.module)
 
     def _convert(self) -> lowering.Program:
-        return lowering.convert(self._imported.module, self._imported.tensors, self._imported.signature)
+        program = lowering.convert(self._imported.module, self._imported.tensors, self._imported.signature)
+        program.parameters = {w.slot: Parameter(w.scope, w.keys[0], w.read_only) for w in self._external}
+        return program
 
     def _current_program(self) -> lowering.Program:
         self._imported.check_unchanged()
@@ -55,8 +57,6 @@ class Stages:
         module, kernels = lowered.module, lowered.kernels
         name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
         module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
-        if self._external:
-            externalize(module, {w.slot: (w.scope, w.keys[0], w.read_only) for w in self._external})
         return module, kernels
 
     def _graphs(self, cpu: Cpu | None) -> dict[str, str]:

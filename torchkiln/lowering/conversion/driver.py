@@ -76,7 +76,7 @@ class _Converter:
             else:
                 state_read[slot] = real_parts(arguments[-1])
         if name in self.methods and not self.refusals:
-            with _setting(current_block, block), _setting(current_origin, origin_of(function.operation, "a call")):
+            with _setting(current_block, block):
                 require_exported_sizes(self.methods[name], self.symbols, solved)
         results = self._fill(block, function, arguments)
         block.arguments = [real_parts(tensor) for tensor in inputs]
@@ -135,8 +135,7 @@ class _Converter:
             for operation in body:
                 results = self._operation(operation, [values[operand] for operand in operation.operands])
                 values.update(zip(operation.results, results, strict=True))
-            with _setting(current_origin, origin_of(function.operation, "a call")):
-                self.limit.close()
+            self.limit.close()
         self.limit = outer
         returned = [_as_tensor(values[operand]) for operand in terminator.operands]
         block.results = [real_parts(tensor) for tensor in returned]

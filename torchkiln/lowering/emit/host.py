@@ -27,6 +27,14 @@ _GLANCE = 4096  # bytes that are enough to tell most tensors from zeros
 _OUT_OF_RANGE = 11  # IREE's status code
 
 
+def _elements(name: str, array: np.ndarray, tensor: ir.RankedTensorType, may_be_zeros: bool) -> ir.Attribute:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if may_be_zeros and not data[:_GLANCE].any() and not data.any():  # such as a cache, or Adam's moments
+        kind = ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr
+        return ir.DenseElementsAttr.get_splat(tensor, kind.get(tensor.element_type, 0))
+    return ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
+
+
 class Globals:
     """The module, and what its functions share: constants and executables."""
 
@@ -36,16 +44,14 @@ class Globals:
         self._constants: dict[Buffer, str] = {}
         self._executables: dict[str, str] = {}
 
-    def declare(self, name: str, array: np.ndarray, tensor: ir.RankedTensorType, mutable: bool = False) -> None:
+    def declare(
+        self, name: str, initial: np.ndarray | ir.Attribute, tensor: ir.RankedTensorType, mutable: bool = False
+    ) -> None:
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if mutable and data.size and not data[:_GLANCE].any() and not data.any():  # such as a cache, or Adam's moments
-            kind = ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr
-            attributes["initial_value"] = ir.DenseElementsAttr.get_splat(tensor, kind.get(tensor.element_type, 0))
-        elif data.size:
-            attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-                data, name, tensor, array.itemsize
-            )
+        if not isinstance(initial, np.ndarray):
+            attributes["initial_value"] = initial
+        elif initial.size:
+            attributes["initial_value"] = _elements(name, initial, tensor, may_be_zeros=mutable)
         with ir.InsertionPoint.at_block_begin(self.module.body):
             make(
                 "util.global",
@@ -74,6 +80,10 @@ class Globals:
 
 def load_global(name: str, tensor: ir.Type) -> ir.Value:
     return one("util.global.load", tensor, **{"global": ir.FlatSymbolRefAttr.get(name)})
+
+
+def store_global(name: str, value: ir.Value) -> None:
+    make("util.global.store", [value], **{"global": ir.FlatSymbolRefAttr.get(name)})
 
 
 class Host(Expressions):

@@ -72,11 +72,24 @@ class Function:
     state_written: list[int]  # the slots of the block's last results
 
 
+class Parameter(NamedTuple):
+    """Where a slot's initial value comes from, if it is outside the artifact."""
+
+    scope: str
+    key: str
+    read_only: bool
+
+
 @dataclass
 class Program:
     name: str
     functions: list[Function]
     state: dict[int, Tensor]  # each slot's initial value
+    parameters: dict[int, Parameter] = field(default_factory=dict)
+
+    @property
+    def read_only(self) -> set[int]:
+        return {slot for slot, parameter in self.parameters.items() if parameter.read_only}
 
 
 current_block: contextvars.ContextVar[Block] = contextvars.ContextVar("block")
@@ -92,7 +105,8 @@ def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind
         return
     on_host = not shape and not loads_in([condition]) and not has_floats(condition)
     code, origin = (~condition).to(dtypes.int32), current_origin.get()
-    failure = kind, f"{message} ({origin.op} in {origin.module_path or 'the top module'}, at {origin.portable_source})"
+    place = f" ({origin.op} in {origin.module_path or 'the top module'}, at {origin.portable_source})"
+    failure = kind, message + place if origin.op else message
     current_block.get().checks.append(Check(code if on_host else Computed((), (), code), [failure]))
 
 

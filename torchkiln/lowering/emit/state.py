@@ -1,0 +1,77 @@
+"""State as globals, and the functions through which the runtime reads and replaces it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+
+from torchkiln.common.signature import SLOTS_PER_ACCESSOR, state_key
+from torchkiln.lowering.emit.builder import as_index, function, make, one, segments, tensor_type
+from torchkiln.lowering.emit.host import Host, load_global, store_global
+from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.program import Parameter, Program
+from torchkiln.lowering.ir.steps import Buffer
+from torchkiln.lowering.ir.tensor import Constant, real_parts
+
+
+def as_callers_see(buffer: Buffer, dtype: DType) -> Buffer:
+    """Complex numbers are whole there."""
+    return Buffer(buffer.dims[:-1], dtype) if dtype.is_complex else buffer
+
+
+def _named(parameter: Parameter, tensor: ir.Type) -> ir.Attribute:
+    # Escaped twice, because IREE prints this attribute without escaping, and the module is printed once.
+    parts = (str(ir.StringAttr.get(part))[1:-1] for part in (parameter.scope, parameter.key) if part)
+    return ir.Attribute.parse(
+        f"#flow.parameter.named<{'::'.join(str(ir.StringAttr.get(p)) for p in parts)}> : {tensor}"
+    )
+
+
+def _switch(
+    slot: ir.Value, slots: Sequence[int], results: list[ir.Type], case: Callable[[int], list[ir.Value]]
+) -> None:
+    cases = ir.DenseI64ArrayAttr.get(list(slots))
+    switch = make("scf.index_switch", [as_index(slot)], results, len(slots) + 1, cases=cases)
+    for number, region in zip([None, *slots], switch.regions, strict=True):
+        with ir.InsertionPoint(region.blocks.append()):
+            make("scf.yield", [one("util.null", kind) for kind in results] if number is None else case(number))
+    make("func.return", list(switch.results))
+
+
+def emit_state(host: Host, program: Program) -> None:
+    """Slots share their accessors, as each function costs IREE's compiler about a tenth of a second."""
+    view, number = ir.Type.parse("!hal.buffer_view"), ir.IntegerType.get_signless(32)
+    buffers: dict[int, tuple[Buffer, Buffer]] = {}
+    for slot, initial in sorted(program.state.items()):
+        parts, parameter = real_parts(initial), program.parameters.get(slot)
+        assert isinstance(parts, Constant)
+        stored, may_change = tensor_type(parts.shape, parts.dtype), not (parameter and parameter.read_only)
+        host.shared.declare(
+            state_key(slot), _named(parameter, stored) if parameter else parts.array, stored, may_change
+        )
+        if may_change:
+            inside = Buffer(parts.shape, parts.dtype)
+            buffers[slot] = inside, as_callers_see(inside, initial.dtype)
+
+    def read(slot: int) -> list[ir.Value]:
+        inside, outside = buffers[slot]
+        value = host.retyped(load_global(state_key(slot), tensor_type(inside.dims, inside.dtype)), inside, outside)
+        return [one("hal.tensor.export", view, value, source_encoding=ir.TypeAttr.get(value.type))]
+
+    def write(slot: int) -> list[ir.Value]:
+        inside, outside = buffers[slot]
+        seen = tensor_type(outside.dims, outside.dtype)
+        given = {"target_encoding": ir.TypeAttr.get(seen), "operandSegmentSizes": segments(1, 0, 0, 0)}
+        store_global(
+            state_key(slot), host.retyped(one("hal.tensor.import", seen, setter.arguments[1], **given), outside, inside)
+        )
+        return []
+
+    for group, members in itertools.groupby(buffers, lambda slot: slot // SLOTS_PER_ACCESSOR):
+        slots = list(members)
+        with host.scope(getter := function(f"state.read.{group}", [number], [view])):
+            _switch(getter.arguments[0], slots, [view], read)
+        with host.scope(setter := function(f"state.write.{group}", [number, view], [])):
+            _switch(setter.arguments[0], slots, [], write)
