@@ -102,3 +102,27 @@ def test_the_verifier_refuses_a_faulty_plan(plan, damage, says):
     damage(plan)
     with pytest.raises(torchkiln.CompileError, match=says):
         verify(plan)
+
+
+def test_each_slot_is_replaced_on_its_own():
+    """Slots that start as zeros share one allocation, and there are more of them than one accessor serves."""
+
+    class Counters(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for number, dtype in enumerate([torch.float32, torch.bfloat16, torch.int8, torch.complex64] * 9):
+                self.register_buffer(f"counter{number}", torch.zeros(2, dtype=dtype))
+
+        def forward(self, x):
+            for buffer in self.buffers():
+                buffer += 1
+            return x + 1
+
+    model, x = Counters(), torch.ones(1)
+    run = torchkiln.load(aot.export(model, x).compile())
+    run(x)
+    for number, buffer in enumerate(model.buffers()):
+        buffer.fill_(number)
+    run.load_state_dict(model.state_dict())
+    run(x), model(x)
+    assert_same(run.state_dict(), model.state_dict())

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from iree.compiler import ir
 
 from torchkiln.common.signature import SLOTS_PER_ACCESSOR, state_key
-from torchkiln.lowering.emit.builder import as_index, function, make, one, segments, tensor_type
+from torchkiln.lowering.emit.builder import function, make, one, segments, tensor_type
 from torchkiln.lowering.emit.host import Host, load_global, store_global
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.program import Parameter, Program
@@ -29,15 +30,19 @@ def _named(parameter: Parameter, tensor: ir.Type) -> ir.Attribute:
     )
 
 
-def _switch(
-    slot: ir.Value, slots: Sequence[int], results: list[ir.Type], case: Callable[[int], list[ir.Value]]
-) -> None:
-    cases = ir.DenseI64ArrayAttr.get(list(slots))
-    switch = make("scf.index_switch", [as_index(slot)], results, len(slots) + 1, cases=cases)
-    for number, region in zip([None, *slots], switch.regions, strict=True):
-        with ir.InsertionPoint(region.blocks.append()):
-            make("scf.yield", [one("util.null", kind) for kind in results] if number is None else case(number))
-    make("func.return", list(switch.results))
+def _switch(host: Host, entry: ir.Block, slots: Sequence[int], case: Callable[[int], list[ir.Value]]) -> None:
+    """In blocks of the function itself: IREE does not see a store inside an scf op when it merges equal globals."""
+    blocks = [entry.region.blocks.append() for _ in slots]
+    for slot, block in zip(slots, blocks, strict=True):
+        with host.scope(block):
+            make("func.return", case(slot))
+    cases = ir.VectorType.get([len(slots)], entry.arguments[0].type)
+    attributes = {
+        "case_values": ir.DenseElementsAttr.get(np.array(slots, np.int32), type=cases),
+        "case_operand_segments": segments(*[0] * len(slots)),
+        "operandSegmentSizes": segments(1, 0, 0),
+    }
+    ir.Operation.create("cf.switch", [], [entry.arguments[0]], attributes, successors=[blocks[0], *blocks])
 
 
 def emit_state(host: Host, program: Program) -> None:
@@ -72,6 +77,6 @@ def emit_state(host: Host, program: Program) -> None:
     for group, members in itertools.groupby(buffers, lambda slot: slot // SLOTS_PER_ACCESSOR):
         slots = list(members)
         with host.scope(getter := function(f"state.read.{group}", [number], [view])):
-            _switch(getter.arguments[0], slots, [view], read)
+            _switch(host, getter, slots, read)
         with host.scope(setter := function(f"state.write.{group}", [number, view], [])):
-            _switch(setter.arguments[0], slots, [], write)
+            _switch(host, setter, slots, write)
