@@ -16,23 +16,27 @@ from torchkiln.errors import ArgumentError, ExportError
 from torchkiln.runtime_bridge.generation.description import KEY, Description
 
 
-def export_generator(model: Any, *, max_length: int | None = None, max_batch: int = 1) -> ExportOutput:
+def export_generator(
+    model: Any, *, max_length: int | None = None, max_batch: int = 1, verify: bool = True
+) -> ExportOutput:
     """Captures a transformers decoder or encoder-decoder with its cache, for `torchkiln.load_generator`.
 
     `max_length` bounds a prompt and its new tokens together; it defaults to the model's positions, up to 2,048.
-    `max_batch` prompts run side by side.
+    `max_batch` prompts run side by side. `verify` checks in eager that the model gives its own logits over our cache.
     """
-    return export_steps(model, max_length, max_batch)
+    return export_steps(model, max_length, max_batch, verify=verify)
 
 
-def export_steps(model: Any, max_length: int | None, max_batch: int, reorders: bool = False) -> ExportOutput:
+def export_steps(
+    model: Any, max_length: int | None, max_batch: int, reorders: bool = False, verify: bool = True
+) -> ExportOutput:
     """With `reorders`, there is also the method that beam search needs."""
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "can_generate") and model.can_generate()):
         raise ExportError(
             f"export_generator needs a transformers model that has `generate`, such as one from AutoModelForCausalLM, "
             f"not a {type(model).__name__}"
         )
-    from torchkiln.frontend.generation import defaults, steps, survey  # They import transformers.
+    from torchkiln.frontend.generation import defaults, rehearsal, steps, survey  # They import transformers.
 
     length = survey.checked_length(model, None if max_length is None else _count("max_length", max_length, 2))
     batch = _count("max_batch", max_batch, 1)
@@ -41,6 +45,8 @@ def export_steps(model: Any, max_length: int | None, max_batch: int, reorders: b
         model = copy.deepcopy(model).float()
     with steps.in_eval_mode(model):
         found = survey.survey(model)
+        if verify:
+            rehearsal.rehearse(model, found, length, is_quantized)
         programs = steps.capture_steps(steps.Steps(model, found, length, batch, is_quantized), reorders)
         imported = frontend.import_model(programs, supported=lowering.supported_ops())
     imported.module.operation.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(imported.module.context)

@@ -137,6 +137,7 @@ def _traceable(model: torch.nn.Module) -> Iterator[None]:
 
 
 def capture_steps(steps: Steps, reorders: bool) -> FxProgramsBuilder:
+    """The export's own proof would copy the whole cache, so `rehearsal` stands in for it."""
     programs, found = FxProgramsBuilder(steps), steps.found
     count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.max_length)
     batch = torch.export.Dim("batch", min=1, max=steps.max_batch) if steps.max_batch > 1 else _FIXED
@@ -144,7 +145,7 @@ def capture_steps(steps: Steps, reorders: bool) -> FxProgramsBuilder:
 
     def add(method: Any, *arguments: tuple[Tensor, Any]) -> None:
         args, shapes = zip(*arguments, strict=True)
-        programs.export_program(method, args=args, dynamic_shapes=shapes)
+        programs.export_program(method, args=args, dynamic_shapes=shapes, verify=False)
 
     tokens = torch.zeros(count, width, dtype=torch.int64), (batch, length)
     rows = torch.arange(count), (batch,)
