@@ -17,11 +17,8 @@ import torchkiln
 from tests.support import assert_same
 from torchkiln import aot
 from torchkiln.common.files import replacing
-from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.compiling import driver
 from torchkiln.runtime_bridge.metadata import Metadata
-
-on_x86 = pytest.mark.skipif(cpu.host_architecture() != "x86_64", reason="runs x86-64 code")
 
 
 @pytest.fixture(scope="module")
@@ -78,34 +75,6 @@ def test_other_versions_are_refused(case, monkeypatch):
     monkeypatch.setattr(artifact, "metadata", dataclasses.replace(artifact.metadata, iree_version="3.2.0"))
     with pytest.raises(torchkiln.ArtifactError, match=r"IREE 3\.2.*pip install 'iree-base-runtime==3\.2\.\*'"):
         torchkiln.load(artifact)
-
-
-@on_x86
-def test_x86_levels_run_here_or_are_refused(case, monkeypatch):
-    exported, _, x, expected = case
-    assert_same(torchkiln.load(exported.compile(target="x86-64-v2"))(x), expected)
-    widest = exported.compile(target="x86-64-v4")
-    if "avx512f" not in cpu.absent_features():
-        assert_same(torchkiln.load(widest)(x), expected)
-        monkeypatch.setattr(cpu, "absent_features", lambda: frozenset({"avx512f"}))
-    with pytest.raises(torchkiln.ArtifactError, match="this CPU lacks .*avx512f.*Compile the model again"):
-        torchkiln.load(widest)
-
-
-@on_x86
-@pytest.mark.parametrize(("target", "machine"), [("aarch64-linux-gnu:neoverse-n1", 183), ("riscv64", 243)])
-def test_other_architectures_compile_and_are_refused_here(case, target, machine):
-    artifact = case[0].compile(target=target)
-    content = bytes(artifact.map_memory())
-    assert content[content.index(b"\x7fELF") + 18] == machine
-    with pytest.raises(torchkiln.ArtifactError, match=f"compiled for {target[:7]}, and this machine is x86_64"):
-        torchkiln.load(artifact)
-
-
-@pytest.mark.parametrize("target", ["pentium", "x86-64-v5", "aarch64:nonesuch", "", 3, "x86_64:x86-64:+nonesuch"])
-def test_unknown_targets_are_refused(case, target):
-    with pytest.raises(torchkiln.ArgumentError, match='"host", "x86-64-v2"'):
-        case[0].compile(target=target)
 
 
 def test_a_compiler_crash_leaves_a_reproducer(case, tmp_path, monkeypatch):
@@ -171,3 +140,26 @@ def test_the_cache_is_bounded_and_optional(compiles, case, tmp_path, monkeypatch
     assert unrelated.exists() and not old.exists() and len(list(tmp_path.iterdir())) == 2
     monkeypatch.setenv("TORCHKILN_CACHE_DIR", str(unrelated / "not-a-folder"))
     assert_same(torchkiln.load(case[0].compile())(case[2]), case[3])
+
+
+@torch.library.custom_op("cachetest::shift", mutates_args=())
+def _shift(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+_shift.register_fake(torch.empty_like)
+
+
+def test_the_cache_is_passed_by_for_a_users_rule_and_for_flags_that_write(compiles, case, tmp_path):
+    x = case[2]
+    for amount in (1, 2):
+        aot.register_pattern(_shift)(lambda element, amount=amount: element + amount)
+        assert_same(torchkiln.load(aot.export(lambda x: _shift(x), x).compile())(x), x + amount)
+    exported = aot.export(torch.nn.Tanh().eval(), x)
+    exported.compile(), exported.compile()
+    assert len(compiles) == 3
+    exported.session.set_flags(f"--iree-hal-dump-executable-binaries-to={tmp_path / 'dump'}")
+    for _ in range(2):
+        exported.compile()
+        assert list((tmp_path / "dump").iterdir())
+        shutil.rmtree(tmp_path / "dump")

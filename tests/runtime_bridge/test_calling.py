@@ -99,6 +99,41 @@ def test_dense_aligned_arguments_are_not_copied(scale):
     assert dense[0][0] is x and dense[1][0] is y
 
 
+def test_repeated_small_calls_keep_their_checks_and_their_results(scale):
+    x = np.random.default_rng(0).standard_normal((4, 5, 16), np.float32)
+    results = [scale(each, each[::-1]) for each in x] + [scale(each.astype(">f4"), each[::-1]) for each in x]
+    np.testing.assert_array_equal(results, [*(x * 2 + x[:, ::-1])] * 2)
+    for wrong in (x[0].astype(np.float64), x[0, :1], x[0].view(np.int32)):
+        with pytest.raises(torchkiln.ArgumentError, match="y: expected"):
+            scale(x[0], wrong)
+
+
+def test_python_numbers_stand_for_tensors_without_axes():
+    def model(x, step, factor, flag):
+        return torch.where(flag, x * factor, x + step)
+
+    x, others = torch.randn(3), (torch.tensor(3, dtype=torch.int8), torch.tensor(0.5), torch.tensor(True))
+    run = compiled(model, x, *others)
+    assert_same(run(x, 7, 2, True), x * 2)
+    np.testing.assert_array_equal(run(x.numpy(), -7, factor=0.1, flag=False), x - 7)
+    refused = {"step: .*float": (1.5, 1, True), "128 does not fit": (128, 1, True), "flag: ": (1, 1, 2)}
+    for message, numbers in (refused | {r"1e\+300 does not fit": (1, 1e300, True)}).items():
+        with pytest.raises(torchkiln.ArgumentError, match=message):
+            run(x, *numbers)
+    with pytest.raises(torchkiln.ArgumentError, match=r"x: expected float32\[3\], got a value of type float"):
+        run(1.0, *others)
+
+
+def test_sizes_that_would_overflow_are_refused():
+    def outer(x):
+        return torch.ones(x.shape[0] * x.shape[0])
+
+    run = compiled(outer, torch.ones(3, 0), dynamic_shapes=({0: Dim.DYNAMIC},))
+    assert_same(run(torch.ones(4, 0)), torch.ones(16))
+    with pytest.raises(torchkiln.ArgumentError, match=r"x.shape\[0\] = 4294967296.*limit of 2\*\*62 bytes"):
+        run(torch.ones(2**32, 0))
+
+
 _GOOD = torch.zeros(3, 16)
 
 
@@ -140,7 +175,7 @@ def test_a_size_may_be_a_product_of_later_ones():
     shapes = ({0: Dim.AUTO}, {0: Dim.AUTO, 1: Dim.AUTO})
     run = compiled(lambda flat, grid: flat + grid.flatten(), torch.ones(12), torch.ones(3, 4), dynamic_shapes=shapes)
     assert_same(run(torch.ones(10), torch.ones(2, 5)), torch.full((10,), 2.0))
-    with pytest.raises(torchkiln.ArgumentError, match="dimension 1 of grid"):
+    with pytest.raises(torchkiln.ArgumentError, match=r"grid.shape\[1\] = 5"):
         run(torch.ones(11), torch.ones(2, 5))
 
 

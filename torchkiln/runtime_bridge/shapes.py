@@ -13,6 +13,7 @@ import numpy as np
 from torchkiln.common.arrays import is_torch, numpy_dtype
 from torchkiln.common.signature import MAX_TENSOR_BYTES, KernelRecord, Method, Size, TensorSpec
 from torchkiln.common.size_expressions import evaluate, symbols_in
+from torchkiln.common.size_wording import in_users_terms
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
 
@@ -37,7 +38,11 @@ def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int
     origins: dict[str, str] = {}
 
     def explain(size: Size) -> str:
-        return ", ".join(f"{name} = {symbols[name]} ({origins[name]})" for name in sorted(symbols_in(size)))
+        def one(name: str) -> str:
+            shown = in_users_terms(name, method)
+            return f"{shown} = {symbols[name]}" + (f" ({origins[name]})" if shown == name else "")
+
+        return ", ".join(map(one, sorted(symbols_in(size))))
 
     for spec, shape in zip(method.inputs, shapes, strict=True):
         if len(shape) != len(spec.shape):
@@ -57,12 +62,13 @@ def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int
                     allowed = f"between {low * step + offset} and {high * step + offset}"
                 raise _mismatch(spec, shape, f": dimension {dimension} must be {allowed}")
     for spec, shape in zip(method.inputs, shapes):
-        for size, actual in zip(spec.shape, shape):
+        for dimension, (size, actual) in enumerate(zip(spec.shape, shape)):
             if evaluate(size, symbols) != actual:
-                raise _mismatch(spec, shape, "" if isinstance(size, int) else f", where {explain(size)}")
+                cause = f": dimension {dimension} must be {in_users_terms(size, method)}, where {explain(size)}"
+                raise _mismatch(spec, shape, "" if isinstance(size, int) else cause)
     for guard in method.guards:
         if symbols_in(guard) <= symbols.keys() and not _holds(guard, symbols):
-            raise ArgumentError(f"the export holds only if {guard}, but {explain(guard)}")
+            raise ArgumentError(f"the export holds only if {in_users_terms(guard, method)}, but {explain(guard)}")
     return symbols
 
 
@@ -84,7 +90,7 @@ def check_limit(method: Method, kernels: Sequence[KernelRecord], sizes: Mapping[
     tensors |= {(numpy_dtype(spec.dtype).itemsize, spec.shape): spec.name for spec in method.outputs}
     for tensor, name in tensors.items() if sizes else ():
         if is_too_large(*tensor):
-            given = ", ".join(f"{symbol} = {size}" for symbol, size in sizes.items())
+            given = ", ".join(f"{in_users_terms(symbol, method)} = {size}" for symbol, size in sizes.items())
             raise ArgumentError(f"with {given}, {name} would pass the limit of 2**62 bytes for a tensor")
 
 

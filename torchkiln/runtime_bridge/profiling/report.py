@@ -11,6 +11,8 @@ from typing import Any
 from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArgumentError
 
+_SHARE_OF_F32_LANES = {"float32": 1, "float64": 0.5}
+
 
 @dataclass(frozen=True)
 class KernelTime:
@@ -43,7 +45,10 @@ class Profile:
         return sum(kernel.seconds for kernel in self.kernels)
 
     def share_of_peak(self, kernel: KernelTime) -> float | None:
-        return kernel.gflops / self.peak_gflops if self.peak_gflops and kernel.flops else None
+        """None for integer and bf16 kernels, whose instructions have peaks of their own."""
+        if not (self.peak_gflops and kernel.flops and kernel.dtype in _SHARE_OF_F32_LANES):
+            return None
+        return kernel.gflops / (self.peak_gflops * _SHARE_OF_F32_LANES[kernel.dtype])
 
     def table(self, order: str = "time", limit: int | None = None) -> str:
         """`order` is "time" (slowest first), "run" (as they ran), or "kind" (summed over each kind of kernel)."""
