@@ -18,7 +18,7 @@ from torchkiln.runtime_bridge.execution.devices import MAX_THREADS
 
 __all__ = ["optimize"]
 
-QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4")
+_QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4")
 
 # What timm, transformers and OpenCLIP offer in place of `forward`. Other methods call compiled layers one by one.
 _WHOLE_METHODS = (
@@ -48,10 +48,18 @@ def optimize(model: Any, *, quantize: str | None = None, threads: int | None = N
             has_weights = next(module.parameters(), None) is not None
             # A parametrization is called whenever its weight is read.
             if module is network or (has_weights and "parametrizations" not in path.split(".")):
-                for name in _WHOLE_METHODS:
-                    if name in vars(module) or callable(getattr(type(module), name, None)):
-                        vars(module)[name] = CompiledMethod(source, module, name)
+                _compile_methods(source, module)
     return stand_in
+
+
+def _compile_methods(source: Source, module: torch.nn.Module) -> None:
+    for name in _WHOLE_METHODS:
+        if name == "forward" and any(base.__name__ == "GenerationMixin" for base in type(module).__mro__):
+            from torchkiln.api.optimize import generating  # It imports transformers.
+
+            generating.install(source, module)
+        elif name in vars(module) or inspect.isfunction(getattr(type(module), name, None)):
+            CompiledMethod(source, module, name)
 
 
 def _networks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -85,8 +93,10 @@ def _check_model(model: Any) -> None:
 def _check_options(quantize: Any, threads: Any, options: dict[str, Any]) -> None:
     if quantize == "static":
         raise ArgumentError("quantize='static' needs data: write optimize(torchkiln.quantize(model, calibration))")
-    if quantize is not None and quantize not in QUANTIZE_MODES:
-        raise ArgumentError(f"quantize must be None or one of {', '.join(map(repr, QUANTIZE_MODES))}, not {quantize!r}")
+    if quantize is not None and quantize not in _QUANTIZE_MODES:
+        raise ArgumentError(
+            f"quantize must be None or one of {', '.join(map(repr, _QUANTIZE_MODES))}, not {quantize!r}"
+        )
     if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
     known = [name for name in inspect.signature(ExportOutput.compile).parameters if name not in ("self", "save_to")]

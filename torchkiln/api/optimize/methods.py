@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import types
 import warnings
 from typing import Any
 
 import torch
 
 from torchkiln.api.optimize.calls import Call, overwrite
+from torchkiln.api.optimize.replacement import Replacement
 from torchkiln.api.optimize.source import COMPILING, Source
-from torchkiln.api.optimize.survey import Wrapper
 from torchkiln.api.optimize.tracing import accepts, export_call
 from torchkiln.errors import ExportError
 from torchkiln.runtime_bridge import trees
@@ -58,26 +57,15 @@ class Program:
         return result
 
 
-class CompiledMethod(Wrapper):
+class CompiledMethod(Replacement):
     def __init__(self, source: Source, module: torch.nn.Module, name: str) -> None:
-        self._source, self._module, self.__name__ = source, module, name
-        self._own = vars(module).get(name)  # a method that was set on the instance
+        super().__init__(module, name)
+        self.source = source
         self._counts: dict[str, int] = {}
         self._varying: set[str] = set()
 
-    @property
-    def __wrapped__(self) -> Any:
-        """Libraries read the signature of `forward` to choose what to pass."""
-        return self._own or types.MethodType(getattr(type(self._module), self.__name__), self._module)
-
-    def restore(self, module: torch.nn.Module, name: str) -> None:
-        if self._own is None:
-            del vars(module)[name]
-        else:
-            vars(module)[name] = self._own
-
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        source = self._source
+        source = self.source
         source.refresh()
         call = Call(args, kwargs, self._varying)
         if (program := self._find(call)) is None:
@@ -89,8 +77,7 @@ class CompiledMethod(Wrapper):
             return program(call)
         with COMPILING:
             result = program(call)
-            changed = set(map(id, program.state.values()))
-            source.accept_state(keep=lambda other: changed <= set(map(id, other.state.values())))
+            source.accept_state(program.state.values())
         return result
 
     def _key(self, call: Call) -> tuple[Any, ...]:
@@ -98,11 +85,11 @@ class CompiledMethod(Wrapper):
         return self, call.layout, autocast, torch.get_default_dtype()
 
     def _find(self, call: Call) -> Program | None:
-        return next((each for each in self._source.programs.get(self._key(call), ()) if each.accepts(call)), None)
+        return next((each for each in self.source.programs.get(self._key(call), ()) if each.accepts(call)), None)
 
     def _compile(self, call: Call) -> Program:
-        key, title = self._key(call), f"{type(self._module).__name__}.{self.__name__}"
-        earlier = [program for each, found in self._source.programs.items() if each[0] is self for program in found]
+        key, title = self._key(call), f"{type(self.module).__name__}.{self.__name__}"
+        earlier = [program for each, found in self.source.programs.items() if each[0] is self for program in found]
         if kept := [name for program in earlier for name in program.private_state]:
             raise ExportError(
                 f"{title} keeps state in {kept[0]}, and these arguments need another program, which would not share "
@@ -114,13 +101,13 @@ class CompiledMethod(Wrapper):
                 "compiled in, so pass a number that changes as a tensor; or else the model needs fixed sizes",
                 stacklevel=5,
             )
-        loaded = self._source.load(
-            self._module,
+        loaded = self.source.load(
+            self.module,
             self.__name__,
             key[1:],
             lambda artifact: accepts(artifact.metadata.signature.methods[0], call),
             lambda module: export_call(module, self.__name__, call),
         )
-        program = Program(loaded, self._module)
-        self._source.programs.setdefault(key, []).append(program)
+        program = Program(loaded, self.module)
+        self.source.programs.setdefault(key, []).append(program)
         return program

@@ -6,19 +6,20 @@ import copy
 import itertools
 import pickle
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from torchkiln.api import fingerprint
 from torchkiln.api.exported import ExportOutput
-from torchkiln.api.optimize.survey import Survey, Wrapper
+from torchkiln.api.optimize.replacement import Replacement
+from torchkiln.api.optimize.survey import Survey
 from torchkiln.api.optimize.watch import Watch
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError
-from torchkiln.frontend import decompositions
 from torchkiln.frontend.torch_internals import uncompiled
+from torchkiln.frontend.tracing import registry
 from torchkiln.quantization import quantize
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling.cache import Cache
@@ -45,9 +46,9 @@ def plain_copy(model: torch.nn.Module, shared: Iterable[torch.Tensor] = ()) -> t
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise ArgumentError(f"optimize works on a copy of the model, but copy.deepcopy fails: {error}") from error
     for module in twin.modules():
-        for name, value in list(vars(module).items()):
-            if isinstance(value, Wrapper):
-                value.restore(module, name)
+        for value in list(vars(module).values()):
+            if isinstance(value, Replacement):
+                value.remove()
     return twin
 
 
@@ -62,7 +63,7 @@ def _can_be_copied(value: Any) -> bool:
 class Source:
     def __init__(self, network: torch.nn.Module, mode: str | None, threads: int | None, options: dict[str, Any]):
         self.network, self.mode, self.threads, self.options = network, mode, threads, options
-        self.programs: dict[Hashable, list[Any]] = {}
+        self.programs: dict[tuple[Any, ...], list[Any]] = {}
         self._watch: Watch | None = None
         self._survey: Survey | None = None
         self._traced: torch.nn.Module | None = None
@@ -77,17 +78,19 @@ class Source:
         """Forgets every program if the network is no longer what they were compiled from."""
         if self._watch is None or not self._watch.is_unchanged():
             with COMPILING:
-                survey = Survey(self.network, decompositions)
+                survey = Survey(self.network, registry)
                 if self._survey is None or survey.obstacle or survey.digest != self._survey.digest:
                     self.programs, self._traced = {}, None
                 self._survey, self._watch = survey, survey.watch()
 
-    def accept_state(self, keep: Callable[[Any], bool]) -> None:
+    def accept_state(self, changed: Iterable[torch.Tensor]) -> None:
         """After a program has changed the network's buffers, which other programs may have compiled in."""
         assert self._watch is not None
         self._watch.accept_tensors()
         self._survey = self._traced = None
-        self.programs = {key: list(filter(keep, programs)) for key, programs in self.programs.items()}
+        needed = set(map(id, changed))
+        for programs in self.programs.values():
+            programs[:] = [each for each in programs if each and needed <= set(map(id, each.state.values()))]
 
     def load(
         self,
@@ -101,7 +104,7 @@ class Source:
         path = next((path for path, each in self.network.named_modules() if each is module), None)
         if path is None:
             raise ArgumentError(f"this {type(module).__name__} was taken out of an optimized model; optimize it anew")
-        survey = self._survey = self._survey or Survey(self.network, decompositions)
+        survey = self._survey = self._survey or Survey(self.network, registry)
         key, cache = self._key(survey, path, name, layout), Cache()
         # The programs of one layout differ in the sizes that they take, and are numbered.
         for number in itertools.count():

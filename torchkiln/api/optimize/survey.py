@@ -32,6 +32,7 @@ import numpy as np
 import torch
 
 from torchkiln.api import fingerprint
+from torchkiln.api.optimize.replacement import Replacement
 from torchkiln.api.optimize.watch import Watch
 from torchkiln.common.arrays import to_numpy
 
@@ -40,13 +41,6 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), to
 _INERT = (logging.Logger, io.IOBase, contextvars.ContextVar, type(threading.Lock()), type(threading.RLock()))
 _PACKAGE_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
 _LIBRARY_FOLDERS = (*_PACKAGE_FOLDERS, sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
-
-
-class Wrapper:
-    """Set on a module in place of a method, and counts as the `__wrapped__` that it stands for."""
-
-    def restore(self, module: torch.nn.Module, name: str) -> None:
-        raise NotImplementedError
 
 
 @functools.cache
@@ -138,8 +132,8 @@ class Survey:
         kind = type(value)
         if kind in ATOMS:
             self._words.append(repr(value))
-        elif isinstance(value, Wrapper):
-            self._pending.appendleft(value.__wrapped__)  # type: ignore[attr-defined]
+        elif isinstance(value, Replacement):
+            self._pending.appendleft(value.__wrapped__)
         elif kind in (tuple, frozenset):
             self._expand(kind.__name__, value if kind is tuple else sorted(value, key=repr))
         elif isinstance(value, type | types.FunctionType | types.ModuleType) and not self._in_code:
