@@ -65,7 +65,7 @@ def test_flex_attention_with_masks_grouped_heads_and_captured_tensors():
     def arguments():
         return torch.randn(2, 4, 9, 16), torch.randn(2, 2, 9, 16), torch.randn(2, 2, 9, 8), torch.randint(3, (2, 9))
 
-    assert_matches_eager(Flexible().eval(), *arguments(), more_args=[arguments()])
+    assert_matches_eager(Flexible().eval().requires_grad_(False), *arguments(), more_args=[arguments()])
 
 
 def test_flex_attention_is_one_kernel_for_any_length():

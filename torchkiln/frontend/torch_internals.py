@@ -270,6 +270,11 @@ def data_dependent_sizes_from_zero() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
+def flex_attention_with_parameters() -> contextlib.AbstractContextManager[Any]:
+    """On a CPU it refuses whatever requires a gradient, as all that follows a parameter does during a trace."""
+    return mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+
+
 def recording_frames(
     choose: Callable[[traceback.StackSummary], list[traceback.FrameSummary]],
 ) -> contextlib.AbstractContextManager[Any]:

@@ -43,3 +43,10 @@ def flex_attention(
     scores = _over_scores(score_mod, 1, score_captures)(scores, *places).to(wide).where(is_seen, -math.inf)
     weights = torch.ops.aten._safe_softmax(scores, -1).to(query.dtype)
     return weights @ value.to(query.dtype), scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
+
+
+def mask_lookup(_function: Any, _layout: Any, name: Any = None, *operands: Tensor, **_: Any) -> Tensor:
+    """`flat_apply` calls an opaque function. `create_block_mask` records each indexing of a captured tensor so."""
+    if not (isinstance(name, str) and name.endswith(".ModIndex")):
+        raise NotImplementedError("this higher-order op is not supported")
+    return torch.ops.aten.index(operands[0], list(operands[1:])) if operands[1:] else operands[0]

@@ -19,7 +19,7 @@ from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import HigherOrderOperator, depends_on_data, pytree
 from torchkiln.frontend.tracing import control_flow
-from torchkiln.frontend.tracing.flex_attention import flex_attention
+from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Location, leaves
 from torchkiln.frontend.tracing.tracer import current_recorder
 
@@ -192,6 +192,7 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "wrap_with_autocast": _with_autocast,
     "out_dtype": _with_out_dtype,
     "flex_attention": flex_attention,
+    "flat_apply": mask_lookup,
     "wrap": lambda function, *args: function(*args),
     "tag_activation_checkpoint": lambda function, *args, **_: function(*args),
     "invoke_subgraph": lambda function, _name, *args: function(*args),
