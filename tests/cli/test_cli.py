@@ -1,6 +1,7 @@
 """The command line, from a .pt2 file to results on disk."""
 
 import json
+import shlex
 import subprocess
 
 import numpy as np
@@ -12,6 +13,9 @@ from torch import nn
 
 from tests.support import assert_same
 from torchkiln.cli.commands import commands
+from torchkiln.cli.data_files import read_inputs
+from torchkiln.common.signature import Method, TensorSpec
+from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.compiling.targets import DEVICE_FLAGS, IREE_COMPILE
 
 
@@ -38,8 +42,8 @@ class Unsupported(nn.Module):
         return opaque(x)
 
 
-def torchkiln(line, status=0):
-    result = CliRunner().invoke(commands, line.split(), catch_exceptions=False)
+def torchkiln(line, status=0, stdin=None):
+    result = CliRunner().invoke(commands, shlex.split(line), stdin, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
@@ -57,6 +61,11 @@ def workspace(tmp_path_factory):
     safetensors.numpy.save_file({"x": x.numpy(), "shift": shift.numpy()}, folder / "named.safetensors")
     for name in ("junk.pt2", "junk.vmfb", "junk.npy", "junk.mlir"):
         (folder / name).write_text("junk")
+    torch.save(model.state_dict(), folder / "weights.pt")
+    torch.save(nn.ReLU(), folder / "pickled.pt2")
+    packed = bytearray((folder / "named.npz").read_bytes())
+    packed[packed.index(b"descr")] = ord("(")
+    (folder / "damaged.npz").write_bytes(packed)
     torchkiln(f"compile {folder}/model.pt2")
     return folder, model(x, shift)
 
@@ -80,6 +89,25 @@ def test_external_weights(expected):
     assert report["external_weights"] == ["linear.weight", "linear.bias"]
     torchkiln("run bare.vmfb named.npz --weights w.irpa -o out.npz")
     assert_same(torch.from_numpy(np.load("out.npz")["result['scores']"]), expected["scores"])
+    assert "linear.weight: float32[3, 4]" in torchkiln("inspect w.irpa --verify").stdout
+
+
+def test_several_targets_are_kept_verified_and_extracted(expected):
+    report = json.loads(torchkiln("compile model.pt2 -o all.vmfb --target host --target aarch64 --json").stdout)
+    assert sorted(report["targets"]) == ["aarch64", "host"] and report["obstacle"] is None
+    assert "no damage" in torchkiln("inspect all.vmfb --verify").stdout
+    torchkiln("extract all.vmfb --target aarch64 -o arm.vmfb")
+    assert json.loads(torchkiln("inspect arm.vmfb --json").stdout)["target"]["architecture"] == "aarch64"
+
+
+def test_arrays_go_to_the_keys_of_a_dict(tmp_path):
+    specs = [TensorSpec(name, "int64", ()) for name in ("input['input_ids']", "input['mask']", "other.mask")]
+    method = Method("main", {}, 0, tuple(specs), {}, ())
+    np.savez(tmp_path / "good.npz", **{"other.mask": 3, "input['mask']": 2, "input_ids": 1})
+    assert read_inputs(method, [tmp_path / "good.npz"]) == [1, 2, 3]
+    np.savez(tmp_path / "ambiguous.npz", **{"other.mask": 3, "mask": 2, "input_ids": 1})
+    with pytest.raises(ArgumentError, match="takes 3 inputs"):
+        read_inputs(method, [tmp_path / "ambiguous.npz"])
 
 
 def test_reports(expected):
@@ -90,7 +118,7 @@ def test_reports(expected):
     assert "float32[33, 4]" in torchkiln(f"bench model.vmfb --size {symbol}=33 --seconds 0").stdout
     assert json.loads(torchkiln("bench model.vmfb named.npz --seconds 0 --threads 1 --json").stdout)["threads"] == 1
     profile = json.loads(torchkiln("profile model.vmfb --trace trace.json --json").stdout)
-    assert any(kernel["source"].startswith(__file__) for kernel in profile["kernels"])
+    assert any("test_cli.py:" in kernel["source"] for kernel in profile["kernels"])
     with open("trace.json") as trace:
         assert len(json.load(trace)["traceEvents"]) == len(profile["kernels"])
 
@@ -112,6 +140,13 @@ def test_lower_pipes_into_iree_compile(expected):
     ("line", "message"),
     [
         ("compile junk.pt2", "not a whole .pt2 archive"),
+        ("compile weights.pt", "is a state dict"),
+        ("compile pickled.pt2", "is a pickled PyTorch model"),
+        ("compile model.pt2 --quantize dynamic", "--quantize is for a model's name or folder"),
+        ("compile .", "no folder with a config.json"),
+        ("generate model.vmfb hello", "holds no tokenizer"),
+        ("extract model.vmfb --target aarch64 -o arm.vmfb", "has no target 'aarch64'"),
+        ("run model.vmfb damaged.npz", "not a whole NumPy file"),
         ("lower junk.mlir", "not MLIR"),
         ("compile model.pt2 -o model.pt2", "would replace"),
         ("compile model.pt2 -o nowhere/model.vmfb", "no folder 'nowhere'"),

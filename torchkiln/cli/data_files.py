@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import zipfile
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from torchkiln.common.arrays import numpy_dtype
 from torchkiln.common.files import replacing
 from torchkiln.common.signature import Method, TensorSpec
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.files.tensor_files import read_tensors, write_tensors
 from torchkiln.runtime_bridge.shapes import example_shapes
-from torchkiln.runtime_bridge.tensors import describe_spec, numpy_dtype
+from torchkiln.runtime_bridge.tensors import describe_spec
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
+_LAST_KEY = re.compile(r"\['([^']+)'\]$|\.(\w+)$")
 
 
 def _check_suffix(path: Path) -> None:
@@ -31,23 +33,44 @@ def _read(path: Path) -> dict[str, np.ndarray] | list[np.ndarray]:
     try:
         loaded = np.load(path, allow_pickle=False)
         named = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:  # NumPy, zipfile and zlib each have several ways to refuse a damaged file.
         raise ArgumentError(f"{str(path)!r} is not a whole NumPy file of numbers: {str(error)[:100]}") from None
     return list(named.values()) if list(named) == [f"arr_{index}" for index in range(len(named))] else named
+
+
+def _full_names(names: Sequence[str]) -> dict[str, str]:
+    """Lets `input_ids` stand for `input['input_ids']` or `batch.input_ids`, if only one input ends so."""
+    endings = [match and (match[1] or match[2]) for match in map(_LAST_KEY.search, names)]
+    return {
+        short: name for short, name in zip(endings, names) if short and endings.count(short) == 1 and short not in names
+    }
+
+
+def read_batch(names: Sequence[str], path: Path) -> dict[str, np.ndarray]:
+    """One file that holds an array for each of `names`."""
+    content = _read(path)
+    if len(content) == len(names) and (isinstance(content, list) or len(names) == 1):
+        return dict(zip(names, content if isinstance(content, list) else content.values()))
+    if isinstance(content, list) or content.keys() != set(names):
+        raise ArgumentError(f"{str(path)!r} must hold the arrays {', '.join(names)}, and no others")
+    return {name: content[name] for name in names}
 
 
 def read_inputs(method: Method, paths: Sequence[Path]) -> list[np.ndarray]:
     """Named arrays go to the inputs of those names, and the others fill the rest in order."""
     named: dict[str, np.ndarray] = {}
     unnamed: list[np.ndarray] = []
+    names = [spec.name for spec in method.inputs]
+    full_names = _full_names(names)
     for content in map(_read, paths):
         if isinstance(content, list):
             unnamed += content
-        elif twice := sorted(named.keys() & content.keys()):
-            raise ArgumentError(f"{twice[0]!r} is in two of the input files")
-        else:
-            named.update(content)
-    names = [spec.name for spec in method.inputs]
+            continue
+        for key, array in content.items():
+            if named.setdefault(full_names.get(key, key), array) is not array:
+                raise ArgumentError(f"{key!r} is in the input files twice")
     if len(names) == len(named) == 1 and not unnamed:
         return list(named.values())
     if named.keys() - set(names) or len(named) + len(unnamed) != len(names):

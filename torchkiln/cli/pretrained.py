@@ -1,0 +1,114 @@
+"""Exports a published model for its own task, and measures the result against eager."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim
+
+from torchkiln import aot
+from torchkiln.cli import data_files
+from torchkiln.cli.hub import Inputs, Pretrained
+from torchkiln.cli.text import KEY, describe_tokenizer
+from torchkiln.common.progress import step
+from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
+from torchkiln.quantization import quantize as quantized
+from torchkiln.runtime_bridge.generation import Generator
+from torchkiln.runtime_bridge.module import LoadedModule
+
+Differences = dict[str, dict[str, float]]
+
+# Kernels are tuned for the example. Texts come in batches; pictures and sounds are large, and often come alone.
+_TEXT_BATCH, _OTHER_BATCH = 8, 2
+
+
+def export_pretrained(
+    name: str,
+    *,
+    quantize: str | None,
+    calibration: tuple[Path, ...],
+    max_length: int | None,
+    max_batch: int | None,
+    trust_remote_code: bool,
+    external_weights: bool,
+) -> tuple[aot.ExportOutput, Callable[[LoadedModule], Differences]]:
+    with step(f"Loading {name!r}"):
+        source = Pretrained(name, trust_remote_code)
+    model = source.model
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    if generates and (external_weights or calibration):
+        raise ArgumentError(f"{name!r} becomes a generator, which takes no --external-weights or --quantize static")
+    if not generates and (max_length or max_batch):
+        raise ArgumentError(f"--max-length and --max-batch are for generators; {name!r} takes any length and batch")
+    example = {} if generates else source.example(_OTHER_BATCH, 0)
+    if example and not any(tensor.is_floating_point() for tensor in example.values()):
+        example = source.example(_TEXT_BATCH, 0)
+    if quantize:
+        batches = [data_files.read_batch(list(example), path) for path in calibration]
+        with step("Quantizing"):
+            tensors = [{key: torch.tensor(array) for key, array in batch.items()} for batch in batches]
+            model = quantized(model, tensors or None, mode=quantize)
+    with step("Exporting"):
+        if not generates:
+            return _export_dynamic(model, example, external_weights), functools.partial(_compare_results, source)
+        exported = aot.export_generator(model, max_length=max_length, max_batch=max_batch or 1)
+    if hasattr(source.tokenizer, "backend_tokenizer"):
+        exported.extras[KEY] = describe_tokenizer(source.tokenizer)
+    return exported, functools.partial(_compare_logits, source)
+
+
+def _export_dynamic(model: torch.nn.Module, example: Inputs, external_weights: bool) -> aot.ExportOutput:
+    """Every axis that the model does not fix is dynamic; or else, if that cannot be compiled, only the batch."""
+
+    def export(count: int | None) -> aot.ExportOutput:
+        shapes = {name: dict.fromkeys(range(tensor.dim())[:count], Dim.AUTO) for name, tensor in example.items()}
+        return aot.export(model, kwargs=example, dynamic_shapes=shapes, external_weights=external_weights)
+
+    with contextlib.suppress(ExportError, UnsupportedError):
+        return export(None)
+    return export(1)
+
+
+def _difference(ours: Any, eager: torch.Tensor) -> dict[str, float]:
+    ours, eager = torch.as_tensor(ours).double(), eager.double()
+    is_same = (ours == eager) | (ours.isnan() & eager.isnan())
+    largest = torch.where(is_same, 0, ours - eager).abs().max().item()
+    return {"largest": largest, "share": largest / (eager.nan_to_num(0, 0, 0).abs().max().item() or 1)}
+
+
+@torch.no_grad()
+def _compare_results(source: Pretrained, loaded: LoadedModule) -> Differences:
+    """On other inputs than were traced, and against the model before it was quantized."""
+    inputs = source.example(3, 1)
+    try:
+        ours = loaded(**inputs)
+    except ArgumentError:  # The model has fixed a size.
+        inputs = source.example(int(_traced_batch(loaded)), 0)
+        ours = loaded(**inputs)
+    eager = source.model(**inputs)
+    if not isinstance(eager, Mapping):
+        ours, eager = {"the result": ours}, {"the result": eager}
+    return {name: _difference(ours[name], x) for name, x in eager.items() if isinstance(x, torch.Tensor) and x.numel()}
+
+
+def _traced_batch(loaded: LoadedModule) -> int:
+    size = loaded["main"].signature.inputs[0].shape[0]
+    return size if isinstance(size, int) else _OTHER_BATCH
+
+
+@torch.no_grad()
+def _compare_logits(source: Pretrained, loaded: LoadedModule) -> Differences:
+    model, generator = source.model, Generator(loaded)
+    tokens = source.prose()[: generator.max_length]
+    ids = torch.tensor([tokens])
+    if not model.config.is_encoder_decoder:
+        return {"logits": _difference(generator.logits(tokens), model(ids).logits[0])}
+    spec = loaded["encode"].signature.inputs[0]
+    given = ids if spec.dtype == "int64" else torch.randn(spec.shape, generator=torch.Generator().manual_seed(0))
+    eager = model(**{model.main_input_name: given}, decoder_input_ids=ids).logits[0]
+    return {"logits": _difference(generator.logits(given[0], decoder_input_ids=tokens), eager)}
