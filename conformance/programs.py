@@ -160,7 +160,10 @@ def _check_training(family: _Family, seed: int) -> None:
     arguments = _arguments(seed)
     optimizer = _OPTIMIZERS[seed // FAMILY // 2 % len(_OPTIMIZERS)](family.parameters())
     run = torchkiln.load(
-        aot.export_training(family, *next(arguments), optimizer=optimizer).compile(cache=False), threads=2
+        aot.export_training(family, *next(arguments), optimizer=optimizer, evaluate=False, verify=False).compile(
+            cache=False
+        ),
+        threads=2,
     )
 
     def eager_step() -> Tensor:

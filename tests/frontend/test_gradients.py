@@ -26,7 +26,7 @@ class Weighted(nn.Module):
 def assert_gradients_match(function, *shapes):
     model = Weighted(function, *(torch.randn(shape) for shape in shapes)).double()
     scale, optimizer = torch.tensor(0.5, dtype=torch.float64), torch.optim.SGD(model.parameters(), lr=0.1)
-    trainer = torchkiln.load(aot.export_training(model, scale, optimizer=optimizer).compile())
+    trainer = torchkiln.load(aot.export_training(model, scale, optimizer=optimizer, evaluate=False).compile())
     loss, gradients = trainer.gradients(scale)
     expected = model(scale)
     expected.backward()

@@ -9,7 +9,7 @@ import torch
 import torchvision
 from torch import nn
 from torch.nn import functional as F
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, AdamW
 
 import torchkiln
 from conformance.updates import assert_same_update
@@ -58,18 +58,6 @@ def assert_follows_eager(model, optimizer, data, clip=lambda parameters: None, s
         assert_same(trainer.step(*batch), eager_step(model, optimizer, batch, clip))
         assert_same_update(before, trainer.state_dict(), model.state_dict(), share=share)
     return trainer
-
-
-def test_every_optimizer_setting():
-    """One layer for each setting, in groups of one optimizer."""
-    sgd = [{}, {"momentum": 0.9}, {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1, "lr": 0.02}]
-    sgd += [{"momentum": 0.5, "dampening": 0.3, "maximize": True}]
-    adam = [{}, {"amsgrad": True, "betas": (0.5, 0.6)}, {"weight_decay": 0.2, "lr": 0.003}, {"maximize": True}]
-    for kind, settings in [(SGD, sgd), (Adam, adam), (AdamW, adam)]:
-        model = perceptron(nn.Linear(8, 8), nn.Linear(8, 8))
-        layers = [layer for layer in model.net if isinstance(layer, nn.Linear)]
-        groups = [{"params": layer.parameters(), **each} for layer, each in zip(layers, settings, strict=True)]
-        assert_follows_eager(model, kind(groups, lr=0.05), batches(6, 5))
 
 
 def test_clipping_dynamic_batches_and_an_optimizer_that_has_already_stepped():
@@ -176,7 +164,7 @@ def test_resnet18():
     model = Classifier(torchvision.models.resnet18(num_classes=10))
     optimizer = SGD(model.parameters(), lr=0.001, momentum=0.9)
     # A ReLU input within rounding of zero may fall on either side, which moves a few gradients by more than rounding.
-    assert_follows_eager(model, optimizer, batches(8, 3, 64, 64, count=2, classes=10), share=0.05)
+    assert_follows_eager(model, optimizer, batches(8, 3, 64, 64, count=2, classes=10), share=0.05, evaluate=False)
 
 
 def test_transformer():
@@ -204,8 +192,8 @@ def test_what_cannot_be_trained_is_explained():
         aot.export_training(model.net, batch[0], optimizer=optimizer)
     with pytest.raises(ExportError, match="not one of the model's"):
         aot.export_training(copy.deepcopy(model), *batch, optimizer=optimizer)
-    with pytest.raises(ExportError, match="SGD, Adam or AdamW, got RMSprop"):
-        aot.export_training(model, *batch, optimizer=torch.optim.RMSprop(model.parameters()))
+    with pytest.raises(ExportError, match="Optimizer, got SGD itself"):
+        aot.export_training(model, *batch, optimizer=SGD)
     with pytest.raises(ExportError, match="max_grad_norm"):
         aot.export_training(model, *batch, optimizer=optimizer, max_grad_norm=-1)
     model.net[0].weight.register_hook(lambda gradient: gradient * 2)

@@ -121,7 +121,7 @@ class ExportOutput:
         cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
         commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
         scopes = sorted({weight.scope for weight in self._external})
-        for method in self.signature.methods:
+        for method in (each for each in self.signature.methods if not each.parts):
             types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
             inputs = [f"--input={type_}=0" for type_ in types]
             inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]

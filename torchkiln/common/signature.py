@@ -53,6 +53,7 @@ class Method:
     ranges: dict[str, tuple[int, int | None]] = field(default_factory=dict)  # inclusive, by size symbol
     guards: tuple[str, ...] = ()  # size expressions that must hold
     layouts: tuple[LayoutGuard, ...] = ()
+    parts: tuple[str, ...] = ()  # if it has no function of its own: the methods that it runs in turn
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,6 @@ def _optimize(method: TracedMethod, held_tensors: HeldTensors, generator_state: 
         method.held.append(held_tensors.add("random.state", generator_state, "generator"))
         method.held[-1].is_state = True
         method.changed.append(len(graph.inputs) - 1)
-        if not method.changes_state:
-            method.discard_state_changes()
         decomposer.run(graph)
     simplify(graph, symbols)
     _check_scalar_arguments(method)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ import torch
 import torch._decomp
 import torch._prims  # defines torch.ops.prims, in which PyTorch's decompositions end
 import torch._refs  # fills the table of decompositions
+import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch._guards import detect_fake_mode
@@ -322,3 +324,22 @@ def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | No
 def gradient_hooks_replaced(register: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """torch.export drops a hook that the model puts on a tensor's gradient, without a word."""
     return mock.patch.object(torch.Tensor, "register_hook", register)
+
+
+def checkpoints_exported_by(run: Callable[[Callable[[], Any]], Any]) -> contextlib.AbstractContextManager[Any]:
+    """torch.export keeps no trace of `torch.utils.checkpoint`, and that name is mostly bound before the export."""
+    original = torch.utils.checkpoint._checkpoint_impl
+
+    def checkpoint(function: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
+        if torch.compiler.is_exporting():
+            return run(functools.partial(function, *args, **kwargs))
+        return original(function, args, kwargs, **options)
+
+    return mock.patch.object(torch.utils.checkpoint, "_checkpoint_impl", checkpoint)
+
+
+def math_functions_replaced(
+    names: Sequence[str], replace: Callable[[str, Callable[..., float]], Callable[..., Any]]
+) -> contextlib.AbstractContextManager[Any]:
+    """Optimizers call `math.sqrt` on numbers that we trace, and `math` has no hook for other types."""
+    return mock.patch.multiple(math, **{name: replace(name, getattr(math, name)) for name in names})

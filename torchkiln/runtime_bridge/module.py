@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.arrays import to_numpy
+from torchkiln.common.arrays import numpy_dtype, to_numpy
 from torchkiln.common.files import StrPath
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExecutionError
@@ -20,7 +21,6 @@ from torchkiln.runtime_bridge.execution.calling import Caller
 from torchkiln.runtime_bridge.execution.devices import MAX_THREADS
 from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.execution.state import MODEL_ROLES, State
-from torchkiln.runtime_bridge.files import tensor_files
 from torchkiln.runtime_bridge.profiling import timing
 from torchkiln.runtime_bridge.profiling.report import Profile
 from torchkiln.runtime_bridge.tensors import imported_torch
@@ -84,7 +84,13 @@ class LoadedMethod:
         module = self._module
         dense, (session, _), _ = module._caller(self.name).prepare(inputs)
         arrays = [to_numpy(value) for value, _ in dense]
-        return timing.profile(module.artifact, self.signature, arrays, module._weights, session.threads, repeat)
+        first, *others = (module[name].signature for name in self.signature.parts or [self.name])
+        profile = timing.profile(module.artifact, first, arrays, module._weights, session.threads, repeat)
+        kernels = list(profile.kernels)
+        for part in others:  # They take what the first returns, and their time does not depend on its values.
+            ones = [np.ones(spec.shape, numpy_dtype(spec.dtype)) for spec in part.inputs]
+            kernels += module[part.name].profile_flat(ones, repeat).kernels
+        return dataclasses.replace(profile, method=self.name, kernels=kernels)
 
     def __repr__(self) -> str:
         return f"<torchkiln method {self.name}({', '.join(self.signature.arguments)})>"
@@ -107,9 +113,10 @@ class LoadedModule(Trainer):
         metadata = self.artifact.metadata
         self.threads = int(self._asked_threads or cpu.default_threads())
         placement = Placement(self.artifact, self.threads, self._weights)
-        self._callers = {method.name: Caller(method, placement) for method in metadata.signature.methods}
+        self._callers = {each.name: Caller(each, placement) for each in metadata.signature.methods if not each.parts}
         self._live_state = State(metadata, placement.home)
         self._session = placement.home
+        self._start_training(placement)
 
     def _restart_after_fork(self) -> None:
         if self.artifact.metadata.has_state:
@@ -159,7 +166,7 @@ class LoadedModule(Trainer):
         `everything` adds optimizer state, hyperparameters and the random generator.
         The values are torch tensors if torch has been imported, and NumPy arrays otherwise.
         """
-        state = self._state
+        state = self._settled_state() if everything else self._state
         slots = state.slots() if everything else state.slots(*MODEL_ROLES)
         return state.by_name(state.read(slots, as_torch=imported_torch() is not None))
 
@@ -167,15 +174,6 @@ class LoadedModule(Trainer):
         """Replaces state, all of it or none. Unless `strict`, names may be missing or unknown."""
         state = self._state
         state.write(state.match(state_dict, state.slots(*MODEL_ROLES) if strict else (), ignore_unknown=not strict))
-
-    def save_checkpoint(self, path: StrPath) -> None:
-        """Writes all state to a safetensors file, atomically."""
-        state = self._state
-        tensor_files.write_tensors(path, state.by_name(state.read(state.slots()), aliases=False))
-
-    def load_checkpoint(self, path: StrPath) -> None:
-        state = self._state
-        state.write(state.match(tensor_files.read_tensors(path), state.slots(), ignore_unknown=False))
 
     def manual_seed(self, seed: int) -> None:
         """Restarts the generator that dropout and other random ops draw from."""
@@ -189,15 +187,17 @@ class LoadedModule(Trainer):
         state.write(values)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self._state
+        state = self._settled_state()
         arrays = {weight.keys[0]: array for weight, array in self._weights.items()}
         return {
             "artifact": self.artifact,
             "threads": self._asked_threads,
             "weights": self._weights_file or arrays or None,
             "state": state.read(state.slots()),
+            "accumulated": self._pending(),
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         LoadedModule.__init__(self, saved["artifact"], saved["threads"], saved["weights"])
         self._state.write(saved["state"])
+        self._resume(saved.get("accumulated"))

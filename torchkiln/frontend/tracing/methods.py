@@ -90,12 +90,6 @@ class TracedMethod:
     output_names: list[str] = field(default_factory=list)
     held: list[HeldTensor] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # positions among the graph's inputs
-    changes_state: bool = True
-
-    def discard_state_changes(self) -> None:
-        self.changes_state = False
-        self.changed = [position for position in self.changed if position < len(self.input_names)]
-        del self.graph.outputs[len(self.output_names) + len(self.changed) :]
 
 
 # Is given a function that runs the model, and the traced stand-in of each held tensor. Returns the method's result.

@@ -42,7 +42,8 @@ class Caller:
         self._placement = placement
         self._inputs = [Port(spec) for spec in method.inputs]
         self._results = [Port(spec) for spec in method.outputs] + [self._inputs[i] for i in method.mutated_inputs]
-        fresh = placement.home.function(method.name).reflection.get("torchkiln.fresh", "")
+        self._function = method.parts[0] if method.parts else method.name
+        fresh = placement.home.function(self._function).reflection.get("torchkiln.fresh", "")
         self._fresh = {int(index) for index in fresh.split(",") if index}
         # For shapes that have passed their checks.
         self._routes: dict[tuple[Any, ...], tuple[Route, dict[str, int]]] = {}
@@ -107,15 +108,15 @@ class Caller:
         if (known := self._routes.get(shapes)) is not None:
             return known
         sizes = bind_sizes(self.method, shapes)
-        check_limit(self.method, self._placement.kernels.get(self.method.name, ()), sizes)
-        session = self._placement.session_for(self.method.name, sizes)
+        check_limit(self.method, self._placement.kernels.get(self._function, ()), sizes)
+        session = self._placement.session_for(self._function, sizes)
         if (magnitude := sum(map(math.prod, shapes)).bit_length()) > self._largest_call:
             self._largest_call = magnitude
             release_scratch()  # what smaller calls have left is of no use to this one, and could starve it
         if len(self._routes) >= _REMEMBERED_SHAPES:
             self._routes.clear()
             self._idle_trays.clear()
-        known = self._routes[shapes] = (session, session.function(self.method.name)), sizes
+        known = self._routes[shapes] = (session, session.function(self._function)), sizes
         return known
 
     def _lend(self, session: Session, dense: Sequence[tuple[Any, int]]) -> rt.VmVariantList:

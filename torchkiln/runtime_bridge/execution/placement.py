@@ -37,7 +37,8 @@ class Placement:
         metadata = artifact.metadata
         self.kernels = metadata.kernels
         self._has_state = metadata.has_state
-        always_small = all(_is_small(self.kernels.get(method.name), {}) for method in metadata.signature.methods)
+        compiled = [method.name for method in metadata.signature.methods if not method.parts]
+        always_small = all(_is_small(self.kernels.get(name), {}) for name in compiled)
         self.home = Session(artifact, 1 if always_small else threads, weights)
         self._inline = functools.cache(lambda: Session(artifact, 1, weights))
 

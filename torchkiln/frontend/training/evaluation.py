@@ -1,0 +1,45 @@
+"""Traces the model once more, in eval mode, as the method `evaluate`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from torchkiln.common.training import EVALUATE
+from torchkiln.errors import ExportError
+from torchkiln.frontend.tracing.methods import HeldTensors, TracedMethod, trace_method
+
+
+def trace_evaluation(
+    model: nn.Module, capture: Callable[[], ExportedProgram], held_tensors: HeldTensors, supported: frozenset[str]
+) -> TracedMethod:
+    with _in_eval_mode(model, held_tensors), torch.inference_mode(False), torch.no_grad():
+        return trace_method(EVALUATE, capture(), held_tensors, supported)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module, held_tensors: HeldTensors) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    if any(isinstance(module, torch.fx.GraphModule) and "train" in vars(module) for module in modes):
+        raise ExportError("the model holds an exported graph, whose mode was fixed when it was exported")
+    # Some layers merge an adapter into their weights when they leave training mode.
+    has_own_way = any(type(module).train is not nn.Module.train for module in modes)
+    before = {held: held.tensor.detach().clone() for held in held_tensors if has_own_way and held.role == "parameter"}
+    changed = []
+    try:
+        model.eval()
+        changed = [held for held, copy in before.items() if not torch.equal(held.tensor, copy)]
+        if changed:
+            raise ExportError(f"the model's eval() changes {changed[0].names[0]}")
+        before.clear()
+        yield
+    finally:
+        for module, mode in modes.items():  # parents come first
+            if module.training != mode:
+                module.train(mode)
+        for held in changed:
+            held.tensor.detach().copy_(before[held])
