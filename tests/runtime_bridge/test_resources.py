@@ -49,7 +49,7 @@ def _passes(case, script, first="", **environment):
     done = subprocess.run(
         command, cwd=case[0], env=os.environ | environment, capture_output=True, text=True, timeout=300
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert not done.returncode and not done.stderr, done.stderr
 
 
 def test_a_module_may_be_freed_as_soon_as_its_call_returns(case):
@@ -174,3 +174,36 @@ def test_an_interrupt_leaves_all_of_a_state_dict_or_none():
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert interrupted > 200
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(1 << 14, 1024))
+        self.register_buffer("small", torch.zeros(300))
+
+    def forward(self, at, row):
+        self.small += 1
+        self.rows[at] = row
+        return self.rows[at - 1].sum() + self.small.sum()
+
+
+def test_state_that_starts_as_zeros_is_neither_stored_nor_resident(case):
+    artifact = aot.export(Cache(), torch.tensor([1]), torch.ones(1, 1024)).compile(case[0] / "cache.vmfb")
+    assert len(artifact) < 100_000
+    script = """
+        import pickle
+        row, before = np.ones((1, 1024), np.float32), pages(1)
+        for _ in range(3):  # each would be given the memory that the one before has written
+            run = torchkiln.load("cache.vmfb")
+            assert [run(np.int64([at]), row) for at in (6, 7, 8)] == [300, 1624, 1924]
+            assert pages(1) - before < 16 << 20 or "MALLOC_PERTURB_" in os.environ
+        assert run.state_dict()["rows"].sum() == 3072
+        run.save_checkpoint("cache.safetensors")
+        resumed = torchkiln.load("cache.vmfb")
+        resumed.load_checkpoint("cache.safetensors")
+        assert [each(np.int64([9]), row) for each in (resumed, pickle.loads(pickle.dumps(run)))] == [2224] * 2
+        os.remove("cache.safetensors")
+    """
+    _passes(case, script)
+    _passes(case, script, MALLOC_PERTURB_="1")  # with which any memory but calloc's holds other bytes than zeros

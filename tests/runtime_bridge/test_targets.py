@@ -137,3 +137,10 @@ def test_one_target_is_extracted_for_stock_iree(fleet, tmp_path):
     assert_same(torch.from_numpy(np.load(tmp_path / "y.npy")), expected)
     with pytest.raises(torchkiln.ArgumentError, match="no target 'riscv64'; it has 'x86-64-v3'"):
         artifact.extract("riscv64")
+
+
+def test_an_artifact_names_the_users_line_but_no_folder_of_this_machine(fleet):
+    artifact = fleet[0]
+    assert not re.findall(rb'[ "]/[\w./-]+\.py', bytes(artifact.map_memory()))
+    with pytest.raises(IndexError, match=r"at tests/runtime_bridge/test_targets.py:\d+"):
+        torchkiln.load(artifact)(IDS + 1)

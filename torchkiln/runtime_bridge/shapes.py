@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from torchkiln.common.arrays import is_torch, numpy_dtype
 from torchkiln.common.signature import MAX_TENSOR_BYTES, KernelRecord, Method, Size, TensorSpec
-from torchkiln.common.size_expressions import evaluate, symbols_in
+from torchkiln.common.size_expressions import evaluate, linear_form, symbols_in
 from torchkiln.common.size_wording import in_users_terms
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe_spec
@@ -20,16 +19,6 @@ from torchkiln.runtime_bridge.tensors import describe_spec
 
 def _mismatch(spec: TensorSpec, shape: Sequence[int], cause: str = "") -> ArgumentError:
     return ArgumentError(f"{spec.name}: expected {describe_spec(spec)}, got {spec.dtype}{list(shape)}{cause}")
-
-
-@functools.lru_cache(maxsize=4096)
-def _linear_form(size: Size) -> tuple[str, int, int] | None:
-    """The symbol, factor and offset of a size `factor * symbol + offset`."""
-    names = symbols_in(size)
-    if len(names) != 1:
-        return None
-    offset, one, two = (evaluate(size, dict.fromkeys(names, value)) for value in range(3))
-    return (min(names), one - offset, offset) if two - one == one - offset > 0 else None
 
 
 def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
@@ -48,7 +37,7 @@ def bind_sizes(method: Method, shapes: Sequence[Sequence[int]]) -> dict[str, int
         if len(shape) != len(spec.shape):
             raise _mismatch(spec, shape)
         for dimension, (size, actual) in enumerate(zip(spec.shape, shape)):
-            if (form := _linear_form(size)) is None or form[0] in symbols:
+            if (form := linear_form(size)) is None or form[0] in symbols:
                 continue
             name, step, offset = form
             symbols[name], remainder = divmod(actual - offset, step)

@@ -8,6 +8,7 @@ import time
 import numpy as np
 from iree.compiler import ir
 
+from torchkiln.common.cpus import cpu_for
 from torchkiln.common.signature import Method, Signature, TensorSpec
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import driver, targets
@@ -15,6 +16,7 @@ from torchkiln.runtime_bridge.execution.calling import Caller
 from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.metadata import Metadata
 
+_BASELINE_TILE = (12, 4)  # chains and lanes, for a CPU that has no tuned kernels
 _STEPS = 50_000
 _GROUPS_PER_THREAD = 32
 
@@ -60,8 +62,8 @@ func.func @main(%x: tensor<?xTILExf32>) -> tensor<?xTILExf32> {
 @functools.cache
 def _compiled() -> tuple[Artifact, tuple[int, int]]:
     target = targets.resolve_target("host")
-    tiles = {"avx512f": (16, 16), "avx": (12, 8), "neon": (24, 4)}
-    tile = next((tile for feature, tile in tiles.items() if feature in target.features), (12, 4))
+    cpu = cpu_for(target.architecture, set(target.features))
+    tile = (cpu.peak_chains, cpu.lanes) if cpu else _BASELINE_TILE
     spec, tree = TensorSpec("x", "float32", ("n", *tile)), {"kind": "tensor", "index": 0}
     signature = Signature((Method("main", {"x": tree}, 1, (spec,), tree, (spec,)),))
     text = _KERNEL.replace("TILE", "x".join(map(str, tile))).replace("STEPS", str(_STEPS))

@@ -23,6 +23,8 @@ from iree.compiler import api, ir
 from iree.compiler.api import ctypes_dl
 
 FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
+# IREE's bits for a buffer's memory, and for its use: transfers, storage, and export, which keeps it out of the cache.
+_DEVICE_LOCAL, _UNCACHED_USAGE = 0x30, 0x3 | 0xC00 | 0x10000
 _KEPT_PHASES = {
     "flow": "4-flow.mlir",
     "stream": "5-stream.mlir",
@@ -81,6 +83,39 @@ def _allocate_directly(op: Any) -> None:
     resource.replace_all_uses_with(_create("stream.resource.alloc", [size], resource.type, **attributes))
 
 
+def _allocate_zeros(op: Any) -> None:
+    """Memory that bypasses the allocator's cache comes from calloc, whose pages are not resident until written."""
+    i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+    resource, size = op.results[0], op.operands[0]
+    device = _create("hal.devices.get", [_constant(0, size.type)], ir.Type.parse("!hal.device"))
+    allocator = _create("hal.device.allocator", [device], ir.Type.parse("!hal.allocator"))
+    parameters = [_constant(-1, i64), _constant(_DEVICE_LOCAL, i32), _constant(_UNCACHED_USAGE, i32)]
+    buffer = _create("hal.allocator.allocate", [allocator, *parameters, size], ir.Type.parse("!hal.buffer"))
+    attributes = {"result_encoding": ir.TypeAttr.get(ir.Type.parse("tensor<?xi8>"))}
+    if "affinity" in op.attributes:
+        attributes["affinity"] = op.attributes["affinity"]
+    resource.replace_all_uses_with(_create("stream.tensor.import", [buffer, size, size], resource.type, **attributes))
+
+
+def _zero_fills(op: Any) -> list[Any]:
+    """The commands that clear a new allocation of state, if filling it is all that happens to it at first."""
+    resource = op.results[0]
+    executes = [use for use in resource.uses if use.owner.operation.name == "stream.cmd.execute"]
+    if "variable" not in str(resource.type) or len(executes) != 1:
+        return []
+    inside = executes[0].owner.regions[0].blocks[0].arguments[executes[0].operand_number]
+    commands = [use.owner.operation for use in inside.uses]
+    if any(command.name != "stream.cmd.fill" for command in commands):
+        return []
+    patterns = (_producer(command.operands[len(command.operands) - 1]) for command in commands)
+    return [command for command, pattern in zip(commands, patterns) if _is_zero(pattern)]
+
+
+def _is_zero(op: Any) -> bool:
+    value = op.attributes["value"] if op is not None and op.name == "arith.constant" else None
+    return isinstance(value, ir.IntegerAttr) and value.value == 0
+
+
 def _make_synchronous(function: Any) -> None:
     for op in _host_ops(function):
         if op.name == "stream.cmd.execute":
@@ -89,7 +124,10 @@ def _make_synchronous(function: Any) -> None:
         elif op.name in ("stream.resource.alloca", "stream.resource.dealloca"):
             with op.location, ir.InsertionPoint(op):
                 if op.name == "stream.resource.alloca":
-                    _allocate_directly(op)
+                    fills = _zero_fills(op) if function.name == "util.initializer" else []
+                    (_allocate_zeros if fills else _allocate_directly)(op)
+                    for fill in fills:
+                        fill.erase()
                 done = op.results[len(op.results) - 1]
                 awaited = [operand for operand in op.operands if operand.type == done.type]
                 done.replace_all_uses_with(

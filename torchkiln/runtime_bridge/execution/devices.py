@@ -45,10 +45,9 @@ def _worker_flags(threads: int, restore: bool = False) -> list[str]:
 def tool_flags(threads: int) -> list[str]:
     """A device like ours for IREE's profiler. It always has workers, because local-sync may record no events."""
     cores = allowed_cores()
-    flags = ["--device=local-task", f"--device_allocator={ALLOCATOR}", *_worker_flags(threads)]
-    if len(cores) <= threads:
-        flags.append(f"--task_topology_cpu_ids={','.join(str(cores[at % len(cores)][0]) for at in range(threads))}")
-    return flags
+    cpus = ",".join(str(cores[worker % len(cores)][0]) for worker in range(threads))  # or they would leave them
+    flags = ["--device=local-task", f"--device_allocator={ALLOCATOR}", f"--task_topology_cpu_ids={cpus}"]
+    return [*flags, *_worker_flags(threads)]
 
 
 def _wait_until(condition: Callable[[], bool]) -> bool:
