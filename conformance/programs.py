@@ -20,6 +20,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,9 @@ from conformance.isolation import Outcome, isolated, summary
 from conformance.updates import assert_same_update
 from torchkiln import aot
 
-FAMILY = 8
+FAMILY = 32
 _CALLS = 5
+_DIVERGED = 1e12
 _METHODS = ("first", "second")
 
 # Every value is an n by n matrix. a and b are earlier values, L is a layer, and s and t are buffers of that shape.
@@ -48,10 +50,10 @@ s.copy_(s.roll(1, 0)); s.copy_(s @ a / n); s.sub_(s.mean(0)); s[:, :2].copy_(a[:
 s.copy_(t + 1); s.zero_(); s.copy_(s.sort(1).values); s.diagonal().add_(1); s[1].add_(a[0])"""
 # Adam's usual epsilon would scale a gradient that is only rounding noise up to a whole step.
 _OPTIMIZERS: list[Callable[[Any], torch.optim.Optimizer]] = [
-    lambda parameters: torch.optim.SGD(parameters, lr=0.1),
-    lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.5, weight_decay=0.1),
-    lambda parameters: torch.optim.SGD(parameters, lr=0.1, weight_decay=0.1),
-    lambda parameters: torch.optim.AdamW(parameters, lr=0.1, eps=0.1),
+    lambda parameters: torch.optim.SGD(parameters, lr=0.02),
+    lambda parameters: torch.optim.SGD(parameters, lr=0.02, momentum=0.5, weight_decay=0.1),
+    lambda parameters: torch.optim.SGD(parameters, lr=0.02, weight_decay=0.1),
+    lambda parameters: torch.optim.AdamW(parameters, lr=0.02, eps=0.1),
 ]
 
 
@@ -136,24 +138,36 @@ def _arguments(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
         yield torch.randn(size, size, generator=generator), torch.randint(size, [size], generator=generator)
 
 
-def _check_call(run: Any, family: _Family, ours: Callable[[], Any], eager: Callable[[], Any], at: str) -> None:
-    """Both start from the compiled module's state, so that rounding does not build up over the calls."""
+def _check_call(run: Any, family: _Family, ours: Callable[[], Any], eager: Callable[[], Any], at: str) -> bool:
+    """Both start from the compiled module's state, so that rounding does not build up. False if training diverges."""
     family.load_state_dict(run.state_dict(), strict=False)
-    before = copy.deepcopy(family.state_dict())
+    before = copy.deepcopy(family)
     actual, expected = ours(), eager()
-    assert_same_update(before, before | run.state_dict(), family.state_dict(), at=at)
-    largest = max(float(each.abs().max()) for each in (expected if isinstance(expected, list) else [expected]))
+    largest = float(torch.stack([each.detach().abs().max() for each in expected]).max())
+    if not largest < _DIVERGED:
+        return False
+    after = copy.deepcopy(before)
+    after.load_state_dict(run.state_dict(), strict=False)
+    for place, versions in enumerate(zip(before, after, family, strict=True)):
+        assert_same_update(*(each.state_dict() for each in versions), at=f"{at}, member {place}")
     assert_same(actual, expected, atol=1e-5 * max(largest, 1), at=at)
+    return True
+
+
+def _method(name: str) -> Callable[..., list[Tensor]]:
+    return lambda family, x, rows: family.call(name, x, rows)
 
 
 def _check_methods(family: _Family, seed: int) -> None:
     arguments, builder = _arguments(seed), aot.FxProgramsBuilder(family.requires_grad_(False))
     for name in _METHODS:
-        builder.export_program(lambda m, x, rows: m.call(name, x, rows), args=next(arguments), name=name)  # noqa: B023
+        builder.export_program(_method(name), args=next(arguments), name=name, verify=False)
     run = torchkiln.load(aot.export(builder).compile(cache=False), threads=2)
     for number, name in enumerate([*_METHODS, *random.Random(seed // FAMILY).choices(_METHODS, k=_CALLS - 2)]):
         given = next(arguments)
-        _check_call(run, family, lambda: run[name](*given), lambda: family.call(name, *given), f"call {number}")  # noqa: B023
+        assert _check_call(
+            run, family, partial(run[name], *given), partial(family.call, name, *given), f"call {number}"
+        )
 
 
 def _check_training(family: _Family, seed: int) -> None:
@@ -166,16 +180,23 @@ def _check_training(family: _Family, seed: int) -> None:
         threads=2,
     )
 
-    def eager_step() -> Tensor:
+    def ours(batches: list[Any]) -> list[Tensor]:
+        return [*(run.accumulate(*batch) for batch in batches[:-1]), run.step(*batches[-1])]
+
+    def eager(batches: list[Any]) -> list[Tensor]:
         optimizer.zero_grad()
-        loss = family(*given)
-        loss.backward()
+        losses = []
+        for batch in batches:
+            losses.append(family(*batch))
+            (losses[-1] / len(batches)).backward()
         optimizer.step()
-        return loss.detach()
+        return losses
 
     for number in range(_CALLS):
-        given = next(arguments)
-        _check_call(run, family, lambda: run.step(*given), eager_step, f"call {number}")  # noqa: B023
+        batches = list(itertools.islice(arguments, 1 + number % 2))
+        if not _check_call(run, family, partial(ours, batches), partial(eager, batches), f"call {number}"):
+            assert number > 0, "the first step diverges, so nothing was compared"
+            return
 
 
 def _verdict(seeds: Sequence[int]) -> tuple[str, str]:

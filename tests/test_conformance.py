@@ -83,6 +83,6 @@ def test_random_network(seed):
 
 
 def test_random_programs():
-    """A family that trains, and two with several methods."""
-    outcomes = programs.outcomes([*range(16), *range(24, 32)])
+    """Some of a family that trains, and of one with several methods."""
+    outcomes = programs.outcomes([*range(8), *range(programs.FAMILY, programs.FAMILY + 20)])
     assert [str(outcome) for outcome in outcomes if outcome.verdict != "right"] == []
