@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from iree.compiler import ir
 
-from torchkiln import frontend, lowering
+from torchkiln import lowering
 from torchkiln.api.exported import ExportOutput
 from torchkiln.errors import ArgumentError, ExportError
 from torchkiln.runtime_bridge.generation.description import KEY, Description
@@ -36,19 +36,19 @@ def export_steps(
             f"export_generator needs a transformers model that has `generate`, such as one from AutoModelForCausalLM, "
             f"not a {type(model).__name__}"
         )
-    from torchkiln.frontend.generation import defaults, rehearsal, steps, survey  # They import transformers.
+    from torchkiln.frontend.generation import defaults, importing, rehearsal, steps, survey  # They import transformers.
 
     length = survey.checked_length(model, None if max_length is None else _count("max_length", max_length, 2))
     batch = _count("max_batch", max_batch, 1)
     is_quantized = _is_quantized(model)
     if is_quantized and model.dtype != torch.float32:  # Rounding each activation to 16 bits as well would only cost.
         model = copy.deepcopy(model).float()
-    with steps.in_eval_mode(model):
+    with importing.in_eval_mode(model):
         found = survey.survey(model)
         if verify:
             rehearsal.rehearse(model, found, length, is_quantized)
-        programs = steps.capture_steps(steps.Steps(model, found, length, batch, is_quantized), reorders)
-        imported = frontend.import_model(programs, supported=lowering.supported_ops())
+        root = steps.Steps(model, found, length, batch, is_quantized)
+        imported, programs = importing.import_steps(root, reorders, lowering.supported_ops())
     imported.module.operation.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(imported.module.context)
     exported = ExportOutput(imported, {}, programs)
     description = Description(

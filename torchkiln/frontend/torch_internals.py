@@ -21,6 +21,7 @@ import torch._prims  # defines torch.ops.prims, in which PyTorch's decomposition
 import torch._refs  # fills the table of decompositions
 import torch.utils.checkpoint
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.utils import _compiling_state_context as as_if_exporting
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch._guards import detect_fake_mode
 from torch._library.fake_impl import FakeImplCtx
@@ -52,6 +53,8 @@ __all__ = [
     # Sees each op that runs; computes on real tensors in the midst of a trace.
     "TorchDispatchMode",
     "outside_tracing",
+    # Libraries ask torch.compiler.is_exporting() before they take a shortcut that depends on data.
+    "as_if_exporting",
     # Quantized weights are subclasses that wrap plain tensors.
     "is_traceable_wrapper_subclass",
     # Stands in guards on strides, which our graphs do not have.

@@ -7,8 +7,6 @@ transformers' own loop. The methods keep no lengths: the caller says where to wr
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,13 +14,8 @@ import transformers
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from torchkiln.frontend.capture.programs import FxProgramsBuilder
 from torchkiln.frontend.generation.cache import Store, StoredLayer, cache_of, filled_layer
 from torchkiln.frontend.generation.survey import Pair, Survey
-
-_EXAMPLE_LENGTH = 128  # what tiles are chosen for
-_FIXED = torch.export.Dim.STATIC
-_GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"  # otherwise, masked attention is given a copy of each shared head
 
 
 class Steps(torch.nn.Module):
@@ -105,59 +98,3 @@ class Steps(torch.nn.Module):
         rows = torch.arange(sources.shape[0])
         for buffer in self.cache.buffers():
             buffer[rows[:, None], :, columns] = buffer[sources[:, None], :, columns]
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-@contextlib.contextmanager
-def _traceable(model: torch.nn.Module) -> Iterator[None]:
-    """Rotary embeddings that adapt to the length test it on each call, though never within `checked_length`."""
-    kinds = {module: getattr(module, "rope_type", None) for module in model.modules()}
-    adapting = {module: kind for module, kind in kinds.items() if kind in ("dynamic", "longrope")}
-    before = os.environ.get(_GROUPED_HEADS)
-    try:
-        os.environ[_GROUPED_HEADS] = "1"
-        for module in adapting:
-            module.rope_type = "default"
-        yield
-    finally:
-        del os.environ[_GROUPED_HEADS]
-        os.environ.update({} if before is None else {_GROUPED_HEADS: before})
-        for module, kind in adapting.items():
-            module.rope_type = kind
-
-
-def capture_steps(steps: Steps, reorders: bool) -> FxProgramsBuilder:
-    """The export's own proof would copy the whole cache, so `rehearsal` stands in for it."""
-    programs, found = FxProgramsBuilder(steps), steps.found
-    count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.max_length)
-    batch = torch.export.Dim("batch", min=1, max=steps.max_batch) if steps.max_batch > 1 else _FIXED
-    length, kept = (torch.export.Dim(name, min=1, max=steps.max_length) for name in ("length", "kept"))
-
-    def add(method: Any, *arguments: tuple[Tensor, Any]) -> None:
-        args, shapes = zip(*arguments, strict=True)
-        programs.export_program(method, args=args, dynamic_shapes=shapes, verify=False)
-
-    tokens = torch.zeros(count, width, dtype=torch.int64), (batch, length)
-    rows = torch.arange(count), (batch,)
-    mask = torch.ones(count, steps.max_length, dtype=torch.bool), (batch, _FIXED)
-    sources = [] if found.source is None else [rows]
-    with _traceable(steps.model):
-        add(Steps.step, tokens, rows, (torch.tensor(0), None), tokens, mask, (torch.arange(1), (kept,)), *sources)
-        if found.source is not None:
-            text = torch.zeros(1, width, dtype=torch.int64)
-            shape = None if found.reads_features else (_FIXED, length)
-            source, like = (found.source.float(), text[:, :1]) if found.reads_features else (text, text)
-            add(Steps.encode, (source, shape), (like == 0, shape), (torch.arange(1), None))
-    if reorders:
-        add(Steps.reorder, rows, (torch.arange(width), (length,)))
-    return programs

@@ -1,0 +1,97 @@
+"""Traces a method once, where an ordinary export traces it twice.
+
+torch.export and our own tracer each work out every op's symbolic shape, which is most of a deep model's export time.
+Here torch.export sees only an outline, which gives the symbols and names the weights. The outline's graph then calls
+the method itself, so the model's code runs under our tracer alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+
+from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.capture.exporting import with_forward
+from torchkiln.frontend.capture.programs import FxProgramsBuilder
+from torchkiln.frontend.tracing.replay import users_location
+from torchkiln.frontend.tracing.tracer import current_recorder
+
+Argument = tuple[torch.Tensor, Any]  # an example, and its dynamic sizes
+
+
+def add_method(
+    programs: FxProgramsBuilder,
+    method: Callable[..., Any],
+    arguments: list[Argument],
+    result_shape: Callable[..., tuple[Any, ...]] | None = None,
+) -> None:
+    """`method` takes the root module and tensors, and returns floats of `result_shape(*tensors)`, or else None."""
+
+    @functools.wraps(method)
+    def outline(_: torch.nn.Module, *tensors: torch.Tensor) -> torch.Tensor | None:
+        return result_shape and torch.zeros(result_shape(*tensors), dtype=torch.float32)
+
+    examples, sizes = zip(*arguments, strict=True)
+    program = programs.export_program(outline, args=examples, dynamic_shapes=sizes, verify=False)
+    module = with_forward(programs.root_module, method)
+    names = [spec.target for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
+    # A module that has two paths must have its tensors swapped only once.
+    places = {(module.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]): name for name in names}
+
+    def run(*tensors: torch.Tensor) -> Any:
+        held = dict(zip(names, tensors, strict=False))
+        held = {name: held[name] for name in places.values()}
+        is_traced = isinstance(tensors[-1], torch_internals.FunctionalTensor)
+        with _tracing(module) if is_traced else contextlib.nullcontext():
+            return torch.func.functional_call(module, held, tensors[len(names) :], tie_weights=False)
+
+    graph = program.graph
+    with graph.inserting_before(output := graph.output_node()):
+        call = output.all_input_nodes[0] if result_shape else graph.call_function(run)
+    call.target, call.args, call.kwargs = run, tuple(graph.find_nodes(op="placeholder")), {}
+    program.graph_module.recompile()
+
+
+class _Locating(torch.overrides.TorchFunctionMode):
+    """Gives each op its module and line, for profiles and errors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.paths = [""]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        current_recorder().location = dataclasses.replace(users_location(), module_path=self.paths[-1])
+        return func(*args, **kwargs or {})
+
+    def enter(self, path: str, *_: Any) -> None:
+        self.paths.append(path)
+
+    def leave(self, *_: Any) -> None:
+        self.paths.pop()
+
+
+@contextlib.contextmanager
+def _tracing(root: torch.nn.Module) -> Iterator[None]:
+    locating = _Locating()
+    with contextlib.ExitStack() as stack:
+        for path, module in root.named_modules():
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(locating.enter, path)))
+            stack.enter_context(module.register_forward_hook(locating.leave))
+        stack.enter_context(torch_internals.as_if_exporting())
+        stack.enter_context(locating)
+        try:
+            yield
+        except Exception as error:
+            where, reason = current_recorder().location, str(error).strip().partition("\n")[0]
+            if "DataDependent" in type(error).__name__:
+                reason = "its Python code branches on, or needs the value of, a tensor's data"
+            raise ExportError(
+                f"the model cannot be traced: {reason}\n  in {where.module_path}, at {where.file}:{where.line}"
+            ) from error

@@ -1,0 +1,88 @@
+"""Imports the steps as the methods of one module."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchkiln.common.signature import Method
+from torchkiln.errors import ExportError
+from torchkiln.frontend import FxProgramsBuilder, Imported, import_model
+from torchkiln.frontend.generation.direct import add_method
+from torchkiln.frontend.generation.steps import Steps
+
+_EXAMPLE_LENGTH = 128  # what tiles are chosen for
+_FIXED = torch.export.Dim.STATIC
+_GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"  # otherwise, masked attention is given a copy of each shared head
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextlib.contextmanager
+def _traceable(model: torch.nn.Module) -> Iterator[None]:
+    """Rotary embeddings that adapt to the length test it on each call, though never within `checked_length`."""
+    kinds = {module: getattr(module, "rope_type", None) for module in model.modules()}
+    adapting = {module: kind for module, kind in kinds.items() if kind in ("dynamic", "longrope")}
+    before = os.environ.get(_GROUPED_HEADS)
+    try:
+        os.environ[_GROUPED_HEADS] = "1"
+        for module in adapting:
+            module.rope_type = "default"
+        yield
+    finally:
+        del os.environ[_GROUPED_HEADS]
+        os.environ.update({} if before is None else {_GROUPED_HEADS: before})
+        for module, kind in adapting.items():
+            module.rope_type = kind
+
+
+def _size(name: str, most: int) -> Any:
+    """Tracing takes a size to be at least 2, and so would fix one that is also at most 2."""
+    return torch.export.Dim(name, min=1, max=max(most, 3))
+
+
+def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tuple[Imported, FxProgramsBuilder]:
+    programs, found = FxProgramsBuilder(steps), steps.found
+    count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.max_length)
+    batch = _size("batch", steps.max_batch) if steps.max_batch > 1 else _FIXED
+    length, kept = _size("length", steps.max_length), _size("kept", steps.max_length)
+    tokens = torch.zeros(count, width, dtype=torch.int64), (batch, length)
+    rows = torch.arange(count), (batch,)
+    mask = torch.ones(count, steps.max_length, dtype=torch.bool), (batch, _FIXED)
+    arguments = [tokens, rows, (torch.tensor(0), None), tokens, mask, (torch.arange(1), (kept,))]
+    arguments += [] if found.source is None else [rows]
+    add_method(programs, Steps.step, arguments, lambda *given: (given[0].shape[0], given[5].shape[0], found.vocabulary))
+    if found.source is not None:
+        text = torch.zeros(1, width, dtype=torch.int64)
+        sizes = None if found.reads_features else (_FIXED, length)
+        source, like = (found.source.float(), text[:, :1]) if found.reads_features else (text, text)
+        add_method(programs, Steps.encode, [(source, sizes), (like == 0, sizes), (torch.arange(1), None)])
+    if reorders:
+        add_method(programs, Steps.reorder, [rows, (torch.arange(width), (length,))])
+    with _traceable(steps.model):
+        imported = import_model(programs, supported=supported, verify=False)
+    for method in imported.signature.methods:
+        _require_every_size(method, steps)
+    return imported, programs
+
+
+def _require_every_size(method: Method, steps: Steps) -> None:
+    """A generator that refused some lengths would fail in the midst of a text."""
+    whole = {(1, max(most, 3)) for most in (steps.max_length, steps.max_batch)}
+    narrowed = [f"{size} from {span[0]} to {span[1]}" for size, span in method.ranges.items() if span not in whole]
+    if conditions := [*narrowed, *method.guards]:
+        name = type(steps.model).__name__
+        raise ExportError(f"{name} runs other code for other sizes: a trace holds only for {', '.join(conditions)}")
