@@ -88,7 +88,7 @@ class LoadedMethod:
         profile = timing.profile(module.artifact, first, arrays, module._weights, session.threads, repeat)
         kernels = list(profile.kernels)
         for part in others:  # They take what the first returns, and their time does not depend on its values.
-            ones = [np.ones(spec.shape, numpy_dtype(spec.dtype)) for spec in part.inputs]
+            ones = [np.ones(tuple(map(int, spec.shape)), numpy_dtype(spec.dtype)) for spec in part.inputs]
             kernels += module[part.name].profile_flat(ones, repeat).kernels
         return dataclasses.replace(profile, method=self.name, kernels=kernels)
 

@@ -75,7 +75,9 @@ def check_limit(method: Method, kernels: Sequence[KernelRecord], sizes: Mapping[
         is_known = all(symbols_in(size) <= sizes.keys() for size in shape)
         return is_known and itemsize * math.prod(max(evaluate(size, sizes), 1) for size in shape) > MAX_TENSOR_BYTES
 
-    tensors = {(1, (kernel.bytes_moved,)): f"the kernel at {kernel.source}" for kernel in kernels}
+    tensors: dict[tuple[int, tuple[Size, ...]], str] = {
+        (1, (kernel.bytes_moved,)): f"the kernel at {kernel.source}" for kernel in kernels
+    }
     tensors |= {(numpy_dtype(spec.dtype).itemsize, spec.shape): spec.name for spec in method.outputs}
     for tensor, name in tensors.items() if sizes else ():
         if is_too_large(*tensor):

@@ -17,7 +17,8 @@ from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.metadata import Metadata
 
 _BASELINE_TILE = (12, 4)  # chains and lanes, for a CPU that has no tuned kernels
-_STEPS = 50_000
+# A try takes about a millisecond, so that on a busy machine some run undisturbed.
+_STEPS, _TRIES = 10_000, 100
 _GROUPS_PER_THREAD = 32
 
 # Each row of the vector is a register. Together they are enough independent chains to hide the multiplier's latency.
@@ -77,7 +78,7 @@ def measure_peak(threads: int) -> float:
     caller = Caller(artifact.metadata.signature.methods[0], Placement(artifact, threads, {}))
     rows = np.ones((threads * _GROUPS_PER_THREAD, *tile), np.float32)
     times = []
-    for _ in range(20):
+    for _ in range(_TRIES):
         start = time.perf_counter()
         caller.call_flat([rows])
         times.append(time.perf_counter() - start)

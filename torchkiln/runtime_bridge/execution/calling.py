@@ -61,7 +61,7 @@ class Caller:
         return trees.unflatten(self.method.result, self.call_flat(args))
 
     def call_flat(self, flat: Sequence[Any]) -> list[Any]:
-        key = []
+        key: list[Any] = []
         for value in flat:
             if type(value) is not np.ndarray:
                 return self._call_in_place(flat)

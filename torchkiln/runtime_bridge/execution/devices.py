@@ -68,7 +68,7 @@ def _place_workers(new_threads: set[str], threads: int, cores: Cores) -> None:
     to spare they are not, because pinned processes would crowd the same few.
     """
     everywhere = [cpu for core in cores for cpu in core]
-    placed = set()
+    placed: set[str] = set()
 
     def place_sleepers() -> bool:
         for thread in new_threads - placed:

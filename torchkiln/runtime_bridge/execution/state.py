@@ -19,7 +19,7 @@ from torchkiln.runtime_bridge.tensors import checksum, is_tensor, to_torch
 
 MODEL_ROLES = ("parameter", "buffer")
 
-_LARGE_WRITE_BYTES = 64 << 20  # worth making room for
+_LARGE_COPY_BYTES = 16 << 20
 
 
 class State:
@@ -53,16 +53,18 @@ class State:
     def read(self, slots: Collection[int], as_torch: bool = False) -> dict[int, Any]:
         with self._session.lock:
             values = {slot: self.view(slot).copy() for slot in slots}
+        _tidy(values)
         return {slot: to_torch(array) for slot, array in values.items()} if as_torch else values
 
     def write(self, values: Mapping[int, np.ndarray]) -> None:
         """Replaces all of these slots, or if it is interrupted, none."""
         session = self._session
-        if sum(value.nbytes for value in values.values()) >= _LARGE_WRITE_BYTES:
-            release_scratch()
+        _tidy(values)
         views = {slot: self._ports[slot].own(session.device, value) for slot, value in values.items()}
         with session.lock:
             session.invoke_uninterrupted(self._accessor(slot, "write", "set", view) for slot, view in views.items())
+        views.clear()
+        _tidy(values)
 
     def by_name(self, values: Mapping[int, Any], aliases: bool = True) -> dict[str, Any]:
         if aliases:
@@ -104,6 +106,12 @@ class State:
         if problems:
             raise ArgumentError("\n  ".join(["the tensors do not fit, and nothing was changed:", *problems]))
         return values
+
+
+def _tidy(values: Mapping[int, np.ndarray]) -> None:
+    """Large copies need room, and the allocator would keep the buffers that they pass through."""
+    if sum(value.nbytes for value in values.values()) >= _LARGE_COPY_BYTES:
+        release_scratch()
 
 
 def _listed(names: list[str], limit: int = 8) -> str:
