@@ -1,4 +1,4 @@
-"""Writes in place: they wait for every reader of the old value, and the verifier refuses a plan in which they do not."""
+"""Writes in place wait for every reader of the old value, and the verifier refuses a plan in which they do not."""
 
 import copy
 

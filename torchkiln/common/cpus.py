@@ -30,6 +30,7 @@ class Cpu:
     cache: int  # bytes of a core's own cache that a kernel may count on
     attention_queries: int  # that share one pass over the keys
     depthwise_run: int  # pixels whose sums fit the registers, beside a row of taps
+    run_vectors: int  # vectors of columns whose run of 32 narrow weights fits the registers
     peak_chains: int  # independent multiply-adds that hide their latency
     byte_dot: DotInstruction  # exact for any bytes
     small_byte_dot: DotInstruction | None = None  # faster, but exact only if pairs of products fit an int16
@@ -49,6 +50,7 @@ _AVX2 = Cpu(
     cache=512 << 10,
     attention_queries=16,
     depthwise_run=8,
+    run_vectors=1,
     peak_chains=12,
     byte_dot=DotInstruction.VPMADDWD,
     small_byte_dot=DotInstruction.VPMADDUBSW,
@@ -62,6 +64,7 @@ _AVX512_F = Cpu(
     cache=1 << 20,
     attention_queries=32,
     depthwise_run=14,
+    run_vectors=2,
     peak_chains=16,
     byte_dot=DotInstruction.PLAIN_UNSIGNED,
 )
@@ -74,6 +77,7 @@ _NEON = Cpu(
     cache=512 << 10,
     attention_queries=16,
     depthwise_run=14,
+    run_vectors=2,
     peak_chains=24,
     byte_dot=DotInstruction.PLAIN_SIGNED,
 )

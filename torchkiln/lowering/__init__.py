@@ -73,7 +73,7 @@ def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None) -> 
     """Runs the passes on each method."""
     constants, plans = Constants(), []
     for function in program.functions:
-        method = Lowering(function, cpu, constants)
+        method = Lowering(program, function, cpu, constants)
         if observe:
             observe("patterns", printed(method))
         for run in PASSES:

@@ -75,6 +75,7 @@ class _Converter:
                 inputs.append(arguments[-1])
             else:
                 state_read[slot] = real_parts(arguments[-1])
+                state_read[slot].is_state = True
         if name in self.methods and not self.refusals:
             with _setting(current_block, block):
                 require_exported_sizes(self.methods[name], self.symbols, solved)
@@ -273,4 +274,5 @@ def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Sig
     if converter.refusals:
         raise UnsupportedError(converter.refusals)
     state = {slot: constant(tensors[state_key(slot)]) for slot in range(len(signature.state))}
-    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state)
+    rounds = "torchkiln.round_activations" in module.operation.attributes
+    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, rounds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torchkiln.lowering.ir.index import Var
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.tensor import Computed, Tensor
 
@@ -22,6 +23,15 @@ class Scores:
     causal: bool = False  # whether query i sees only keys 0 to i
 
 
+def _from_narrow(value: Scalar) -> Scalar:
+    """`value`, read from behind views and widenings, so that a cache is used where and as it lies."""
+    if type(source := value.detail) is Computed:
+        inner = source.body.args[0] if source.body.op is Opcode.CAST else source.body
+        if inner.op is Opcode.LOAD and inner.dtype.is_float and inner.dtype.bits <= source.dtype.bits:
+            return _from_narrow(source.expanded(value.sizes))
+    return value
+
+
 class Attention(Computed):
     """softmax(scores) @ value. If it `is_safe`, a row whose scores are all -inf gives zeros, and not NaN.
 
@@ -31,6 +41,14 @@ class Attention(Computed):
     def __init__(self, plain: Computed, keys: Var, scores: Scores, value: Scalar, is_safe: bool) -> None:
         super().__init__(plain.shape, plain.axes, plain.body)
         self.keys, self.scores, self.value, self.is_safe = keys, scores, value, is_safe
+
+    @property
+    def stored_key(self) -> Scalar:
+        return _from_narrow(self.scores.key)
+
+    @property
+    def stored_value(self) -> Scalar:
+        return _from_narrow(self.value)
 
 
 class Softmax(Computed):

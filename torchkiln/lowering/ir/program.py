@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, clamp
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import has_floats, loads_in
-from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar, where
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Computed, Node, Tensor, compute, current_origin
 
 
@@ -35,6 +35,8 @@ class Block:
     arguments: list[Tensor] = field(default_factory=list)
     results: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    positions: dict[tuple[Size, ...], list[Size]] = field(default_factory=dict)  # on which equal tensors read alike
+    checked: dict[Hashable, Tensor] = field(default_factory=dict)  # indices, which many ops may share
 
 
 class Branch(Node):
@@ -85,6 +87,7 @@ class Program:
     name: str
     functions: list[Function]
     state: dict[int, Tensor]  # each slot's initial value
+    may_round_activations: bool = False  # before products with narrow weights
     parameters: dict[int, Parameter] = field(default_factory=dict)
 
     @property
@@ -129,6 +132,12 @@ def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str =
     With `wrap`, negative ones count from the end.
     """
 
+    block = current_block.get()
+    position = block.positions.setdefault(indices.shape, loop_variables(indices.shape)[1])
+    key = indices.shape, indices.stored(*position), size, wrap
+    if key in block.checked:
+        return block.checked[key]
+
     def index(*position: Size) -> Scalar:
         value = indices.at(*position).to(dtypes.int64)
         return where(value < 0, value + size, value) if wrap else value
@@ -136,4 +145,5 @@ def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str =
     message = f"{what} is out of range" + (f" for an axis of size {size}" if isinstance(size, int) else "")
     require((), lambda: scalar(size).ne(0) | scalar(indices.numel).eq(0), message, "index")
     require(indices.shape, lambda *at: (index(*at) >= 0) & (index(*at) < size), message, "index")
-    return compute(indices.shape, dtypes.int64, lambda *at: clamp(index(*at).as_index(), 0, size - 1))
+    block.checked[key] = compute(indices.shape, dtypes.int64, lambda *at: clamp(index(*at).as_index(), 0, size - 1))
+    return block.checked[key]

@@ -5,15 +5,20 @@ Recognition goes by the arithmetic, not by op names, so every way to write a deq
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from torchkiln.lowering.ir.dtypes import float32, int8, int32, uint8
+from torchkiln.lowering.ir.index import Size, Var
 from torchkiln.lowering.ir.known import integer_bounds
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import Rewriter
 from torchkiln.lowering.ir.scalar import Scalar, const
-from torchkiln.lowering.ir.tensor import Computed, tensor_of
+from torchkiln.lowering.ir.tensor import Computed, Constant, tensor_of
 
 FEW_CHANNELS = 8  # too few for a copy to run along them
 NO_ZERO_POINT, _ONE, _NO_OFFSET = const(0, int32), const(1.0, float32), const(0.0, float32)
@@ -79,3 +84,42 @@ class IntegerProduct(Contraction):
     def __init__(self, plain: Contraction, codes: Scalar | None, zero: Scalar, weights: Scalar) -> None:
         super().__init__(plain.shape, plain.axes, plain.depth, plain.left, plain.right, plain.column)
         self.codes, self.zero, self.weights = codes, zero, weights
+
+
+RUN = 32  # activations that share a scale, where they are rounded
+
+
+@dataclass(frozen=True, eq=False)
+class NarrowMatrix:
+    """Constant weights `(codes - lowest) * scales + offsets`, where `codes - lowest` is unsigned, of `bits`."""
+
+    key: Hashable
+    codes: np.ndarray  # [column, run, step]
+    lowest: int
+    bits: int
+    scales: np.ndarray  # [column, run], as `offsets`
+    offsets: np.ndarray
+    source: tuple[Constant, tuple[int, int]] | None  # the codes as a matrix, and its axes of columns and of depth
+
+    @functools.cached_property
+    def steady_offset(self) -> float | None:
+        """The offset in scales, if it is the usual one everywhere and a column has one scale."""
+        middle = -(1 << self.bits - 1)
+        is_steady = (self.scales == self.scales[:, :1]).all() and (self.offsets == self.scales * middle).all()
+        return middle if is_steady else None
+
+
+class RoundedProduct(Contraction):
+    """A product with `matrices` side by side, whose left operand a kernel may round to a byte for each element."""
+
+    def __init__(
+        self,
+        shape: Sequence[Size],
+        axes: Sequence[Var],
+        depth: Var,
+        left: Scalar,
+        right: Scalar,
+        matrices: Sequence[NarrowMatrix],
+    ) -> None:
+        super().__init__(shape, axes, [depth], left, right, len(shape) - 1)
+        self.matrices = tuple(matrices)

@@ -104,6 +104,8 @@ class Routine(Node):
         self.shape = tuple(map(named, shape))
         self.axes, self.position = loop_variables(self.shape)
         self.outputs: dict[Tensor, Tensor | None] = {}  # with the tensor that each starts as
+        self.reads_once = False  # whether each load stands in no loop that it does not depend on
+        self.turn = Var(None)  # how many positions this worker has just run, one after the other, before this one
         self.body: list[Statement] = []
         self._open = [self.body]
 

@@ -67,6 +67,7 @@ class Tensor(Node, Source):
         super().__init__()
         self.shape: tuple[Size, ...] = tuple(map(named, shape))
         self.dtype, self.producer = dtype, producer
+        self.is_state = False
 
     @property
     def rank(self) -> int:

@@ -65,6 +65,7 @@ def in_workgroups(source: Routine, cycles: Size) -> Routine:
             source.axes, unflatten(routine.index(count - left + first + step), source.shape), strict=True
         ):
             routine.let(axis, index)
+        routine.let(source.turn, step)
         for statement in source.body:
             routine.add(statement)
     routine.outputs, routine.origin = source.outputs, source.origin

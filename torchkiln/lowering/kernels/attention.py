@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,14 +16,16 @@ from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, product, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, named, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, apply, where
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, tensor_of
+from torchkiln.lowering.kernels.bases.masks import Mask
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
+from torchkiln.lowering.kernels.loops import vector_loop
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.reductions import distance
@@ -32,24 +35,38 @@ _KEYS_AT_ONCE = 256
 _MOST_FEATURES = 512
 
 
-def _read_along(context: KernelContext, value: Scalar, axes: list[Var], always: bool = False) -> Scalar:
-    """`value`, reading transposed copies of what is not contiguous along the last of `axes`, where that pays."""
+def fits_a_kernel(source: Attention) -> bool:
+    return all(
+        isinstance(n, int) and 1 < n <= _MOST_FEATURES for n in (source.scores.features.extent, source.shape[-1])
+    )
+
+
+def _read_along(context: KernelContext, value: Scalar, axes: list[Var], padded: Var, always: bool = False) -> Scalar:
+    """`value`, reading transposed copies of what is not contiguous along the last of `axes`, where that pays.
+
+    The copies are read at `padded` for that axis, and repeat its end if `padded` is longer.
+    """
 
     def transposed(load: Scalar) -> Scalar:
         if load not in unguarded or distance(context.addressed(load), axes[-1]) <= 1:
             return load
-        used = [axis for axis in axes if axis in load.variables]
-        shape, position = [axis.extent for axis in used], [axis.index for axis in used]
-        if found := constant_view(load, used):
+        *used, last = (axis for axis in axes if axis in load.variables)
+        if found := constant_view(load, [*used, last]):
             key, view = found
             buffer = context.once(
-                (key, "as read"), lambda: Buffer(shape, load.dtype, lambda: np.ascontiguousarray(view))
+                (key, "as read"), lambda: Buffer(view.shape, load.dtype, lambda: np.ascontiguousarray(view))
             )
-            return buffer.stored(flatten(position, shape))
-        if not always and estimate(product(axis.extent for axis in axes if axis not in used)) < 2:
+            return buffer.stored(flatten([axis.index for axis in (*used, last)], view.shape))
+        if not always and estimate(product(axis.extent for axis in axes if axis not in load.variables)) < 2:
             return load
-        copy = context.temporary(shape, load.dtype, lambda *at: substitute(load, dict(zip(used, at))), "transpose")
-        return copy.at(position)
+
+        def element(*at: Size) -> Scalar:
+            return substitute(load, {**dict(zip(used, at)), last: smaller(at[-1], last.extent - 1)})
+
+        copy = context.temporary(
+            [axis.extent for axis in (*used, padded)], load.dtype, element, "transpose", shared=True
+        )
+        return copy.at([axis.index for axis in (*used, padded)])
 
     value = context.resolved(value)
     unguarded = {x for x in walk([value], certain_children) if x.op is Opcode.LOAD and {*axes[-2:]} <= x.variables}
@@ -60,57 +77,89 @@ class FusedAttention(MatchedKernel):
     def __init__(self, source: Attention) -> None:
         self.source = source
         self.features, self.causal = source.scores.features, source.scores.causal
-        self.reads_often = [source.scores.key, source.value]
+        self.reads_often = [source.stored_key, source.stored_value]
         self.reads_once = [source.scores.query, source.scores.value, source.scores.scale]
 
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> FusedAttention | None:
-        if not isinstance(node, Attention) or estimate(node.shape[-2]) < 4:
-            return None
-        fits = all(
-            isinstance(n, int) and 1 < n <= _MOST_FEATURES for n in (node.scores.features.extent, node.shape[-1])
-        )
-        return cls(node) if fits else None
+        return cls(node) if isinstance(node, Attention) and fits_a_kernel(node) else None
 
     def build(self, context: KernelContext, output: Output) -> None:
-        source, cpu = self.source, context.cpu
-        *batch, self.queries, self.outputs = source.shape
-        self.width = width = cpu.attention_queries
-        self.scoring = choose_tile(cpu, width)
-        self.mixing = choose_tile(cpu, self.outputs)
-        self.routine = routine = Routine([*batch, ceildiv(self.queries, width)])
+        source = self.source
+        routine = Routine([*source.shape[:-2], ceildiv(source.shape[-2], context.cpu.attention_queries)])
         *outer, block = routine.position
-        self.fixed = dict(zip(source.axes, outer, strict=False))
+        self.prepare(context, Mask(context, source, skips=False), routine.shape[-1])
+        self.run(routine, output, dict(zip(source.axes, outer)), block)
+        flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
+        context.dispatch(routine, [output.buffer], "attention", flops)
+
+    def prepare(self, context: KernelContext, mask: Mask, blocks: Size) -> None:
+        """Makes the copies that `blocks` vectors of queries of each head will read."""
+        source, cpu, self.mask = self.source, context.cpu, mask
+        *_, self.queries, self.outputs = source.shape
+        self.width, self.lanes = cpu.attention_queries, cpu.lanes
+        self.scoring, self.mixing = choose_tile(cpu, self.width), choose_tile(cpu, self.outputs)
+        self.whole = isinstance(self.queries, int) and self.queries >= self.width
+        self.padded = Var(self.queries if self.whole else named(blocks) * self.width)
         # Masks and biases are read with queries in the lanes, and values with outputs in them.
-        score = _read_along(context, source.scores.value, [*source.axes[:-2], source.keys, source.axes[-2]])
-        value = _read_along(context, source.value, [*source.axes[:-2], source.keys, source.axes[-1]], always=True)
-        self.query, self.key, self.value, self.score, scale = (
-            context.addressed(substitute(operand, self.fixed))
-            for operand in (source.scores.query, source.scores.key, value, score, source.scores.scale)
-        )
-        self.whole = isinstance(self.queries, int) and self.queries >= width
+        before, (query, output) = [*source.axes[:-2], source.keys], source.axes[-2:]
+        score = _read_along(context, mask.score, [*before, query], self.padded)
+        value = _read_along(context, source.stored_value, [*before, output], output, always=True)
+        operands = source.scores.query, source.stored_key, value, score, source.scores.scale
+        self.operands = [*map(context.addressed, operands)]
+
+    def run(self, routine: Routine, output: Output, batch: dict[Var, Size], block: Size) -> None:
+        source, width, self.routine, self.fixed = self.source, self.width, routine, batch
+        query, self.key, self.value, self.score, scale = (substitute(operand, batch) for operand in self.operands)
         self.first = smaller(block * width, self.queries - width) if self.whole else block * width
         self.turned = Private([self.features.extent * width], float32)
         self.scores = Private([_KEYS_AT_ONCE * width], float32)
         self.mixed = Private([width * ceildiv(self.outputs, self.mixing.width) * self.mixing.width], float32)
         self.top, self.total, self.fade = (Private([width], float32) for _ in range(3))
-
+        self._turn_queries(query * scale)
         with routine.lanes(width) as lane:
-            with routine.loop(self.features.extent) as feature:
-                at = {source.axes[-2]: self._query(lane), self.features: feature}
-                routine.write(self.turned, [feature * width + lane], substitute(self.query, at) * scale)
             with routine.loop(self.mixed.numel // width) as row:
                 routine.write(self.mixed, [row * width + lane], 0)
             routine.write(self.top, [lane], -math.inf)
             routine.write(self.total, [lane], 0)
-        keys = smaller(source.keys.extent, self.first + width) if self.causal else source.keys.extent
-        with routine.loop(ceildiv(keys, _KEYS_AT_ONCE)) as turn:
-            start, count = turn * _KEYS_AT_ONCE, smaller(_KEYS_AT_ONCE, keys - turn * _KEYS_AT_ONCE)
+        first, last = map(routine.index, self.mask.span(lambda n: {**batch, source.axes[-2]: self._query(n)}, width))
+        last = smaller(last, self.first + width) if self.causal else last
+        with routine.loop(larger(ceildiv(last - first, _KEYS_AT_ONCE), 0)) as turn:
+            start = first + turn * _KEYS_AT_ONCE
+            count = smaller(_KEYS_AT_ONCE, last - start)
             self._weigh(start, count)
             self._mix(start, count)
         self._finish(output)
-        flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
-        context.dispatch(routine, [output.buffer], "attention", flops)
+
+    def _turn_queries(self, query: Scalar) -> None:
+        """The transposition takes single loads or single stores, whichever are fewer."""
+        routine, width, count = self.routine, self.width, self.features.extent
+
+        def turn(number: Size, feature: Size) -> None:
+            at = {self.source.axes[-2]: self._query(number), self.features: feature}
+            routine.write(self.turned, [feature * width + number], substitute(query, at))
+
+        if self.whole and len(loads_in([query])) == 1:
+            with routine.lanes(width) as lane, routine.loop(count) as feature:
+                turn(lane, feature)
+        else:
+            with routine.loop(width) as number:
+                vector_loop(routine, 0, count, self.lanes, lambda feature: turn(number, feature), repeatable=True)
+
+    def _keys(self, rows: list[Size]) -> Callable[[int, Size], Scalar]:
+        """Narrow keys are widened a vector at a time, and not one by one."""
+        routine, count = self.routine, self.features.extent
+        keys = [substitute(self.key, {self.source.keys: row}) for row in rows]
+        if self.key.op is not Opcode.CAST:
+            return lambda row, feature: substitute(keys[row], {self.features: feature})
+        wide = Private([len(rows) * count], float32)
+
+        def widen(feature: Size) -> None:
+            for row, key in enumerate(keys):
+                routine.write(wide, [row * count + feature], substitute(key, {self.features: feature}))
+
+        vector_loop(routine, 0, count, self.lanes, widen, repeatable=True)
+        return lambda row, feature: routine.read(wide, row * count + feature)
 
     def _query(self, number: Size) -> Size:
         return self.first + number if self.whole else smaller(self.first + number, self.queries - 1)
@@ -120,13 +169,13 @@ class FusedAttention(MatchedKernel):
         routine, source, width = self.routine, self.source, self.width
 
         def score(turn: Size, rows: list[Size]) -> None:
-            keys = [substitute(self.key, {source.keys: start + row}) for row in rows]
+            keys = self._keys([start + row for row in rows])
             self._prefetch([start + row for row in rows])
             with routine.lanes(self.scoring.lanes) as lane:
                 totals = Accumulators(routine, lane, self.scoring, len(rows))
                 totals.add_products(
                     self.features.extent,
-                    lambda row, feature: substitute(keys[row], {self.features: feature}),
+                    keys,
                     lambda feature, query: routine.read(self.turned, feature * width + query),
                 )
                 totals.each(lambda row, query, total: routine.write(self.scores, [rows[row] * width + query], total))
@@ -136,7 +185,7 @@ class FusedAttention(MatchedKernel):
             before = routine.read(self.top, lane)
             with routine.loop(count) as row:
                 stored = routine.read(self.scores, row * width + lane)
-                at = {source.axes[-2]: self._query(lane), source.keys: start + row}
+                at = {source.axes[-2]: self._query(lane), self.padded: self.first + lane, source.keys: start + row}
                 value = replace_all(substitute(self.score, at), {source.scores.product: stored})
                 if self.causal:
                     value = where(start + row <= self.first + lane, value, -math.inf)

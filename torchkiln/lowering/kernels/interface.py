@@ -58,6 +58,7 @@ class Kernel(Protocol):
 
     reads_often: list[Scalar]  # what these read is stored
     reads_once: list[Scalar]  # what these read may be computed on the spot
+    row_axes: frozenset[Var] | None = None  # if set, a reduction that depends only on these may be, too
 
     def __str__(self) -> str:
         """How the printed graph names it."""

@@ -29,7 +29,7 @@ from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
 from torchkiln.lowering.kernels.parts.tiles import (
     LINE,
     Accumulators,
-    any_lane,
+    across_lanes,
     choose_tile,
     each_tile,
     prefetch,
@@ -254,7 +254,7 @@ class Winograd(Planar):
                     routine.write(line, [j * lanes + lane], value)
                 columns, total = smaller(across.outputs, self.pixels[1] - left), sum(values[1:], values[0])
                 with (
-                    routine.when(any_lane((total - total).ne(0))),
+                    routine.when(across_lanes(Opcode.MAX, (total - total).ne(0))),
                     routine.loop(columns) as j,
                     routine.loop(lanes) as one,
                 ):

@@ -181,11 +181,15 @@ class Fusion:
         if len(accesses) != 1:
             return False
         (((reader, load), guarded),) = accesses.items()
-        if isinstance(reader, Routine) and not is_plain(reader):
+        if isinstance(reader, Routine) and not is_plain(reader) and (summary.reduced or not reader.reads_once):
             return False
         axes = frozenset(axis for axis in getattr(reader, "axes", ()) if axis.extent != 1)
         if self.has_kernel(reader):
-            return not summary.reduced and _count(load.variables) <= estimate(tensor.numel)
+            rows = self.graph.kernels[reader].row_axes
+            is_statistic = (
+                rows is not None and load.variables <= rows and not guarded and summary.reduced <= _LONGEST_ROW
+            )
+            return (not summary.reduced or is_statistic) and _count(load.variables) <= estimate(tensor.numel)
         once_each = _count(axes | load.variables) <= 1.5 * estimate(tensor.numel)
         if not summary.reduced:
             return once_each

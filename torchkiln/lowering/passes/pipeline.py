@@ -6,23 +6,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.program import Function
+from torchkiln.lowering.ir.program import Function, Program
 from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.ir.tensor import Node
 from torchkiln.lowering.kernels.choice import JOINED_KERNELS, KERNELS
 from torchkiln.lowering.kernels.interface import Kernel
-from torchkiln.lowering.passes import attention, integer_products, overwrites, verifier
+from torchkiln.lowering.passes import attention, integer_products, overwrites, rounding, verifier
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.graph import Graph
 from torchkiln.lowering.passes.planning import Constants, Planner
 from torchkiln.lowering.passes.portable_planning import PortablePlanner
 from torchkiln.lowering.passes.tuned_planning import TunedPlanner
+from torchkiln.lowering.targets.run_dots import RunDot
 
 
 @dataclass
 class Lowering:
     """One method on its way through the passes. Without a `cpu`, it becomes portable linalg."""
 
+    program: Program
     function: Function
     cpu: Cpu | None
     constants: Constants
@@ -45,6 +47,12 @@ def recognise_integer_products(method: Lowering) -> None:
 
 def recognise_attention(method: Lowering) -> None:
     if attention.recognise(method.graph):
+        method.read_graph()
+
+
+def round_activations(method: Lowering) -> None:
+    is_wanted = method.program.may_round_activations and method.cpu and RunDot.of(method.cpu, 8)
+    if is_wanted and rounding.round_activations(method.graph):
         method.read_graph()
 
 
@@ -83,6 +91,7 @@ def verify(method: Lowering) -> None:
 PASSES: tuple[Callable[[Lowering], None], ...] = (
     recognise_integer_products,
     recognise_attention,
+    round_activations,
     choose_kernels,
     fuse,
     plan,

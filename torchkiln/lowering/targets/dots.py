@@ -17,14 +17,19 @@ from torchkiln.lowering.targets import arm, x86
 from torchkiln.lowering.targets.intrinsics import in_order
 
 
-def _recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:
+def recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:
     """Not vector.bitcast: IREE rewrites that, with a widening after it, into code that loses the sign."""
     return Value(one("llvm.bitcast", math.type(dtype, lanes), value.ir), lanes)
 
 
 def joined(math: Arithmetic, parts: Value) -> Value:
     """A vector of 32 bits as one int32."""
-    return math.lane(_recast(math, parts, int32, 1), int32, 0)
+    return math.lane(recast(math, parts, int32, 1), int32, 0)
+
+
+def as_words(math: Arithmetic, parts: Value) -> Value:
+    """A vector of bytes as one of int32."""
+    return recast(math, parts, int32, parts.lanes // 4)
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,14 @@ class Dot:
 
     def __call__(self, math: Arithmetic, word: Value, weights: Value, total: Value) -> Value:
         lanes, count = total.lanes, total.lanes * self.group
-        left = _recast(math, math.widened(word, int32, lanes), self.left, count)
+        left = recast(math, math.widened(word, int32, lanes), self.left, count)
         if self.flips:
             left = math.apply(Opcode.XOR, self.left, left, math.constant(0x80, uint8, count))
-        right = _recast(math, weights, self.weight, count)
+        right = recast(math, weights, self.weight, count)
         if self.left is int16:
             right = math.cast(right, int8, int16)
         if self.instruction is None or lanes < 4:
-            return self._emulated(math, _recast(math, left, int32, lanes), _recast(math, right, int32, lanes), total)
+            return self._emulated(math, recast(math, left, int32, lanes), recast(math, right, int32, lanes), total)
         return Value(self.instruction(total.ir, left.ir, right.ir, 32 * lanes), lanes)
 
     def _emulated(self, math: Arithmetic, left: Value, right: Value, total: Value) -> Value:

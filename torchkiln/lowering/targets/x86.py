@@ -19,10 +19,18 @@ def vpmaddwd(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.
     return in_order(one("arith.addi", total.type, total, call(f"x86.{name}", total.type, left, right)))
 
 
-def vpmaddubsw(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.Value:
+def pair_sums(unsigned: ir.Value, signed: ir.Value, bits: int) -> ir.Value:
+    """Products of bytes, with neighbours summed to an int16 that saturates."""
     name = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
-    ones = Arithmetic().constant(1, int16, bits // 16).ir
-    return vpmaddwd(total, call(f"x86.{name}", ones.type, left, right), ones, bits)
+    return call(f"x86.{name}", Arithmetic().type(int16, bits // 16), unsigned, signed)
+
+
+def widened_sum(total: ir.Value, pairs: ir.Value, bits: int) -> ir.Value:
+    return vpmaddwd(total, pairs, Arithmetic().constant(1, int16, bits // 16).ir, bits)
+
+
+def vpmaddubsw(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.Value:
+    return widened_sum(total, pair_sums(left, right, bits), bits)
 
 
 def vdpbf16ps(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.Value:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
@@ -105,12 +105,18 @@ def each_tile(
             run(turn, [tile * low + taller + row for row in range(low)])
 
 
-def _any_lane(math: Any, value: Any) -> Any:
-    return math.combine_lanes(Opcode.MAX, value, dtypes.bool_)
+@dataclass(frozen=True)
+class _AcrossLanes:
+    combiner: Opcode
+    dtype: dtypes.DType
+
+    def __call__(self, math: Arithmetic, value: Value) -> Value:
+        return math.combine_lanes(self.combiner, value, self.dtype)
 
 
-def any_lane(condition: Scalar) -> Scalar:
-    return node(Opcode.INTRINSIC, dtypes.bool_, (condition,), detail=_any_lane)
+def across_lanes(combiner: Opcode, value: Scalar) -> Scalar:
+    """A vector's lanes combined to one value."""
+    return node(Opcode.INTRINSIC, value.dtype, (value,), detail=_AcrossLanes(combiner, value.dtype))
 
 
 class Accumulators:
@@ -156,6 +162,7 @@ class Accumulators:
         right: Callable[[Size, Size], Scalar],
         ahead: Callable[[Size, int], None] | None = None,
         multiply_add: Callable[[Scalar, Scalar, Scalar], Scalar] = fma,
+        unroll: int | None = None,
     ) -> None:
         """Adds `left(row, k) * right(k, column)` for k in range(count). `ahead(first, steps)` may prefetch."""
         routine, columns = self.routine, [offset + self.lane for offset in self.tile.offsets]
@@ -172,4 +179,4 @@ class Accumulators:
                         totals[cell] = routine.bind(multiply_add(factor, vector, totals[cell]))
             self.set(totals)
 
-        unrolled_loop(routine, count, run, UNROLL if len(self.cells) <= 16 else UNROLL // 2)
+        unrolled_loop(routine, count, run, unroll or (UNROLL if len(self.cells) <= 16 else UNROLL // 2))

@@ -60,6 +60,7 @@ def scatter_into(
         grid[last] = shape[last] // run if run else 1
     with Routine(grid) as routine, contextlib.ExitStack() as loops:
         result, at = routine.output(x.shape, x.dtype, initial=x), list(routine.position)
+        routine.reads_once = True
         for axis in sorted(ordered):
             at[axis] = loops.enter_context(routine.loop(shape[axis]))
         if has_run:

@@ -1,0 +1,89 @@
+"""Which keys a mask hides from a query, so that attention over a cache costs only what is filled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from torchkiln.lowering.ir.attention import Attention
+from torchkiln.lowering.ir.dtypes import bool_, int32
+from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import replace_all, substitute, walk
+from torchkiln.lowering.ir.scalar import Scalar, const, reduce, reduction, scalar, where
+from torchkiln.lowering.kernels.interface import KernelContext
+
+_FAR_BELOW = -1e30  # such as finfo.min: beside any ordinary score, its weight is exactly zero
+
+
+def _hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
+    """Whether the score `value` is at most `limit`, whatever ordinary number `product` is."""
+    if value.op in (Opcode.SELECT, Opcode.GUARD) and product.identity not in value.args[0].variables:
+        condition, yes, no = value.args
+        return where(condition, _hides(yes, product, limit), _hides(no, product, limit))
+    if product.identity not in value.variables:
+        return value <= limit
+    if value.op is Opcode.ADD:
+        return _hides(value.args[0], product, limit) | _hides(value.args[1], product, limit)
+    return const(False, bool_)
+
+
+class Mask:
+    """`score` is the attention's own, but reads its mask from memory. Layers with one mask share that work.
+
+    Unless it `skips`, every key counts as seen, so that a NaN behind the mask spreads as it does in eager.
+    """
+
+    def __init__(self, context: KernelContext, source: Attention, skips: bool) -> None:
+        self.context, self.source, product = context, source, source.scores.product
+        self.score = score = context.resolved(source.scores.value)
+        self._ends: Scalar | None = None
+        self._side = Var(2)
+        if not skips:
+            return
+
+        def within(value: Scalar) -> list[Scalar]:
+            is_choice_of_numbers = value.op is Opcode.SELECT and not (value.args[1].variables | value.args[2].variables)
+            return value.below if product.identity in value.variables or is_choice_of_numbers else []
+
+        parts = (part for part in walk([score], within) if not within(part) and source.keys in part.variables)
+        stored = {part: self._stored(part, "mask") for part in parts if part.op is not Opcode.LOAD}
+        self.score = replace_all(score, stored)
+        self._ends = self._find_ends(_hides(self.score, product, _FAR_BELOW), _hides(self.score, product, -math.inf))
+
+    def _stored(self, value: Scalar, kind: str) -> Scalar:
+        axes = [axis for axis in (*self.source.axes, self.source.keys, self._side) if axis in value.variables]
+        shape = [axis.extent for axis in axes]
+        table = self.context.temporary(
+            shape, value.dtype, lambda *at: substitute(value, dict(zip(axes, at))), kind, shared=True
+        )
+        return table.at([axis.index for axis in axes])
+
+    def _find_ends(self, hidden: Scalar, excluded: Scalar) -> Scalar | None:
+        keys, count = self.source.keys, self.source.keys.extent
+        if keys not in hidden.variables:
+            return None
+        key = self.context.once(("keys", count), lambda: Var(count))
+
+        def farthest(is_hidden: Scalar) -> Scalar:
+            """One past the last key that shows, counting from the end on side 0, and from the start on side 1."""
+            reach = where(self._side.index < 1, scalar(count - key.index, int32), scalar(key.index + 1, int32))
+            return reduction(Opcode.MAX, [key], [count], where(substitute(is_hidden, {keys: key.index}), 0, reach))
+
+        ends = farthest(hidden)
+        if excluded is not hidden:  # with all keys far below, none of them is negligible
+            ends = where(ends > 0, ends, farthest(excluded))
+        return self._stored(ends, "visible keys")
+
+    def span(self, position: Callable[[Size], Mapping[Var, Size]], queries: Size) -> tuple[Size, Size]:
+        """The first key that any of `queries` sees, and one past the last. `position` places each of them."""
+        count, ends = self.source.keys.extent, self._ends
+        if ends is None:
+            return 0, count
+
+        def reach(side: int) -> Size:
+            return reduce(
+                Opcode.MAX, [queries], lambda n: substitute(ends, {**position(n), self._side: side})
+            ).as_index()
+
+        return count - reach(0), reach(1)

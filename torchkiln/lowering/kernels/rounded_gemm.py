@@ -1,0 +1,184 @@
+"""Products of int4 or int8 weights with activations that are rounded to bytes, a scale for each run of 32.
+
+A worker computes and rounds a block of rows into its own memory, a norm before them included. It then reads the weights
+as one stream, unpacks a run at a time into registers, and takes every row of the block through it. So one row, which
+waits for memory, and many, which wait for arithmetic, run the same code. The weights are packed alike for every CPU.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.ir.dtypes import DType, float16, float32, int8, int16, int32
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, named, product, smaller, unflatten
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.quantized import RUN, RoundedProduct
+from torchkiln.lowering.ir.rewrite import substitute
+from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, node, scalar, where
+from torchkiln.lowering.ir.steps import Buffer, Layout
+from torchkiln.lowering.ir.tensor import Constant, Node
+from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
+from torchkiln.lowering.kernels.parts import reductions
+from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.packing import pack_panels
+from torchkiln.lowering.kernels.parts.tiles import LINE, across_lanes, prefetch
+from torchkiln.lowering.targets.dots import as_words
+from torchkiln.lowering.targets.run_dots import RunDot
+
+STRIP = 32  # columns that are packed together
+_SCRATCH = 192 << 10  # bytes of rounded rows
+DEEPEST = _SCRATCH // 8  # leaves room for a few rows
+_MOST_ROWS = 32  # more share the unpacking of weights, and fewer stay in the first cache
+_WORDS = RUN // 4
+_AHEAD = 4096  # bytes of weights that are asked for before they are needed
+_ROUNDING = float(3 << 22)  # adding it to a small float32 leaves the nearest integer in the low bits
+
+
+@dataclass(frozen=True)
+class _InStrips(Layout):
+    """8-bit codes as they lie in the packed weights. `order` names their axes of columns and of depth."""
+
+    columns: int
+    lowest: int
+    dtype: DType
+
+    def at(self, position: Sequence[Size]) -> Scalar:
+        (column, k), (_, runs, words, _) = (position[axis] for axis in self.order), self.buffer.dims
+        strip = column // STRIP
+        row = (strip * runs + k // RUN) * words + k % RUN // 4
+        word = self.buffer.stored(row * STRIP + column - smaller(strip * STRIP, self.columns - STRIP))
+        return ((word >> scalar(k % 4 * 8, int32)) + self.lowest).to(self.dtype)
+
+    @property
+    def is_row_major(self) -> bool:
+        return False
+
+
+class RoundedGemm(MatchedKernel):
+    def __init__(self, source: RoundedProduct, dot: RunDot) -> None:
+        self.source, self.dot, self.bits = source, dot, dot.bits
+        self.reads_often, self.reads_once = [], [source.left]
+        self.row_axes = frozenset(source.axes[:-1])
+        self.columns, self.runs = fixed(source.shape[-1]), fixed(source.depth[0].extent) // RUN
+        self.steady_offset = source.matrices[0].steady_offset
+
+    @classmethod
+    def match(cls, node: Node, cpu: Cpu) -> RoundedGemm | None:
+        if isinstance(node, RoundedProduct) and (dot := RunDot.of(cpu, node.matrices[0].bits)):
+            return cls(node, dot)
+        return None
+
+    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout]] | None:
+        matrix, *others = self.source.matrices
+        if others or matrix.source is None or self.bits != 8:
+            return None
+        table, order = matrix.source
+        return table, lambda: _InStrips(self._weights(context), order, self.columns, matrix.lowest, table.dtype)
+
+    def _tables(self) -> np.ndarray:
+        """Each run's scale and offset as words: one if f16 holds them exactly, two if not, none if they are steady."""
+        if self.steady_offset is not None:
+            return np.empty((self.columns, self.runs, 0), np.int32)
+        pairs = np.concatenate([np.stack([each.scales, each.offsets], -1) for each in self.source.matrices])
+        with np.errstate(over="ignore"):
+            halves = pairs.astype(np.float16)
+        return (halves if np.array_equal(halves, pairs) else pairs).view(np.int32)
+
+    def _weights(self, context: KernelContext) -> Buffer:
+        """[strip, run, word, column]. With 4 bits, the high halves of a word's bytes are 16 steps after the low."""
+        matrices, tables = self.source.matrices, self._tables()
+
+        def packed() -> np.ndarray:
+            codes = np.concatenate([each.codes.view(np.uint8) - np.uint8(each.lowest % 256) for each in matrices])
+            if self.bits == 4:
+                codes = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
+            return pack_panels(np.concatenate([np.ascontiguousarray(codes).view(np.int32), tables], -1), 0, STRIP)
+
+        shape = [ceildiv(self.columns, STRIP), self.runs, self.bits + tables.shape[-1], STRIP]
+        return context.once((*(each.key for each in matrices), tables.tobytes()), lambda: Buffer(shape, int32, packed))
+
+    def build(self, context: KernelContext, output: Output) -> None:
+        source, self.cpu, self.weights = self.source, context.cpu, self._weights(context)
+        if self.steady_offset is not None:
+            scales = Constant(np.concatenate([each.scales[:, 0] for each in source.matrices]))
+            output = output.after(output.element * context.addressed(scales.at(source.position[-1])))
+        rows, most = product(source.shape[:-1]), min(_SCRATCH // (self.runs * (RUN + 8)), _MOST_ROWS)
+        blocks = named(ceildiv(rows, most))
+        self.codes, self.factors = Private([most * self.runs * _WORDS], int32), Private([most * self.runs * 2], float32)
+        self.sums = Private([most * STRIP], float32)
+        routine = Routine([blocks, self.weights.dims[0]])
+        block, strip = routine.position
+        first = routine.index(block * rows // blocks)
+        count = routine.index((block + 1) * rows // blocks - first)
+
+        def position(row: Size) -> dict[Var, Size]:
+            return dict(zip(source.axes, map(routine.index, unflatten(first + row, source.shape[:-1]))))
+
+        start = strip * self.weights.numel // self.weights.dims[0]
+        with routine.when((routine.turn.index < 1) | (strip < 1)):
+            with routine.loop(_AHEAD // LINE) as line:
+                prefetch(routine, self.weights, start + line * (LINE // 4))
+            with routine.loop(count) as row:
+                self._round(routine, substitute(context.addressed(source.left), position(row)), row, count)
+        with routine.loop(count) as row, routine.lanes(STRIP) as lane:
+            routine.write(self.sums, [row * STRIP + lane], 0)
+        with routine.loop(self.runs) as run:
+            self._multiply(routine, start + run * self.weights.dims[2] * STRIP, run * count, count)
+        with routine.loop(count) as row:
+            at, lanes = position(row), min(2 * self.cpu.lanes, STRIP)
+            with routine.loop(STRIP // lanes) as part, routine.lanes(lanes) as lane:
+                at[source.axes[-1]] = smaller(strip * STRIP, self.columns - STRIP) + part * lanes + lane
+                output.write(routine, at, routine.read(self.sums, row * STRIP + part * lanes + lane))
+        flops, kind = 2 * source.numel * self.runs * RUN, f"matmul, int{self.bits} weights"
+        context.dispatch(routine, [output.buffer], kind, flops, "int8", cycles=self.weights.numel)
+
+    def _round(self, routine: Routine, left: Scalar, row: Size, count: Size) -> None:
+        """Leaves a row's codes, and for each run its scale and the sum of its rounded values."""
+        (left,) = reductions.accelerated(reductions.in_memory_order([left]), self.cpu.lanes, self.source.depth[0])
+        routine.add(Statement(Action.HOIST, (left,)))
+        with routine.loop(self.runs) as run, routine.lanes(RUN) as step, routine.lanes(_WORDS) as word:
+            values = routine.bind(substitute(left, {self.source.depth[0]: run * RUN + step}))
+            # As integers, NaN is the largest, and so reaches the result through the scale.
+            top = routine.bind(across_lanes(Opcode.MAX, abs(values).bitcast(int32)).bitcast(float32))
+            shifted = routine.bind(fma(values, where(top > 1e-35, self.dot.largest / top, 0.0), _ROUNDING))
+            slot, scale = run * count + row, top * (1 / self.dot.largest)
+            codes = node(Opcode.INTRINSIC, int32, (shifted.bitcast(int32).to(int8),), detail=as_words)
+            routine.write(self.codes, [slot * _WORDS + word], codes)
+            routine.write(self.factors, [2 * slot], scale)
+            routine.write(self.factors, [2 * slot + 1], across_lanes(Opcode.ADD, shifted - _ROUNDING) * scale)
+
+    def _unpacked(self, routine: Routine, address: Size) -> tuple[list[Scalar], Scalar, Scalar]:
+        """A vector of columns of one run: its words, scale and offset."""
+        words = [self.weights.stored(address + word * STRIP) for word in range(fixed(self.weights.dims[2]))]
+        words, tables = words[: self.bits], words[self.bits :]
+        if self.steady_offset is not None:
+            scale, offset = const(1, float32), const(self.steady_offset, float32)
+        elif len(tables) == 1:
+            scale, offset = (half.to(int16).bitcast(float16).to(float32) for half in (tables[0], tables[0] >> 16))
+        else:
+            scale, offset = (table.bitcast(float32) for table in tables)
+        if self.bits == 4:
+            words = [half & 0x0F0F0F0F for half in (*words, *(word >> 4 for word in words))]
+        elif self.dot.needs_signed_weights:
+            words, offset = [word ^ 0x80808080 for word in words], offset + scale * 128
+        return [*map(routine.bind, words)], routine.bind(scale), routine.bind(offset)
+
+    def _multiply(self, routine: Routine, start: Size, slots: Size, count: Size) -> None:
+        lanes, width = self.cpu.lanes, self.cpu.lanes * self.cpu.run_vectors
+        for offset in range(0, fixed(self.weights.dims[2]) * STRIP, LINE // 4):
+            prefetch(routine, self.weights, start + offset + _AHEAD // 4)
+        with routine.loop(STRIP // width) as part, routine.lanes(lanes) as lane:
+            columns = [part * width + offset + lane for offset in range(0, width, lanes)]
+            vectors = [self._unpacked(routine, start + column) for column in columns]
+            with routine.loop(count) as row:
+                codes = [routine.read(self.codes, (slots + row) * _WORDS + word) for word in range(_WORDS)]
+                step, total = (routine.read(self.factors, 2 * (slots + row) + which) for which in range(2))
+                for column, (words, scale, offset_) in zip(columns, vectors, strict=True):
+                    dots = node(Opcode.INTRINSIC, int32, (*codes, *words), detail=self.dot).to(float32)
+                    summed = fma(offset_, total, routine.read(self.sums, row * STRIP + column))
+                    routine.write(self.sums, [row * STRIP + column], fma(dots * scale, step, summed))

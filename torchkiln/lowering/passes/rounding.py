@@ -1,0 +1,91 @@
+"""Where a program allows it, marks products with narrow weights to round their other operand to bytes.
+
+Products of one operand, such as a layer's queries, keys and values, become one, so that it is rounded once.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.index import Size, Var, fixed
+from torchkiln.lowering.ir.known import table_of
+from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.quantized import RUN, NarrowMatrix, RoundedProduct, affine_form
+from torchkiln.lowering.ir.rewrite import Rewriter, substitute
+from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables
+from torchkiln.lowering.ir.tensor import Computed
+from torchkiln.lowering.kernels.parts.packing import constant_view, matrix_axes
+from torchkiln.lowering.kernels.rounded_gemm import DEEPEST, STRIP
+from torchkiln.lowering.passes.graph import Graph, redefine
+
+
+def _narrow_matrix(node: Contraction) -> NarrowMatrix | None:
+    """Its weights, if they are constant codes with a scale and an offset for each run or more."""
+    if node.dtype is not float32 or node.window or len(node.depth) != 1 or node.column != node.rank - 1:
+        return None
+    column, (depth,) = node.axes[-1], node.depth
+    if not (isinstance(column.extent, int) and isinstance(depth.extent, int)) or column in node.left.variables:
+        return None
+    if column.extent < STRIP or depth.extent % RUN or depth.extent > DEEPEST or not (form := affine_form(node.right)):
+        return None
+    run, step = Var(depth.extent // RUN), Var(RUN)
+    in_runs = form.moved(Rewriter({depth: run.index * RUN + step.index}))
+    found = constant_view(in_runs.codes, [column, run, step])
+    zero, scale, offset = (table_of(table, [column, run]) for table in (in_runs.zero, in_runs.scale, in_runs.offset))
+    if found is None or zero is None or scale is None or offset is None:
+        return None
+    key, codes = found
+    least, greatest = int(codes.min()), int(codes.max())
+    bits = 4 if greatest - least < 16 else 8
+    lowest = (
+        int(form.codes.dtype.lowest)
+        if bits == 8
+        else next(n for n in (0, -8, least) if n <= least and greatest < n + 16)
+    )
+    offsets = ((lowest - zero.astype(np.float64)) * scale + offset).astype(np.float32)
+    return NarrowMatrix(key, codes, lowest, bits, scale, offsets, matrix_axes(form.codes, column, [depth]))
+
+
+def _side_by_side(parts: Sequence[tuple[Contraction, NarrowMatrix]]) -> RoundedProduct:
+    first = parts[0][0]
+    ends = list(itertools.accumulate(fixed(node.shape[-1]) for node, _ in parts))
+    axes, (*row, column) = loop_variables(shape := [*first.shape[:-1], ends[-1]])
+    depth = Var(first.depth[0].extent)
+
+    def moved(node: Contraction, value: Scalar, start: int) -> Scalar:
+        return substitute(value, dict(zip([*node.axes, *node.depth], [*row, column - start, depth.index], strict=True)))
+
+    *earlier, right = (moved(node, node.right, start) for (node, _), start in zip(parts, [0, *ends]))
+    for weight, end in reversed(list(zip(earlier, ends))):
+        right = guard(column < end, weight, right)
+    return RoundedProduct(shape, axes, depth, moved(first, first.left, 0), right, [matrix for _, matrix in parts])
+
+
+def round_activations(graph: Graph) -> bool:
+    """Returns whether it found any such product."""
+
+    @functools.cache
+    def common_axis(place: int, extent: Size) -> Size:
+        return Var(extent).index
+
+    groups: dict[Hashable, list[tuple[Contraction, NarrowMatrix]]] = defaultdict(list)
+    for node in graph.nodes:
+        if type(node) is Contraction and (matrix := _narrow_matrix(node)):
+            axes = [*node.axes[:-1], *node.depth]
+            left = substitute(node.left, {axis: common_axis(place, axis.extent) for place, axis in enumerate(axes)})
+            shared = left, node.shape[:-1], node.depth[0].extent, matrix.bits, matrix.steady_offset
+            groups[node if node.nesting else shared].append((node, matrix))
+    for parts in groups.values():
+        whole, start = _side_by_side(parts), 0
+        for node, _ in parts:
+            axes, (*row, column) = loop_variables(node.shape)
+            part = Computed(node.shape, axes, whole.stored(*row, column + start))
+            start += fixed(node.shape[-1])
+            redefine(graph, node, part if len(parts) > 1 else whole)
+    return bool(groups)
