@@ -175,3 +175,14 @@ def test_updates_in_place_see_the_old_values():
         return y.index_put((index,), y * 2), shifted, zeros.index_add(0, index, x), zeros.index_add(0, index, y), x + 1
 
     assert_matches_eager(model, torch.randn(4, 40), torch.tensor([2, 0, 3, 1]))
+
+
+def test_winograd_keeps_a_huge_value_from_outputs_that_do_not_see_it():
+    image, causal = nn.Conv2d(32, 32, 3, padding=1), nn.Sequential(nn.ConstantPad1d((2, 0), 0), nn.Conv1d(64, 64, 3))
+    x, signal = torch.randn(1, 32, 30, 30), torch.randn(1, 64, 200)
+    x[0, 3, 4, 5], x[0, 9, 20, 29], signal[0, 7, 103] = 1e9, -3e5, 1e9
+    run = torchkiln.load(aot.export(Each(image, causal), x, signal).compile())
+    assert sum("winograd" in kernel.kind and kernel.flops > 0 for kernel in run.artifact.metadata.kernels["main"]) == 2
+    for ours, theirs in zip(run(x, signal), (image(x), causal(signal))):
+        scale = theirs.abs().amax(1, keepdim=True)  # each pixel against its own largest channel
+        assert_same(ours / scale, theirs / scale, atol=1e-4)

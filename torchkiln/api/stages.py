@@ -11,7 +11,6 @@ from torchkiln.api import fingerprint
 from torchkiln.common.cpus import Cpu
 from torchkiln.common.signature import KernelRecord
 from torchkiln.frontend import Imported
-from torchkiln.lowering.ir.program import Parameter
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Target
 
 Emitted = tuple[ir.Module, dict[str, list[KernelRecord]]]
@@ -34,9 +33,8 @@ class Stages:
         self._converted_graph = self._converted_graph or fingerprint.graph_digest(self._imported.module)
 
     def _convert(self) -> lowering.Program:
-        program = lowering.convert(self._imported.module, self._imported.tensors, self._imported.signature)
-        program.parameters = {w.slot: Parameter(w.scope, w.keys[0], w.read_only) for w in self._external}
-        return program
+        outside = {w.slot: lowering.Parameter(w.scope, w.keys[0], w.read_only) for w in self._external}
+        return lowering.convert(self._imported.module, self._imported.tensors, self._imported.signature, outside)
 
     def _current_program(self) -> lowering.Program:
         self._imported.check_unchanged()
@@ -47,13 +45,15 @@ class Stages:
             self._program, self._converted_graph = self._convert(), graph
         return self._program
 
-    def emit(self, stage: str, target: Target | None = None, precision: str = "f32") -> Emitted:
+    def emit(
+        self, stage: str, target: Target | None = None, precision: str = "f32", share_weights: bool = False
+    ) -> Emitted:
         imported = self._imported
         if stage == "torch":
             imported.check_unchanged()
             return imported.module, {}
         cpu = None if stage == "linalg" or target is None else _cpu(target, precision)
-        lowered = lowering.emit(self._current_program(), cpu)
+        lowered = lowering.emit(self._current_program(), cpu, share_weights=share_weights)
         module, kernels = lowered.module, lowered.kernels
         name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
         module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
@@ -62,7 +62,7 @@ class Stages:
     def _graphs(self, cpu: Cpu | None) -> dict[str, str]:
         """The lazy graph after each pass. Some passes change it for good, so it is made anew."""
         texts: dict[str, str] = {}
-        lowering.plan(self._convert(), cpu, lambda name, text: texts.update({name: texts.get(name, "") + text}))
+        lowering.plan(self._convert(), cpu, texts.__setitem__)
         return texts
 
     def graph(self, target: Target, precision: str) -> str:
@@ -70,8 +70,13 @@ class Stages:
         self._imported.check_unchanged()
         return [*self._graphs(_cpu(target, precision)).values()][-1]
 
-    def for_compiler(self, target: Target, precision: str, tuned: bool, keep_ir: Path | None) -> Emitted:
-        """The module that IREE compiles. Every stage on the way is written to the folder `keep_ir`."""
+    def for_compiler(
+        self, target: Target, precision: str, tuned: bool, keep_ir: Path | None, share_weights: bool = False
+    ) -> Emitted:
+        """The module that IREE compiles. Every stage on the way is written to the folder `keep_ir`.
+
+        With `share_weights`, the large constants are the same for every target.
+        """
 
         def keep(stage: str, module: ir.Module) -> None:
             if keep_ir is not None:
@@ -84,10 +89,10 @@ class Stages:
         keep("torch", self._imported.module)
         if keep_ir is not None:
             for number, (name, text) in enumerate(self._graphs(_cpu(target, precision) if tuned else None).items()):
-                (keep_ir / f"2-graph-{number}-{name}.txt").write_text(text, "utf-8")
+                (keep_ir / f"2-graph-{number:02}-{name}.txt").write_text(text, "utf-8")
             if tuned:
                 keep("linalg", self.emit("linalg")[0])
         stage = "tuned" if tuned else "linalg"
-        module, kernels = self.emit(stage, target, precision)
+        module, kernels = self.emit(stage, target, precision, share_weights)
         keep(stage, module)
         return module, kernels

@@ -17,18 +17,18 @@ from torchkiln.errors import ArgumentError
 from torchkiln.lowering.conversion import driver
 from torchkiln.lowering.emit.abi import emit_module
 from torchkiln.lowering.emit.records import kernel_records
-from torchkiln.lowering.ir.program import Program
+from torchkiln.lowering.ir.program import Parameter, Program
 from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.passes.pipeline import PASSES, Lowering
 from torchkiln.lowering.passes.planning import Constants
 from torchkiln.lowering.passes.printer import printed
 from torchkiln.lowering.registry import supported_ops
 
-__all__ = ["Lowered", "Program", "convert", "cpu_of", "emit", "plan", "supported_ops"]
+__all__ = ["Lowered", "Parameter", "Program", "convert", "cpu_of", "emit", "plan", "supported_ops"]
 
 _DEEPEST = 20_000  # frames; expressions are walked recursively
 
-# Takes the name of a pass, and a method as text after it.
+# Takes the name of a pass, and the methods as text after it.
 Observer = Callable[[str, str], None]
 
 
@@ -63,29 +63,32 @@ def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") 
 
 
 @_on_large_graphs()
-def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature) -> Program:
+def convert(
+    module: ir.Module,
+    tensors: Mapping[str, np.ndarray],
+    signature: Signature,
+    parameters: Mapping[int, Parameter] | None = None,
+) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
-    return driver.convert(module, tensors, signature)
+    return driver.convert(module, tensors, signature, parameters or {})
 
 
 @_on_large_graphs()
-def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None) -> list[Plan]:
-    """Runs the passes on each method."""
-    constants, plans = Constants(), []
-    for function in program.functions:
-        method = Lowering(program, function, cpu, constants)
-        if observe:
-            observe("patterns", printed(method))
-        for run in PASSES:
+def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> list[Plan]:
+    """Runs each pass on all methods. With `share_weights`, large constants are left to be packed at load."""
+    constants = Constants(share_weights)
+    methods = [Lowering(program, function, cpu, constants) for function in program.functions]
+    if observe:
+        observe("patterns", "".join(map(printed, methods)))
+    for run in PASSES:
+        for method in methods:
             run(method)
-            if observe:
-                observe(run.__name__, printed(method))
-        assert method.plan
-        plans.append(method.plan)
-    return plans
+        if observe:
+            observe(run.__name__, "".join(map(printed, methods)))
+    return [method.plan for method in methods if method.plan]
 
 
 @_on_large_graphs()
-def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None) -> Lowered:
-    module, hosts = emit_module(program, plan(program, cpu, observe))
+def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> Lowered:
+    module, hosts = emit_module(program, plan(program, cpu, observe, share_weights))
     return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()} if cpu else {})

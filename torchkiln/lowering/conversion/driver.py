@@ -25,7 +25,17 @@ from torchkiln.lowering.conversion.torch_dialect import (
 )
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, named
-from torchkiln.lowering.ir.program import Block, Branch, Function, InputSize, Program, While, current_block, merged
+from torchkiln.lowering.ir.program import (
+    Block,
+    Branch,
+    Function,
+    InputSize,
+    Parameter,
+    Program,
+    While,
+    current_block,
+    merged,
+)
 from torchkiln.lowering.ir.tensor import (
     Node,
     Tensor,
@@ -266,7 +276,9 @@ def _conformed(output: Any, shape: Sequence[Size], dtype: dtypes.DType | None) -
     return cast(output, dtype) if shape == output.shape else compute(shape, dtype, output.stored)
 
 
-def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature) -> Program:
+def convert(
+    module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature, parameters: Mapping[int, Parameter]
+) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
     converter = _Converter(module, tensors, signature)
     public = [name for name, op in converter.functions.items() if attribute_of(op, "sym_visibility") != "private"]
@@ -274,5 +286,8 @@ def convert(module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Sig
     if converter.refusals:
         raise UnsupportedError(converter.refusals)
     state = {slot: constant(tensors[state_key(slot)]) for slot in range(len(signature.state))}
+    for function in functions:
+        for slot, tensor in function.state_read.items():
+            tensor.is_frozen = slot in parameters and parameters[slot].read_only
     rounds = "torchkiln.round_activations" in module.operation.attributes
-    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, rounds)
+    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, parameters, rounds)

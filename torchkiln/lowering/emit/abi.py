@@ -10,6 +10,7 @@ from torchkiln.common.signature import state_key
 from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import as_int64, function, index_constant, make, one, tensor_type
 from torchkiln.lowering.emit.host import Globals, Host, load_global, store_global
+from torchkiln.lowering.emit.preparation import emit_preparation
 from torchkiln.lowering.emit.state import as_callers_see, emit_state
 from torchkiln.lowering.ir.dtypes import int64
 from torchkiln.lowering.ir.opcodes import Opcode
@@ -53,6 +54,7 @@ def emit_module(program: Program, plans: Sequence[Plan]) -> tuple[ir.Module, dic
         shared = Globals(program.name)
         hosts = {plan.function.name: Host(shared, plan.addressed) for plan in plans}
         with ir.InsertionPoint(shared.module.body):
+            emit_preparation(shared, plans)
             for plan in plans:
                 _method(hosts[plan.function.name], plan)
             emit_state(Host(shared), program)

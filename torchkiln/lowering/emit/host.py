@@ -41,16 +41,16 @@ class Globals:
     def __init__(self, name: str) -> None:
         self.module = ir.Module.create()
         self.module.operation.attributes["sym_name"] = text(name)
-        self._constants: dict[Buffer, str] = {}
+        self.names: dict[Tensor, str] = {}  # of the global that holds each buffer
         self._executables: dict[str, str] = {}
 
     def declare(
-        self, name: str, initial: np.ndarray | ir.Attribute, tensor: ir.RankedTensorType, mutable: bool = False
+        self, name: str, initial: np.ndarray | ir.Attribute | None, tensor: ir.RankedTensorType, mutable: bool = False
     ) -> None:
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
-        if not isinstance(initial, np.ndarray):
+        if isinstance(initial, ir.Attribute):
             attributes["initial_value"] = initial
-        elif initial.size:
+        elif initial is not None and initial.size:
             attributes["initial_value"] = _elements(name, initial, tensor, may_be_zeros=mutable)
         with ir.InsertionPoint.at_block_begin(self.module.body):
             make(
@@ -62,12 +62,12 @@ class Globals:
             )
 
     def constant(self, buffer: Buffer) -> ir.Value:
-        assert buffer.data is not None
         tensor = tensor_type(buffer.dims, buffer.dtype)
-        if buffer not in self._constants:
-            self._constants[buffer] = f"constant{len(self._constants)}"
-            self.declare(self._constants[buffer], buffer.data(), tensor)
-        return load_global(self._constants[buffer], tensor)
+        if buffer not in self.names:
+            assert buffer.data is not None
+            self.names[buffer] = f"constant{len(self.names)}"
+            self.declare(self.names[buffer], buffer.data(), tensor)
+        return load_global(self.names[buffer], tensor)
 
     def executable(self, step: Dispatch, interface: Interface) -> str:
         if interface.digest not in self._executables:

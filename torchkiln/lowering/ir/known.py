@@ -10,8 +10,9 @@ import numpy as np
 
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Var, ordered_terms
 from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.scalar import Scalar, const
-from torchkiln.lowering.ir.tensor import Computed, Constant
+from torchkiln.lowering.ir.tensor import Computed, Constant, Tensor, tensor_of
 
 _ON_ARRAYS: dict[Opcode, Any] = {
     Opcode.ADD: np.add,
@@ -20,6 +21,9 @@ _ON_ARRAYS: dict[Opcode, Any] = {
     Opcode.FLOORDIV: np.floor_divide,
 }
 _ON_ARRAYS |= {Opcode.MIN: np.minimum, Opcode.MAX: np.maximum}
+
+
+_MOST_SOURCES = 16  # tensors that are looked through; an activation follows from the whole model
 
 
 class _Unknown(Exception):
@@ -95,3 +99,16 @@ def integer_bounds(value: Scalar) -> tuple[float, float] | None:
         (a, b), (c, d) = (integer_bounds(arg) or own for arg in value.args)
         return (min(a, c), min(b, d)) if value.op is Opcode.MIN else (max(a, c), max(b, d))
     return own
+
+
+def is_frozen(value: Scalar) -> bool:
+    """Whether it follows from weights alone, so that what is made of it is made only once."""
+    pending, seen = [value], set[Tensor]()
+    while pending:
+        for tensor in set(map(tensor_of, loads_in([pending.pop()]))) - seen:
+            seen.add(tensor)
+            if isinstance(tensor, Computed) and len(seen) < _MOST_SOURCES:
+                pending.append(tensor.body)
+            elif not tensor.is_frozen:
+                return False
+    return bool(seen)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -87,12 +87,8 @@ class Program:
     name: str
     functions: list[Function]
     state: dict[int, Tensor]  # each slot's initial value
-    may_round_activations: bool = False  # before products with narrow weights
-    parameters: dict[int, Parameter] = field(default_factory=dict)
-
-    @property
-    def read_only(self) -> set[int]:
-        return {slot for slot, parameter in self.parameters.items() if parameter.read_only}
+    parameters: Mapping[int, Parameter]
+    may_round_activations: bool  # before products with narrow weights
 
 
 current_block: contextvars.ContextVar[Block] = contextvars.ContextVar("block")

@@ -208,6 +208,7 @@ class Plan:
     block: Steps
     state: dict[int, Buffer]  # by slot
     addressed: Callable[[Scalar], Scalar]  # puts on buffers what the host reads for a size
+    preparation: list[Dispatch] = field(default_factory=list)  # runs once, at load
 
     @property
     def replaced_state(self) -> list[Buffer]:

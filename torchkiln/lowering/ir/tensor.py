@@ -68,6 +68,7 @@ class Tensor(Node, Source):
         self.shape: tuple[Size, ...] = tuple(map(named, shape))
         self.dtype, self.producer = dtype, producer
         self.is_state = False
+        self.is_frozen = False  # whether it keeps the value that it has at load
 
     @property
     def rank(self) -> int:
@@ -105,7 +106,7 @@ def tensor_of(load: Scalar) -> Tensor:
 class Constant(Tensor):
     def __init__(self, array: np.ndarray) -> None:
         super().__init__(array.shape, dtypes.BY_NAME[array.dtype.name])
-        self.array = array
+        self.array, self.is_frozen = array, True
 
     def _element(self, position: tuple[Size, ...]) -> Scalar:
         if all(isinstance(index, int) and 0 <= index < size for index, size in zip(position, self.shape, strict=True)):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torchkiln.lowering.ir.index import Size, Symbol, clamp, estimate, product, unflatten
-from torchkiln.lowering.ir.rewrite import walk
+from torchkiln.lowering.ir.rewrite import symbols_in, walk
 from torchkiln.lowering.ir.routine import Action, Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, scalar, where
 
@@ -18,6 +18,13 @@ WORKERS = Symbol(typical=4)
 _WORTH_A_WORKER = 6000  # cycles
 _SHORTEST_RUN = 8000  # cycles
 _MOST_ROUNDS = 5  # from 8 workgroups a worker, IREE hands them out 8 at a time
+
+
+def depends_on_a_call(symbol: Symbol) -> bool:
+    """Whether it is more than a function of the number of workers."""
+    if symbol.formula is None:
+        return symbol is not WORKERS
+    return any(map(depends_on_a_call, symbols_in([scalar(symbol.formula)])))
 
 
 def work_of(values: Sequence[Scalar]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, flatten, product, smaller, variables_of
+from torchkiln.lowering.ir.known import is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import loads_in, replace_all, substitute
@@ -68,9 +69,8 @@ class Gemm(MatchedKernel):
         if not has_columns(node) or estimate(node.numel * product(extents(node.depth))) < _SMALLEST:
             return None
         rows = product(axis.extent for axis in node.axes if axis not in node.right.variables)
-        # Packing at run time costs more than it saves on one or two rows.
-        used = [axis for axis in (*node.axes, *node.depth) if axis in node.right.variables]
-        return cls(node) if estimate(rows) > 2 or constant_view(node.right, used) else None
+        # Packing on each call costs more than it saves on one or two rows.
+        return cls(node) if estimate(rows) > 2 or is_frozen(node.right) else None
 
     @property
     def kind(self) -> str:
@@ -103,13 +103,18 @@ class Gemm(MatchedKernel):
         merged = Nest(depth.axes, [left]).merge()
         return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, axes.output)
 
-    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout]] | None:
+    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout | None]] | None:
         right, column = context.resolved(self.product.right), self.product.axes[self.product.column]
         width, depth = self.tile_for(context.cpu, column.extent).width, list(self.product.depth)
         if (found := matrix_axes(right, column, depth)) is None or estimate(column.extent) <= width:
             return None
         matrix, order = found
-        return matrix, lambda: InPanels(self.panels(context, right, [], column, depth, width), order, column.extent)
+
+        def layout() -> Layout | None:
+            panels = self._packed_now(context, right, [], column, depth, width)
+            return panels and InPanels(panels, order, column.extent)
+
+        return matrix, layout
 
     def tile_for(self, cpu: Cpu, columns: Size) -> Tile:
         cpu = dataclasses.replace(cpu, lanes=cpu.lanes * 4 // self.product.dtype.bytes)
@@ -134,17 +139,25 @@ class Gemm(MatchedKernel):
         copy = context.temporary([tensor_of(load).shape[axis] for axis in order], load.dtype, element, "transpose")
         return replace_all(source.left, {load: copy.at([load.sizes[axis] for axis in order])})
 
+    def _packed_now(
+        self, context: KernelContext, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int
+    ) -> Buffer | None:
+        found = constant_view(right, [*batch, column, *depth])
+        if found is None or not context.packs_now(found, width):
+            return None
+        (key, view), shape = found, [*extents(batch), ceildiv(column.extent, width), *extents(depth), width]
+        dtype = dtypes.BY_NAME[view.dtype.name]
+        return context.once((key, width), lambda: Buffer(shape, dtype, lambda: pack_panels(view, len(batch), width)))
+
     def panels(
         self, context: KernelContext, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int
     ) -> Buffer:
+        if packed := self._packed_now(context, right, batch, column, depth, width):
+            return packed
         columns = column.extent
         shape = [*extents(batch), ceildiv(columns, width), *extents(depth), width]
-        if found := constant_view(right, [*batch, column, *depth]):
-            key, view = found
-            dtype = dtypes.BY_NAME[view.dtype.name]
-            return context.once(
-                (key, width), lambda: Buffer(shape, dtype, lambda: pack_panels(view, len(batch), width))
-            )
+        if right.op is Opcode.CAST and right.args[0].dtype.bits < right.dtype.bits and is_frozen(right):
+            right = right.args[0]  # it stays in memory, so it stays narrow
 
         def element(*at: Size) -> Scalar:
             panel, lane = at[len(batch)], at[-1]
@@ -157,4 +170,4 @@ class Gemm(MatchedKernel):
                 dict(zip([*batch, column, *depth], [*at[: len(batch)], index, *at[len(batch) + 1 : -1]], strict=True)),
             )
 
-        return context.temporary(shape, self.product.dtype, element, "pack").buffer
+        return context.temporary(shape, right.dtype, element, "pack").buffer

@@ -14,6 +14,7 @@ from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Dispatch, Layout
 from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor
 from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.packing import ConstantView
 
 Derived = TypeVar("Derived")
 
@@ -29,6 +30,9 @@ class KernelContext(Protocol):
 
     def output(self, tensor: Computed, layout: Layout) -> Output:
         """How the kernel that `tensor` follows writes it to `layout`."""
+
+    def packs_now(self, view: ConstantView, form: Hashable) -> bool:
+        """Whether to pack a constant into `form` at compile time. If not, a `temporary` of it is made once, at load."""
 
     def once(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """Shares what is derived from a constant among all that need it, in every method."""
@@ -67,7 +71,7 @@ class Kernel(Protocol):
     def build(self, context: KernelContext, output: Output) -> None:
         """Adds the steps, which end by passing each element to `output.write`."""
 
-    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout]] | None:
+    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout | None]] | None:
         """A constant that it packs, and how others could read it from the packed form."""
         return None
 

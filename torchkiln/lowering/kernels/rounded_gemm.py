@@ -73,7 +73,7 @@ class RoundedGemm(MatchedKernel):
             return cls(node, dot)
         return None
 
-    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout]] | None:
+    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout | None]] | None:
         matrix, *others = self.source.matrices
         if others or matrix.source is None or self.bits != 8:
             return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,16 +15,16 @@ from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import Affine, affine_form
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, scalar
-from torchkiln.lowering.ir.steps import Buffer
-from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.ir.steps import Buffer, Layout
+from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_columns, kind_of
 from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
+from torchkiln.lowering.kernels.parts.packing import InPanels, constant_view, matrix_axes, pack_panels
 from torchkiln.lowering.kernels.parts.reductions import distance
-from torchkiln.lowering.kernels.parts.tiles import LINE, choose_tile, prefetch
+from torchkiln.lowering.kernels.parts.tiles import LINE, Tile, choose_tile, prefetch
 
 _AHEAD = 2048  # bytes
 
@@ -70,6 +70,11 @@ class _Unpacker(Multiplier):
             prefetch(routine, self.problem.panels, (start + k) // per_byte * width + _AHEAD + offset)
 
 
+def _tile(cpu: Cpu, columns: Size) -> Tile:
+    """A single row needs many vectors in flight, and all users of a weight must pack it alike."""
+    return choose_tile(replace(cpu, tiles=tuple(sorted(cpu.tiles, key=lambda shape: -shape[1]))), columns)
+
+
 class WeightOnlyGemm(MatchedKernel):
     def __init__(self, source: Contraction, form: Affine) -> None:
         self.product, self.form = source, form
@@ -89,11 +94,25 @@ class WeightOnlyGemm(MatchedKernel):
             return None
         return cls(node, form) if all(table_of(table, axes_of(table)) is not None for table in tables) else None
 
+    def _range(self, context: KernelContext) -> tuple[int, int]:
+        found = constant_view(self.form.codes, axes_of(self.form.codes))
+        assert found is not None
+        return context.once(("range", found.key), lambda: (int(found.values.min()), int(found.values.max())))
+
+    def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout | None]] | None:
+        column, depth, codes = self.product.axes[self.product.column], self.product.depth, self.form.codes
+        width, found = _tile(context.cpu, column.extent).width, matrix_axes(codes, column, depth)
+        is_grouped = not (self.form.scale.variables | self.form.zero.variables | self.form.offset.variables) <= {column}
+        if found is None or is_grouped or (bounds := self._range(context))[1] - bounds[0] <= 15:
+            return None
+        matrix, order = found
+        return matrix, lambda: InPanels(
+            self._panels(context, [], column, codes, depth, width, None)[1], order, column.extent
+        )
+
     def build(self, context: KernelContext, output: Output) -> None:
         source, form = self.product, self.form
-        found = constant_view(form.codes, axes_of(form.codes))
-        assert found is not None
-        least, greatest = context.once(("range", found[0]), lambda: (int(found[1].min()), int(found[1].max())))
+        least, greatest = self._range(context)
         is_plain = precomputed(form.zero) is const(0, int32) and not form.has_offset
         scales_late = is_plain and greatest - least > 15 and form.scale.variables.isdisjoint(source.depth)
         if scales_late:
@@ -107,12 +126,12 @@ class WeightOnlyGemm(MatchedKernel):
         depth = sorted(nest.axes, key=lambda axis: (axis not in grouped, -distance(left, axis)))
         outer = [axis for axis in depth if axis in grouped]
         group = fixed(product(extents(depth[len(outer) :])))
-        # A single row needs many vectors in flight, and all users of a weight must pack it alike.
-        widest = tuple(sorted(context.cpu.tiles, key=lambda shape: -shape[1]))
-        tile = choose_tile(replace(context.cpu, tiles=widest), axes.column.extent)
+        tile = _tile(context.cpu, axes.column.extent)
         is_int4 = greatest - least <= 15 and group % 2 == 0
         bias = (-8 if -8 <= least and greatest <= 7 else least) if is_int4 else 0  # what the stored codes lack
-        key, panels = self._panels(context, axes, codes, depth, tile.width, bias if is_int4 else None)
+        key, panels = self._panels(
+            context, axes.batch, axes.column, codes, depth, tile.width, bias if is_int4 else None
+        )
         decoding = _Decoding(4 if is_int4 else 8, group)
         if not scales_late:
             decoding = self._with_tables(context, decoding, key, axes, outer, tables, bias, tile.width)
@@ -129,22 +148,23 @@ class WeightOnlyGemm(MatchedKernel):
     def _panels(
         self,
         context: KernelContext,
-        axes: Arrangement,
+        batch: Sequence[Var],
+        column: Var,
         codes: Scalar,
         depth: Sequence[Var],
         width: int,
         bias: int | None,
     ) -> tuple[Hashable, Buffer]:
-        found = constant_view(codes, [*axes.batch, axes.column, *depth])
+        found = constant_view(codes, [*batch, column, *depth])
         assert found is not None
         key, view = (found[0], width, bias), found[1]
-        leading, steps = [*extents(axes.batch), ceildiv(axes.column.extent, width)], product(extents(depth))
+        leading, steps = [*extents(batch), ceildiv(column.extent, width)], product(extents(depth))
 
         def packed() -> np.ndarray:
             if bias is None:
-                return pack_panels(view, len(axes.batch), width)
+                return pack_panels(view, len(batch), width)
             halves = (view - view.dtype.type(bias)).view(np.uint8).reshape(*view.shape[: len(leading)], steps)
-            return pack_panels(halves[..., 0::2] | halves[..., 1::2] << 4, len(axes.batch), width)
+            return pack_panels(halves[..., 0::2] | halves[..., 1::2] << 4, len(batch), width)
 
         shape, dtype = (
             ([*leading, steps, width], codes.dtype) if bias is None else ([*leading, steps // 2, width], uint8)

@@ -1,31 +1,30 @@
 """3x3 convolutions with up to four times fewer multiplications.
 
 Tiles of the image are transformed, multiplied with the transformed filters by one small matrix product for each
-position in a tile, and transformed back. The transforms would spread a NaN or an infinity over its whole tile,
-so outputs that come out as not finite are computed again directly.
+position in a tile, and transformed back. The transforms would spread a NaN, an infinity or the rounding error of a
+huge value over its whole tile, so the outputs that may be affected are computed again directly.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
-import numpy as np
-
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.dtypes import float32
+from torchkiln.lowering.ir.dtypes import float32, float64
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, product, smaller, unflatten
+from torchkiln.lowering.ir.known import is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce
+from torchkiln.lowering.ir.scalar import Scalar, fma, guard, reduce
 from torchkiln.lowering.ir.steps import Buffer
-from torchkiln.lowering.ir.tensor import Constant, Node, Tensor, tensor_of
+from torchkiln.lowering.ir.tensor import Node, Tensor, tensor_of
 from torchkiln.lowering.kernels.bases.planar import Planar, window_of
 from torchkiln.lowering.kernels.interface import KernelContext
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
 from torchkiln.lowering.kernels.parts.tiles import (
     LINE,
     Accumulators,
@@ -42,6 +41,8 @@ _BYTE_OF_WEIGHTS = 3.5  # from main memory
 _TRANSFORMED_VALUE = 10
 _SCRATCH = 224 << 10  # bytes of a worker's own memory
 _LEAST_BLOCK, _MOST_BLOCK = 12, 60  # tiles
+_LARGE = 64.0**2  # a tile's energy, the sum of its products' squares; below it, rounding errors stay under 1e-4
+_DWARFED = 512.0**2  # a pixel whose own energy is this much smaller could lose more than three digits
 _AHEAD = 64  # values
 _FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own input
 
@@ -76,7 +77,7 @@ class Winograd(Planar):
         multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
         each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
         transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
-        if not all(isinstance(tensor_of(load), Constant) for load in loads_in(self.reads_once)):
+        if not is_frozen(self.reads_once[0]):
             each_weight += 2 * reading  # they are transformed and written on each call
         return positions * (self.channels * self.outputs * each_weight + transforming)
 
@@ -123,23 +124,15 @@ class Winograd(Planar):
     def _weights(self, panels: int) -> Buffer:
         (down, across), width = self.transforms, self.tile.width
         shape = [panels, down.size, across.size, self.channels, width]
-        axes, position = loop_variables([self.outputs, self.channels, *self.taps])
-        if found := constant_view(self.context.resolved(self.weight(*position)), axes):
-            key, filters = found
-            matrix = np.kron(down.filter_matrix, across.filter_matrix)
-
-            def transformed() -> np.ndarray:
-                flat = matrix @ filters.astype(np.float64).transpose(2, 3, 1, 0).reshape(matrix.shape[1], -1)
-                return pack_panels(flat.astype(np.float32).reshape(-1, self.outputs).T, 0, width)
-
-            return self.context.once((key, self.transforms), lambda: Buffer(shape, float32, transformed))
+        # Frozen filters are transformed once, at load, where precision is worth more than time.
+        wide = float64 if is_frozen(self.reads_once[0]) else float32
         buffer, routine = Buffer(shape, float32), Routine([panels])
         (panel,) = routine.position
         with routine.loop(self.channels) as channel, routine.lanes(width) as lane:
             column = smaller(panel * width, self.outputs - width) + lane
             rows = [
                 across.of_filter(
-                    [self.context.addressed(self.weight(column, channel, i, j)) for j in range(self.taps[1])]
+                    [self.context.addressed(self.weight(column, channel, i, j)).to(wide) for j in range(self.taps[1])]
                 )
                 for i in range(self.taps[0])
             ]
@@ -239,10 +232,17 @@ class Winograd(Planar):
         with routine.loop(ceildiv(width, lanes)) as block, routine.lanes(lanes) as lane:
             offset = smaller(block * lanes, width - lanes) + lane
             channel = smaller(panel * width, self.outputs - width) + offset
+            energies = Private([lanes], float32)
+            routine.write(energies, [lane], 0)
             with routine.loop(across.size) as j:
                 places = [(slot * self.positions + i * across.size + j) * width + offset for i in range(down.size)]
-                for i, value in enumerate(down.of_output([routine.read(products, place) for place in places])):
+                column = [routine.read(products, place) for place in places]
+                squares = functools.reduce(lambda total, x: fma(x, x, total), column[1:], column[0] * column[0])
+                routine.write(energies, [lane], routine.read(energies, lane) + squares)
+                for i, value in enumerate(down.of_output(column)):
                     routine.write(half, [(i * across.size + j) * lanes + lane], value)
+            energy = routine.read(energies, lane)
+            is_suspect = routine.bind(across_lanes(Opcode.MAX, ~(energy < _LARGE)))
             with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as row:
                 next_tile = range(across.outputs, 2 * across.outputs)
                 ahead = [self.position(batch, channel - lane, top + row, left + j) for j in next_tile]
@@ -252,14 +252,12 @@ class Winograd(Planar):
                 )
                 for j, value in enumerate(values):
                     routine.write(line, [j * lanes + lane], value)
-                columns, total = smaller(across.outputs, self.pixels[1] - left), sum(values[1:], values[0])
-                with (
-                    routine.when(across_lanes(Opcode.MAX, (total - total).ne(0))),
-                    routine.loop(columns) as j,
-                    routine.loop(lanes) as one,
-                ):
-                    alone = channel - lane + one
-                    routine.write(line, [j * lanes + one], self._direct(batch, alone, top + row, left + j))
+                columns = smaller(across.outputs, self.pixels[1] - left)
+                with routine.when(is_suspect), routine.loop(columns) as j:
+                    value = routine.read(line, j * lanes + lane)
+                    own = routine.bind(across_lanes(Opcode.FAST_MAX, value * value))
+                    with routine.when(across_lanes(Opcode.MAX, ~(energy < own * _DWARFED))):
+                        routine.write(line, [j * lanes + lane], self._direct(batch, channel, top + row, left + j))
                 with routine.loop(columns) as j:
                     position = self.position(batch, channel, top + row, left + j)
                     output.write(routine, position, routine.read(line, j * lanes + lane))

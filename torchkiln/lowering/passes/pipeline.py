@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.program import Function, Program
 from torchkiln.lowering.ir.steps import Plan
-from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.choice import JOINED_KERNELS, KERNELS
 from torchkiln.lowering.kernels.interface import Kernel
-from torchkiln.lowering.passes import attention, integer_products, overwrites, rounding, verifier
+from torchkiln.lowering.passes import attention, integer_products, overwrites, preparation, rounding, verifier
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.graph import Graph
 from torchkiln.lowering.passes.planning import Constants, Planner
@@ -66,16 +66,29 @@ def choose_kernels(method: Lowering) -> None:
 
 def fuse(method: Lowering) -> None:
     method.fusion = Fusion(method.graph, nest_loops=method.cpu is not None)
+    method.constants.readers.update(
+        {node: len(readers) for node, readers in method.fusion.readers.items() if isinstance(node, Constant)}
+    )
     for kind in JOINED_KERNELS:
         if method.cpu:
             method.fusion.join_kernels(kind, method.cpu)
 
 
-def plan(method: Lowering) -> None:
+def share_packed_weights(method: Lowering) -> None:
     assert method.fusion
     parts = method.function, method.fusion, method.constants
     method.planner = TunedPlanner(*parts, method.cpu) if method.cpu else PortablePlanner(*parts)
+    method.planner.share_packed_weights()
+
+
+def plan(method: Lowering) -> None:
+    assert method.planner
     method.plan = method.planner.plan()
+
+
+def prepare_at_load(method: Lowering) -> None:
+    assert method.plan
+    preparation.prepare_at_load(method.plan)
 
 
 def settle_overwrites(method: Lowering) -> None:
@@ -94,7 +107,9 @@ PASSES: tuple[Callable[[Lowering], None], ...] = (
     round_activations,
     choose_kernels,
     fuse,
+    share_packed_weights,
     plan,
+    prepare_at_load,
     settle_overwrites,
     verify,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +22,9 @@ from torchkiln.lowering.passes.fusion import Fusion
 class Constants:
     """What the methods of one program share."""
 
+    are_shared: bool  # by the code for several CPUs
+    readers: Counter[Node] = field(default_factory=Counter)  # how many kernels read each
+    packed: dict[Tensor, Hashable] = field(default_factory=dict)  # how each was first packed
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     derived: dict[Hashable, object] = field(default_factory=dict)
 
@@ -37,6 +41,9 @@ class Planner(abc.ABC):
         self._replaces = {new: function.state_read.get(slot) for new, slot in new_values}
         # State may change in place only once no check can fail.
         self._before_checks = self._needed_by_checks() if function.state_written else set()
+
+    def share_packed_weights(self) -> None:  # noqa: B027
+        """Gives constants their layouts, before any method is planned."""
 
     @abc.abstractmethod
     def store(self, tensor: Computed) -> None:

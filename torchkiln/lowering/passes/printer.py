@@ -139,7 +139,8 @@ class _Printer:
             yield line + (f", after {self.listed(waits)}" if waits else "")
             for inner in step.blocks if isinstance(step, Control) else ():
                 yield from self.steps(inner, indent + "    ")
-        yield f"{indent}return {self.listed(block.results)}"
+        if block.results:
+            yield f"{indent}return {self.listed(block.results)}"
 
     def lines(self) -> Iterator[str]:
         function = self.method.function
@@ -150,6 +151,9 @@ class _Printer:
         if self.method.plan and self.method.planner:
             for tensor, layout in self.method.planner.layouts.items():
                 self.names.setdefault(layout.buffer, self.name(tensor))
+            if self.method.plan.preparation:
+                yield "  at load"
+                yield from self.steps(Steps([], [*self.method.plan.preparation]), "    ")
             yield "  steps"
             yield from self.steps(self.method.plan.block, "    ")
 

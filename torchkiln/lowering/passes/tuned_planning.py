@@ -19,6 +19,7 @@ from torchkiln.lowering.kernels import loops
 from torchkiln.lowering.kernels.interface import Derived, KernelContext
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.packing import ConstantView
 from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
 from torchkiln.lowering.passes.planning import Constants, Planner
 
@@ -33,16 +34,26 @@ class TunedPlanner(Planner, KernelContext):
         self.cpu = cpu
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
-        self._share_packed_weights()
 
-    def _share_packed_weights(self) -> None:
-        """A matrix that is both multiplied and looked up in, such as a tied embedding, is stored only once."""
-        for kernel in self.graph.kernels.values():
+    def share_packed_weights(self) -> None:
+        """A matrix with several readers, such as a tied embedding, is stored as the first of them packs it."""
+        for kernel in (self.graph.kernels[node] for node in self.graph.nodes if node in self.graph.kernels):
             if found := kernel.packed_weights(self):
                 matrix, layout = found
-                is_looked_up = self.fusion.readers[matrix] - self.graph.kernels.keys()
-                if is_looked_up and matrix.array.size >= _SMALLEST_SHARED and matrix not in self.constants.layouts:
-                    self.constants.layouts[matrix] = layout()
+                is_large = matrix.array.size >= _SMALLEST_SHARED and matrix not in self.constants.layouts
+                if is_large and self.constants.readers[matrix] > 1 and (packed := layout()):
+                    self.constants.layouts[matrix] = packed
+
+    def packs_now(self, view: ConstantView, form: Hashable) -> bool:
+        """The artifact gets one form of each constant, which is then mapped and shared between processes."""
+        source, constants = view.key.source, self.constants
+        if source.array.size < _SMALLEST_SHARED:
+            return True
+        if constants.are_shared:
+            return False
+        is_part = view.values.size < source.array.size
+        is_first = constants.packed.setdefault(source, (view.key, form)) == (view.key, form)
+        return is_first or is_part or source not in constants.layouts
 
     def _block(self, block: Block, owner: Branch | None = None) -> Steps:
         outer, self._temporaries = self._temporaries, {}

@@ -55,4 +55,5 @@ def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor
 
 
 def verify(plan: Plan) -> None:
-    _verify(plan.block, [*plan.block.arguments, *plan.state.values()], plan.replaced_state)
+    prepared = [buffer for step in plan.preparation for buffer in step.writes]
+    _verify(plan.block, [*plan.block.arguments, *plan.state.values(), *prepared], plan.replaced_state)

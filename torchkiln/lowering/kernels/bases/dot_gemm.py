@@ -13,7 +13,7 @@ import numpy as np
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import BY_NAME, DType, int8, int32, uint8, uint32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, product, smaller
-from torchkiln.lowering.ir.known import axes_of
+from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction, Window
 from torchkiln.lowering.ir.quantized import FEW_CHANNELS
@@ -85,7 +85,7 @@ class DotGemm(MatchedKernel):
         if not static or not source.depth or not has_columns(source):
             return False
         rows = product(axis.extent for axis in source.axes if axis not in right.variables)
-        return estimate(rows) > 2 or constant_view(right, axes_of(right)) is not None
+        return estimate(rows) > 2 or is_frozen(right)
 
     def _dot(self, cpu: Cpu, weights: np.ndarray | None) -> dots.Dot:
         raise NotImplementedError
@@ -193,7 +193,7 @@ class DotGemm(MatchedKernel):
         (right,), (summed, words), columns = axes.rights, split, axes.column.extent
         shape = [*extents(axes.batch), ceildiv(columns, width), *extents(depth), width]
         plain = [*axes.batch, axes.column, *(axis for axis in depth if axis is not words)]
-        if found := constant_view(right, [*plain, summed]):
+        if (found := constant_view(right, [*plain, summed])) and context.packs_now(found, (width, dot)):
             key, view = found
             place = len(axes.batch) + 1 + depth.index(words) if words in depth else None
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,19 @@ from torchkiln.lowering.ir.steps import Layout
 from torchkiln.lowering.ir.tensor import Constant
 
 
-def constant_view(value: Scalar, axes: Sequence[Var]) -> tuple[Hashable, np.ndarray] | None:
+class Strides(NamedTuple):
+    source: Constant
+    start: int
+    steps: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class ConstantView(NamedTuple):
+    key: Strides
+    values: np.ndarray
+
+
+def constant_view(value: Scalar, axes: Sequence[Var]) -> ConstantView | None:
     """If `value` only reads (and widens) a constant in even steps: a key for it, and its values over `axes`."""
     load = value.args[0] if value.op is Opcode.CAST else value
     if not isinstance(source := load.detail, Constant):
@@ -30,7 +43,7 @@ def constant_view(value: Scalar, axes: Sequence[Var]) -> tuple[Hashable, np.ndar
     flat = source.array.reshape(-1)
     bits = flat.view(f"u{flat.itemsize}")  # as_strided cannot carry a bf16 dtype
     view = np.lib.stride_tricks.as_strided(bits[start:], shape, [s * flat.itemsize for s in steps], writeable=False)
-    return (source, start, tuple(steps), tuple(shape)), view.view(flat.dtype)
+    return ConstantView(Strides(source, start, tuple(steps), tuple(shape)), view.view(flat.dtype))
 
 
 def panel_starts(columns: int, width: int) -> list[int]:

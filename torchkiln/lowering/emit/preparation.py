@@ -1,0 +1,45 @@
+"""The initializer that prepares weights, and the globals in which methods find them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from iree.compiler import ir
+
+from torchkiln.common.signature import state_key
+from torchkiln.lowering.emit.builder import make
+from torchkiln.lowering.emit.executables import Interface
+from torchkiln.lowering.emit.host import Globals, Host, store_global
+from torchkiln.lowering.ir.steps import Plan
+from torchkiln.lowering.ir.tensor import Tensor
+
+
+def emit_preparation(shared: Globals, plans: Sequence[Plan]) -> None:
+    """Methods that prepare the same weights in the same way share the result."""
+    if not any(plan.preparation for plan in plans):
+        return
+    host, done, names = Host(shared), dict[Hashable, Sequence[Tensor]](), dict[Tensor, str]()
+    signature = ir.TypeAttr.get(ir.FunctionType.get([], []))
+    with host.scope(make("util.initializer", (), (), 1, function_type=signature).regions[0].blocks.append()):
+        for plan in plans:
+            same: dict[Tensor, Hashable] = {buffer: slot for slot, buffer in plan.state.items()}
+            for slot, buffer in plan.state.items():
+                shared.names[buffer] = state_key(slot)
+            first: dict[Tensor, Tensor] = {}
+            for step in plan.preparation:
+                key = (
+                    Interface(step).digest,
+                    *(each.shape for each in step.writes),
+                    *(same.get(buffer, buffer) for buffer in step.reads),
+                )
+                if key not in done:
+                    host.step(step)
+                for buffer, made in zip(step.writes, done.setdefault(key, step.writes), strict=True):
+                    same[buffer], first[buffer], host.known[buffer] = made, made, host.known[made]
+            for buffer in (buffer for buffer in plan.block.captured if buffer in first):
+                if (made := first[buffer]) not in names:
+                    names[made], value = f"prepared{len(names)}", host.known[made]
+                    shared.declare(names[made], None, value.type)
+                    store_global(names[made], value)
+                shared.names[buffer] = names[made]
+        make("util.return")
