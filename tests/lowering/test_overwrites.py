@@ -59,12 +59,29 @@ def test_slots_never_share_memory():
     assert_matches_eager(Shuffles(), *calls[0], more_args=calls[1:], portable=True, atol=1e-4)
 
 
+class ReadsThenWrites(nn.Module):
+    """The new value of `scale` does not follow from the product that reads the old one."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.rand(6))
+
+    def forward(self, x):
+        result = (x.cumsum(0).sin().cumsum(1) * self.scale).cumsum(0)
+        self.scale.sub_(x[0])
+        return result
+
+
+def test_a_write_waits_for_a_reader_that_it_does_not_follow_from():
+    calls = [(torch.randn(5, 6),) for _ in range(3)]
+    assert_matches_eager(ReadsThenWrites(), *calls[0], more_args=calls[1:])
+
+
 @pytest.fixture
 def plan():
-    imported = _export_step(NormDeclaredLast(), torch.randn(5, 3))._imported
+    imported = aot.export(ReadsThenWrites(), torch.randn(5, 6))._imported
     program = lowering.convert(imported.module, imported.tensors, imported.signature)
-    plans = lowering.plan(program, lowering.cpu_of("x86_64", frozenset({"avx2", "fma"})))
-    return next(plan for plan in plans if plan.function.name == "step")
+    return lowering.plan(program, lowering.cpu_of("x86_64", frozenset({"avx2", "fma"})))[0]
 
 
 def _waiting(plan):

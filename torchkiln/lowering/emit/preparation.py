@@ -23,8 +23,7 @@ def emit_preparation(shared: Globals, plans: Sequence[Plan]) -> None:
     with host.scope(make("util.initializer", (), (), 1, function_type=signature).regions[0].blocks.append()):
         for plan in plans:
             same: dict[Tensor, Hashable] = {buffer: slot for slot, buffer in plan.state.items()}
-            for slot, buffer in plan.state.items():
-                shared.names[buffer] = state_key(slot)
+            shared.names.update((buffer, state_key(slot)) for slot, buffer in plan.state.items())
             first: dict[Tensor, Tensor] = {}
             for step in plan.preparation:
                 key = (

@@ -112,7 +112,7 @@ class Gemm(MatchedKernel):
 
         def layout() -> Layout | None:
             panels = self._packed_now(context, right, [], column, depth, width)
-            return panels and InPanels(panels, order, column.extent)
+            return InPanels(panels, order, column.extent) if panels else None
 
         return matrix, layout
 

@@ -37,11 +37,12 @@ class TunedPlanner(Planner, KernelContext):
 
     def share_packed_weights(self) -> None:
         """A matrix with several readers, such as a tied embedding, is stored as the first of them packs it."""
-        for kernel in (self.graph.kernels[node] for node in self.graph.nodes if node in self.graph.kernels):
-            if found := kernel.packed_weights(self):
+        for node in self.graph.nodes:
+            if found := node in self.graph.kernels and self.graph.kernels[node].packed_weights(self):
                 matrix, layout = found
                 is_large = matrix.array.size >= _SMALLEST_SHARED and matrix not in self.constants.layouts
-                if is_large and self.constants.readers[matrix] > 1 and (packed := layout()):
+                others = self.constants.readers[matrix] - (node in self.fusion.readers[matrix])
+                if is_large and others and (packed := layout()):
                     self.constants.layouts[matrix] = packed
 
     def packs_now(self, view: ConstantView, form: Hashable) -> bool:
