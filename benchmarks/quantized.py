@@ -1,8 +1,7 @@
-"""int8 against our f32 and against the peers' int8, int4 weights in generation, and bf16."""
+"""int8 against our f32 and against the peers' int8, and bf16."""
 
 from __future__ import annotations
 
-import copy
 import importlib.util
 import os
 import statistics
@@ -16,10 +15,9 @@ import numpy as np
 import torch
 
 import torchkiln
-from benchmarks import generation, report, workloads
+from benchmarks import report, workloads
 from benchmarks.turns import median_milliseconds
 from benchmarks.workloads import Workload
-from examples.generate import export_generator, generate
 from torchkiln import aot
 from torchkiln.common.progress import step
 
@@ -112,37 +110,6 @@ def _int8(names: Sequence[str], threads: int, rounds: int) -> str:
     return f"{report.table(header, rows)}\n\nOur int8 time over the faster peer's is {mean:.2f} in geometric mean."
 
 
-def _weight_only_rows(name: str, threads: int, rounds: int) -> Iterator[list[str]]:
-    import transformers
-
-    prompt = transformers.AutoTokenizer.from_pretrained(generation.MODELS[name])(generation.PROMPT).input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(generation.MODELS[name], dtype=torch.float32)
-    runs = {}
-    for mode in ("f32", "weight_int8", "weight_int4"):
-        chosen = copy.deepcopy(model) if mode == "f32" else torchkiln.quantize(model, mode=mode)
-        runs[mode] = torchkiln.load(export_generator(chosen, generation.CACHE_LENGTH).compile(), threads=threads)
-    text = [*prompt, *generate(runs["f32"], prompt, generation.TOKENS)]
-
-    def logits(run: Any) -> np.ndarray:
-        first = run.prefill(np.array([prompt]))
-        found = np.stack([first, *(run.decode(np.array([[token]])) for token in text[len(prompt) : -1])])
-        return found - found.mean(-1, keepdims=True)
-
-    calls = {mode: lambda run=run: list(generate(run, prompt, generation.TOKENS)) for mode, run in runs.items()}
-    times, expected = median_milliseconds(calls, max(rounds // 4, 1)), logits(runs["f32"])
-    for mode, run in runs.items():
-        found = logits(run)
-        speed = f"{1e3 * generation.TOKENS / times[mode]:.0f}", f"{times['f32'] / times[mode]:.2f}"
-        same = (found.argmax(-1) == expected.argmax(-1)).mean()
-        yield [name, mode, *speed, f"{_error(found, expected):.3f}", f"{same:.0%}"]
-
-
-def _weight_only(names: Sequence[str], threads: int, rounds: int) -> str:
-    rows = [row for name in names for row in _weight_only_rows(name, threads, rounds)]
-    header = ["Model", "weights", "tokens a second", "speed-up", "error of the centred logits", "same next token"]
-    return report.table(header, rows)
-
-
 def _bfloat16(threads: int, rounds: int) -> str:
     workload = workloads.build("bert")
     try:
@@ -158,19 +125,16 @@ def _bfloat16(threads: int, rounds: int) -> str:
 
 
 def measure(threads: int, rounds: int, names: Sequence[str] = ()) -> str:
-    """`names` may hold workloads, language models and "bf16"."""
-    names, parts = names or [*NETWORKS, *generation.MODELS, "bf16"], []
-    if networks := [name for name in names if name in workloads.WORKLOADS and name not in generation.MODELS]:
+    """`names` may hold workloads and "bf16"."""
+    names, parts = names or [*NETWORKS, "bf16"], []
+    if networks := [name for name in names if name in workloads.WORKLOADS]:
         with step("Measuring int8"):
             parts.append(_int8(networks, threads, rounds))
-    if language_models := [name for name in names if name in generation.MODELS]:
-        with step("Measuring narrow weights"):
-            parts.append(_weight_only(language_models, threads, rounds))
     if "bf16" in names:
         with step("Measuring bf16"):
             parts.append(_bfloat16(threads, rounds))
     method = (
         "An error is the norm of the difference from our f32 result over that result's norm. The int8 networks have "
-        "random weights, and every engine's are calibrated on the timed input; the language models are pretrained."
+        "random weights, and every engine's are calibrated on the timed input."
     )
     return "\n\n".join([*parts, f"{method} {report.machine(threads, ['torchao', 'onnxruntime', 'openvino'])}"])

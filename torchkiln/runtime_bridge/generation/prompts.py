@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.arrays import is_torch, to_numpy
 from torchkiln.errors import ArgumentError, IndexOutOfRangeError
 from torchkiln.runtime_bridge.generation.sequence import UNKNOWN_LANGUAGE
 from torchkiln.runtime_bridge.generation.settings import Settings
-from torchkiln.runtime_bridge.tensors import is_torch, to_numpy
 
 
 def _array(name: str, value: Any, expected: str) -> np.ndarray:

@@ -1,0 +1,215 @@
+"""Language models in each engine, behind one interface. Peers convert a model once, with their own tools."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+import torchkiln
+from torchkiln import aot
+from torchkiln.common.progress import step
+
+CACHE_LENGTH = 2048
+
+
+@dataclass
+class Job:
+    name: str  # on Hugging Face
+    folder: Path
+    threads: int
+    reuse: bool = False  # our own artifacts, from the last run
+    loader: Any = transformers.AutoModelForCausalLM
+
+    @functools.cached_property
+    def model(self) -> Any:
+        return self.loader.from_pretrained(self.name, dtype="float32")
+
+    def made(self, name: str, make: Callable[[Path], Any], again: bool = False) -> Path:
+        """The file or folder `name`, which appears only when `make` has finished it."""
+        path, partial = self.folder / name, self.folder / f"{name}.partial"
+        if again or not path.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            with step(f"Making {path}"):
+                make(partial / name)
+            (partial / name).replace(path)
+            shutil.rmtree(partial)
+        return path
+
+
+@dataclass
+class Decoder:
+    path: Path
+    stream: Callable[[list[int], int], Iterator[Any]]  # yields once for each of so many greedy tokens
+    logits: Callable[[list[int]], np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in (self.path.iterdir() if self.path.is_dir() else [self.path]))
+
+
+def our_generator(job: Job, bits: int, max_batch: int = 1, max_length: int | None = CACHE_LENGTH) -> tuple[Path, Any]:
+    def make(path: Path) -> None:
+        model = torchkiln.quantize(job.model, mode=f"weight_int{bits}")
+        aot.export_generator(model, max_length=max_length, max_batch=max_batch).compile(path)
+
+    path = job.made(f"int{bits}-batch{max_batch}.vmfb", make, again=not job.reuse)
+    return path, torchkiln.load_generator(path, threads=job.threads)
+
+
+def exactly(count: int) -> dict[str, Any]:
+    return {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+
+
+def ours(job: Job, bits: int) -> Decoder:
+    path, generator = our_generator(job, bits)
+    return Decoder(path, lambda prompt, count: generator.stream(prompt, **exactly(count)), generator.logits)
+
+
+def _write_gguf(model: Any, path: Path) -> None:
+    """A Llama in f16, without a tokenizer. llama.cpp's own converter is not among its packages."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, not halves.
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        array = weight.detach().numpy().astype(np.float16 if weight.dim() == 2 else np.float32)
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp(job: Job, kind: str) -> Decoder:
+    import llama_cpp as llama
+    from llama_cpp._logger import set_verbose
+
+    def quantize(path: Path) -> None:
+        source = job.made("f16.gguf", functools.partial(_write_gguf, job.model))
+        options = llama.llama_model_quantize_default_params()
+        options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+            raise RuntimeError(f"llama.cpp cannot quantize to {kind}")
+
+    set_verbose(False)
+    llama.llama_backend_init()
+    path = job.made(f"{kind}.gguf", quantize)
+    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
+    options = llama.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = CACHE_LENGTH, job.threads, job.threads
+    context, batch = llama.llama_init_from_model(model, options), llama.llama_batch_init(CACHE_LENGTH, 0, 1)
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+    def feed(tokens: list[int], start: int, wanted: int) -> np.ndarray:
+        if start == 0:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        batch.n_tokens = len(tokens)
+        for at, token in enumerate(tokens):
+            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = token, start + at, 1, 0
+            batch.logits[at] = at >= len(tokens) - wanted
+        if llama.llama_decode(context, batch):
+            raise RuntimeError("llama.cpp cannot decode")
+        return np.ctypeslib.as_array(llama.llama_get_logits(context), (wanted, vocabulary))
+
+    def stream(tokens: list[int], count: int) -> Iterator[int]:
+        start = 0
+        for _ in range(count):
+            tokens, start = [int(feed(tokens, start, 1).argmax())], start + len(tokens)
+            yield tokens[0]
+
+    return Decoder(path, stream, lambda tokens: feed(tokens, 0, len(tokens)).copy())
+
+
+def onnxruntime_genai(job: Job) -> Decoder:
+    import onnxruntime_genai as genai
+
+    def build(path: Path) -> None:
+        source = path.with_name("source")
+        job.model.save_pretrained(source)
+        transformers.AutoTokenizer.from_pretrained(job.name).save_pretrained(source)
+        options = ["-i", source, "-o", path, "-c", path.with_name("cache"), "-p", "int4", "-e", "cpu"]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options]
+        done = subprocess.run([*command, "--extra_options", "hf_token=false"], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"ONNX Runtime's builder failed:\n{done.stderr[-2000:]}")
+
+    path = job.made("onnxruntime-int4", build)
+    config = genai.Config(str(path))
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": job.threads}}}}))
+    model = genai.Model(config)
+    options = genai.GeneratorParams(model)
+    options.set_search_options(max_length=CACHE_LENGTH, min_length=CACHE_LENGTH, do_sample=False)
+    generator = genai.Generator(model, options)
+
+    def feed(tokens: list[int]) -> None:
+        generator.rewind_to(0)
+        generator.append_tokens(np.array(tokens, np.int32))
+
+    def stream(tokens: list[int], count: int) -> Iterator[Any]:
+        feed(tokens)
+        for _ in range(count):
+            generator.generate_next_token()
+            yield generator.get_next_tokens()
+
+    def logits(tokens: list[int]) -> np.ndarray:
+        feed(tokens)
+        return generator.get_output("logits")[0]
+
+    return Decoder(path, stream, logits)
+
+
+def ctranslate2_folder(job: Job) -> Path:
+    from ctranslate2.converters import TransformersConverter
+
+    return job.made("ctranslate2-int8", lambda path: TransformersConverter(job.name).convert(path, quantization="int8"))
+
+
+def ctranslate2(job: Job) -> Decoder:
+    from ctranslate2 import Generator
+
+    path, tokenizer = ctranslate2_folder(job), transformers.AutoTokenizer.from_pretrained(job.name)
+    generator = Generator(str(path), compute_type="int8", intra_threads=job.threads)
+
+    def stream(tokens: list[int], count: int) -> Iterator[Any]:
+        return generator.generate_tokens(tokenizer.convert_ids_to_tokens(tokens), max_length=count, min_length=count)
+
+    return Decoder(path, stream, lambda tokens: np.array(generator.forward_batch([tokens]))[0])
+
+
+OURS = "torchkiln"
+ENGINES: dict[int, dict[str, Callable[[Job], Decoder]]] = {  # by the bits of a weight
+    4: {
+        "onnxruntime-genai int4": onnxruntime_genai,
+        "llama.cpp Q4_0": lambda job: llama_cpp(job, "Q4_0"),
+        OURS: lambda job: ours(job, 4),
+    },
+    8: {
+        "ctranslate2 int8": ctranslate2,
+        "llama.cpp Q8_0": lambda job: llama_cpp(job, "Q8_0"),
+        OURS: lambda job: ours(job, 8),
+    },
+}
