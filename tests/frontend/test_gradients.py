@@ -118,3 +118,15 @@ def test_margins_shrinks_segments_and_weight_norm():
         )
 
     assert_gradients_match(rarities, (3, 4), (3, 1))
+
+
+def test_likelihoods():
+    def losses(x):
+        labels, weight = torch.tensor([[1, 0], [2, 2], [0, 1]]), torch.tensor([0.5, 2, 3], dtype=x.dtype)
+        return (
+            F.cross_entropy(x[..., 0], labels[:, 0], weight, ignore_index=2),
+            F.nll_loss(x, labels, ignore_index=0, reduction="none"),
+            F.nll_loss(x[0, :, 0], labels[0, 0], reduction="sum"),
+        )
+
+    assert_gradients_match(losses, (3, 3, 2))

@@ -50,11 +50,18 @@ def eager_step(model, optimizer, batch, clip=lambda parameters: None):
     return loss
 
 
+def load_into(model, tensors):
+    """Without the versions that its own state dict carries, an observer would reset its `eps`."""
+    state = model.state_dict()
+    state.update(tensors)
+    model.load_state_dict(state)
+
+
 def assert_follows_eager(model, optimizer, data, clip=lambda parameters: None, share=1e-3, **options):
     trainer = trainer_for(model, data[0], optimizer, **options)
     for batch in data:
         before = trainer.state_dict()
-        model.load_state_dict(before)
+        load_into(model, before)
         assert_same(trainer.step(*batch), eager_step(model, optimizer, batch, clip))
         assert_same_update(before, trainer.state_dict(), model.state_dict(), share=share)
     return trainer

@@ -11,6 +11,7 @@ from torchkiln.api.exported import ExportOutput
 from torchkiln.api.exporting import example_arguments
 from torchkiln.common.training import EXTRA
 from torchkiln.errors import UnsupportedError
+from torchkiln.frontend.training.observers import observers_sized
 from torchkiln.frontend.training.step import import_training
 
 
@@ -33,11 +34,12 @@ def export_training(
 
     `evaluate=False` leaves out that method. With `keep_results`, a step keeps all of the model's results.
     """
+    args = example_arguments(example_args, args)
 
     def build(evaluate: bool, why_not: str = "") -> ExportOutput:
         imported, plan = import_training(
             model,
-            example_arguments(example_args, args),
+            args,
             kwargs,
             dynamic_shapes,
             supported=lowering.supported_ops(),
@@ -54,10 +56,11 @@ def export_training(
         exported.extras[EXTRA] = dataclasses.asdict(plan)
         return exported
 
-    try:
-        return build(evaluate)
-    except UnsupportedError as error:
-        if not evaluate:
-            raise
-        refusal = str(error)
-    return build(False, refusal)  # A model can be trained even if only its eval mode has ops that we lack.
+    with observers_sized(model, args, kwargs):
+        try:
+            return build(evaluate)
+        except UnsupportedError as error:
+            if not evaluate:
+                raise
+            refusal = str(error)
+        return build(False, refusal)  # A model can be trained even if only its eval mode has ops that we lack.

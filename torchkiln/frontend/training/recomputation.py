@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.passes.decompose import Decomposer
@@ -35,9 +35,13 @@ def noting_checkpoints() -> contextlib.AbstractContextManager[Any]:
     numbers = itertools.count()
 
     def run(function: Callable[[], Any]) -> Any:
-        outer = fx_traceback.get_current_meta().get("custom", {})
-        with fx_traceback.annotate({_ANNOTATION: outer.get(_ANNOTATION, next(numbers))}):
+        if get_proxy_mode() is None:  # an eager run in the midst of the export
             return function()
+        nodes = get_proxy_mode().tracer.graph.nodes
+        before, result, number = len(nodes), function(), next(numbers)
+        for node in itertools.islice(reversed(nodes), len(nodes) - before):
+            node.meta["custom"] = node.meta.get("custom", {}) | {_ANNOTATION: number}
+        return result
 
     return torch_internals.checkpoints_exported_by(run)
 
