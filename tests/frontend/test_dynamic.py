@@ -179,3 +179,46 @@ def test_a_saved_program_takes_sizes_of_one(tmp_path):
     run = torchkiln.load(aot.export(torch.export.load(tmp_path / "m.pt2")).compile())
     for x in (torch.randn(1, 7, 8), torch.randn(3, 1, 8), torch.randn(1, 1, 8)):
         assert_same(run(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("model", "least", "options"),
+    [
+        (lambda x: x.new_ones(2) if x.shape[0] == 0 else x.sum(0), 1, {}),
+        (lambda x: x.sum(0) if x.numel() else x.new_ones(2), 1, {"verify": False}),
+        (lambda x: x.sum(0) / max(x.shape[0], 1), 1, {}),
+        (lambda x: x + 1 if x.shape[0] == 1 else x * 2, 2, {"strict_export": True}),
+        (lambda x: x.sum(0) if x.shape[0] > 0 else x.new_zeros(2), 0, {}),  # only a shortcut
+    ],
+)
+def test_a_branch_for_a_size_of_zero_or_one_narrows_the_range_if_it_matters(model, least, options, recwarn):
+    exported = aot.export(model, torch.randn(3, 2), dynamic_shapes=({0: Dim("rows")},), **options)
+    assert exported.signature.methods[0].ranges == {"rows": (least, None)}
+    assert any(f"only if rows >= {least}" in str(each.message) for each in recwarn) == bool(least)
+
+
+def test_guards_are_stated_once_and_in_the_users_terms():
+    def model(image):
+        height, width = image.shape
+        is_usual = height != width and height > width and height % 2 == 0 and height % 4 == 0 and width // 4 != 0
+        return image + 1 if is_usual and height * width >= 0 else image
+
+    with pytest.warns(UserWarning, match="holds only if") as caught:
+        run = compiled(model, torch.ones(8, 5), dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    assert len(run.main.signature.guards) == 2 and caught[0].filename.endswith("support.py")
+    assert "image.shape[0] % 4 == 0" in str(caught[0].message)
+    with pytest.raises(ArgumentError, match=r"image.shape\[0\] > image.shape\[1\], but image.shape\[\d\] = "):
+        run(torch.ones(4, 5))
+
+
+def test_a_test_for_an_empty_selection_takes_the_other_branch_and_is_checked():
+    def model(x):
+        kept = x[x > 0]
+        if kept.numel() == 0 or not kept.shape[0] or len(kept) < 1:
+            return x.new_zeros(())
+        return kept.max() + len(kept)
+
+    with pytest.warns(UserWarning, match="not empty"):
+        run = assert_matches_eager(model, torch.tensor([1.0, -2, 3]), more_args=[(torch.tensor([-1.0, 5, -3]),)])
+    with pytest.raises(ExecutionError, match=r"is empty.*test_dynamic.py:\d+"):
+        run(-torch.ones(3))

@@ -95,30 +95,6 @@ def test_changed_buffers_may_not_overlap():
         aot.export(Model(), torch.ones(2))
 
 
-class WithAttributes(nn.Module):
-    def __init__(self, change):
-        super().__init__()
-        self.change, self.total, self.calls, self.ramp = change, torch.zeros(2), 0, None
-
-    def forward(self, x):
-        self.change(self, x)
-        return x * self.calls + self.total
-
-
-def test_state_in_plain_attributes_is_kept_or_refused():
-    def in_place(module, x):
-        module.total.add_(1)
-        module.ramp = torch.arange(2) if module.ramp is None else module.ramp  # only a cache
-
-    model, x = WithAttributes(in_place), torch.ones(2)
-    run = compiled(model, x)
-    assert_same([run(x), run(x)], [model(x), model(x)])
-    with pytest.raises(ExportError, match="assigning to total"):
-        aot.export(WithAttributes(lambda module, x: setattr(module, "total", module.total + x)), x)
-    with pytest.raises(ExportError, match="assigning to calls"):
-        aot.export(WithAttributes(lambda module, x: setattr(module, "calls", module.calls + 1)), x)
-
-
 def test_training_mode_warns_once_and_eval_does_not():
     model, x = nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.BatchNorm1d(3)), torch.randn(4, 3)
     with warnings.catch_warnings(record=True) as caught:

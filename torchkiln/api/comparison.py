@@ -4,40 +4,25 @@ from __future__ import annotations
 
 import bisect
 import copy
-import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from torchkiln import aot
 from torchkiln.errors import ExportError, UnsupportedError
 from torchkiln.frontend.capture.containers import pack
+from torchkiln.frontend.proof.differences import Difference, difference
 from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import Location
-from torchkiln.frontend.tracing.replay import node_location
+from torchkiln.frontend.tracing.locations import node_location
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.module import load
-from torchkiln.runtime_bridge.tensors import dtype_name, to_torch
+from torchkiln.runtime_bridge.tensors import to_torch
 
-# Shares of a tensor's largest magnitude: room for sums taken in another order.
-_TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float16": 1e-2, "bfloat16": 5e-2}
-_F32_TOLERANCE = 1e-4
-
-
-@dataclass(frozen=True)
-class Difference:
-    name: str
-    max_error: float  # infinite if shapes, dtypes, NaNs or infinities differ
-    relative_error: float  # as a share of the largest magnitude in eager's tensor
-    ok: bool
-
-    def __str__(self) -> str:
-        verdict = "agrees" if self.ok else "DIFFERS"
-        return f"{self.name}: {verdict}, largest error {self.max_error:.3g} ({self.relative_error:.3g} relative)"
+CompileProbe = Callable[[torch.nn.Module, list[Any]], Artifact]
 
 
 @dataclass(frozen=True)
@@ -83,26 +68,6 @@ class WithGradients(torch.nn.Module):
             return loss, dict(zip(trainable, torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)))
 
 
-def _difference(name: str, actual: Any, expected: Any, tolerance: float | None) -> Difference:
-    actual, expected = (
-        torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else torch.as_tensor(x).detach()
-        for x in (actual, expected)
-    )
-    if actual.shape != expected.shape or actual.dtype != expected.dtype:
-        return Difference(name, math.inf, math.inf, False)
-    is_exact = not (expected.is_floating_point() or expected.is_complex())
-    if tolerance is None or is_exact:
-        tolerance = 0 if is_exact else _TOLERANCES.get(dtype_name(expected), _F32_TOLERANCE)
-    if is_exact and torch.equal(actual, expected) or not expected.numel():
-        return Difference(name, 0.0, 0.0, True)
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    actual, expected = actual.to(wide), expected.to(wide)
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    error = (actual - expected).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item()
-    relative = error / (expected.abs().nan_to_num(0, 0).max().item() or 1)
-    return Difference(name, error, relative, not is_exact and relative <= tolerance)
-
-
 def _own_copy(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """Copies all that a call might change. Parameters are large and are not changed."""
     shared = {id(parameter): parameter for parameter in (model.parameters() if model is not None else ())}
@@ -130,6 +95,7 @@ def compare(
     args: Any,
     kwargs: Any,
     tolerance: float | None,
+    compile_probe: CompileProbe,
 ) -> Comparison:
     args, kwargs = pytree.tree_map(lambda x: to_torch(x.copy()) if type(x).__name__ == "ndarray" else x, (args, kwargs))
     _, our_args, our_kwargs = _own_copy(None, args, kwargs)
@@ -140,17 +106,17 @@ def compare(
     else:
         expected, their_arguments = _eager(program.module(), *pack((args, kwargs)))
     results = [
-        _difference(f"result{name}", ours, theirs, tolerance)
+        difference(f"result{name}", ours, theirs, tolerance)
         for (_, ours), (name, theirs) in zip(actual, _values(expected), strict=True)
     ]
     if run.signature.mutated_inputs:
         pairs = zip(_values((our_args, our_kwargs)), _values(their_arguments), strict=True)
-        results += [_difference(f"arguments{name}", ours, theirs, tolerance) for (_, ours), (name, theirs) in pairs]
+        results += [difference(f"arguments{name}", ours, theirs, tolerance) for (_, ours), (name, theirs) in pairs]
     if all(result.ok for result in results):
         return Comparison(tuple(results))
     try:
         divergence = _first_divergence(
-            program, artifact, pytree.tree_leaves(pack((args, _ordered(program, kwargs)))), tolerance
+            program, compile_probe, pytree.tree_leaves(pack((args, _ordered(program, kwargs)))), tolerance
         )
     except (ExportError, UnsupportedError) as error:
         return Comparison(tuple(results), note=f"the layers could not be compared one by one: {error}")
@@ -193,7 +159,7 @@ class _Probe(torch.nn.Module):
 
 
 def _first_divergence(
-    program: ExportedProgram, artifact: Artifact, inputs: list[Any], tolerance: float | None
+    program: ExportedProgram, compile_probe: CompileProbe, inputs: list[Any], tolerance: float | None
 ) -> Divergence | None:
     captured = program.module(check_guards=False)
     nodes = [node for node in captured.graph.nodes if _is_layer(node)]
@@ -201,13 +167,10 @@ def _first_divergence(
     def differences(chosen: Sequence[torch.fx.Node]) -> list[Difference]:
         probe = _Probe(captured, [node.name for node in chosen])
         with warnings.catch_warnings(action="ignore"):
-            exported = aot.export(probe, args=tuple(inputs))
-        compiled = exported.compile(
-            precision=artifact.metadata.precision, tuned=bool(artifact.metadata.kernels), cache=False
-        )
+            compiled = compile_probe(probe, inputs)
         actual = load(compiled)(*_own_copy(None, inputs, {})[1])
         triples = zip(chosen, actual, _eager(probe, inputs, {})[0], strict=True)
-        return [_difference(node.name, ours, theirs, tolerance) for node, ours, theirs in triples]
+        return [difference(node.name, ours, theirs, tolerance) for node, ours, theirs in triples]
 
     found = (
         next(((node, each) for node, each in zip(nodes, differences(nodes)) if not each.ok), None) if nodes else None
@@ -218,9 +181,9 @@ def _first_divergence(
         if index == len(nodes):
             return None
         found = nodes[index], differences([nodes[index]])[0]
-    node, difference = found
+    node, first = found
     location = node_location(node, Location())
-    return Divergence(str(node.target), location.module_path, f"{location.file}:{location.line}", difference)
+    return Divergence(str(node.target), location.module_path, str(location), first)
 
 
 def _is_layer(node: torch.fx.Node) -> bool:

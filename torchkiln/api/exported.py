@@ -7,12 +7,14 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from iree.compiler import ir
 
+from torchkiln import frontend, lowering
 from torchkiln.api import fingerprint
+from torchkiln.api.comparison import Comparison, WithGradients, compare
 from torchkiln.api.parameters import Marks
 from torchkiln.api.stages import Stages
 from torchkiln.common.files import StrPath, replacing, system_errors
@@ -27,9 +29,6 @@ from torchkiln.runtime_bridge.files.tensor_files import write_tensors
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
 from torchkiln.runtime_bridge.shapes import example_shapes
 from torchkiln.runtime_bridge.tensors import checksum, tool_type
-
-if TYPE_CHECKING:
-    from torchkiln.api.comparison import Comparison
 
 _TURBINE_PHASES = {
     "torch_ir": "torch",
@@ -219,8 +218,6 @@ class ExportOutput:
 
         `tolerance` is a share of each result's largest magnitude. `artifact` defaults to a fresh `compile()`.
         """
-        from torchkiln.api.comparison import WithGradients, compare
-
         names = [each.name for each in self.signature.methods]
         is_training = any(entry.role == "hyperparameter" for entry in self.signature.state)
         method = method or ("gradients" if is_training else names[0] if len(names) == 1 else "main")
@@ -229,7 +226,16 @@ class ExportOutput:
         weights = {weight.keys[0]: tensors[state_key(weight.slot)] for weight in self._external} or None
         program = self._imported.programs[method]
         model = WithGradients(self._model) if is_training else self._model
-        return compare(model, program, artifact or self.compile(), weights, method, args, kwargs, tolerance)
+        compiled = artifact or self.compile()
+
+        def compile_probe(probe: torch.nn.Module, inputs: list[Any]) -> Artifact:
+            imported = frontend.import_model(probe, inputs, supported=lowering.supported_ops(), verify=False)
+            settings = compiled.metadata
+            return ExportOutput(imported, {}, probe).compile(
+                precision=settings.precision, tuned=bool(settings.kernels), cache=False
+            )
+
+        return compare(model, program, compiled, weights, method, args, kwargs, tolerance, compile_probe)
 
 
 def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight, ...]:

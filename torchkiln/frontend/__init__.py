@@ -11,6 +11,7 @@ from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.capture.programs import FxPrograms, FxProgramsBuilder
 from torchkiln.frontend.capture.training_mode import warn_if_training
 from torchkiln.frontend.decompositions import decomposition as register_decomposition
+from torchkiln.frontend.passes.held import drop_unread_attributes
 from torchkiln.frontend.tracing.methods import HeldTensors, trace_method
 
 __all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "register_decomposition"]
@@ -43,6 +44,7 @@ def import_model(
         programs = {function_name: capture_program(model, args, kwargs, dynamic_shapes, strict, verify=verify)}
     held_tensors = HeldTensors()
     methods = [trace_method(name, program, held_tensors, supported) for name, program in programs.items()]
+    drop_unread_attributes(methods)
     for held in held_tensors:
         held.is_state |= any(name in external for name in held.names)
     warn_if_training(getattr(model, "root_module", model), programs.values())

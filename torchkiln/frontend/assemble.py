@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,12 +15,15 @@ from torch.fx.experimental.sym_node import SymNode
 from torchkiln.common.arrays import dtype_name
 from torchkiln.common.signature import Method, Signature, StateEntry, TensorSpec, state_key
 from torchkiln.frontend.importer import Importer
+from torchkiln.frontend.passes import guards
 from torchkiln.frontend.passes.constants import Constants
 from torchkiln.frontend.passes.decompose import Decomposer
+from torchkiln.frontend.passes.held import refuse_branches_on_state
 from torchkiln.frontend.passes.simplify import binds_an_input, simplify
 from torchkiln.frontend.passes.small_sizes import restrict_small_sizes
 from torchkiln.frontend.tracing import generator
 from torchkiln.frontend.tracing.graph import OpCall, TensorValue
+from torchkiln.frontend.tracing.locations import warn
 from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, TracedMethod
 
 
@@ -44,6 +46,7 @@ def optimize(methods: Sequence[TracedMethod], held_tensors: HeldTensors) -> None
     generators = (held.tensor for held in held_tensors if held.role == "generator")
     generator_state = next(generators, generator.initial_state())
     for method in methods:
+        refuse_branches_on_state(method)
         _optimize(method, held_tensors, generator_state)
 
 
@@ -84,7 +87,7 @@ def _optimize(method: TracedMethod, held_tensors: HeldTensors, generator_state: 
         for axis, (before, after) in enumerate(zip(exported, symbols.shape(value), strict=True)):
             if isinstance(before, str) and isinstance(after, int):
                 message = f"an op of the model needs a fixed size, so dimension {axis} of {name} is fixed to {after}"
-                warnings.warn(message, stacklevel=5)
+                warn(message)
 
 
 def _check_scalar_arguments(method: TracedMethod) -> None:
@@ -129,7 +132,9 @@ def _import(method: TracedMethod, importer: Importer, slots: dict[HeldTensor, in
         return tuple(TensorSpec(name, dtype_name(value), symbols.shape(value)) for name, value in pairs)
 
     bound = symbols.mentioned_in(graph.inputs)
-    return Method(
+    asked = {each: symbols.range(each, method.program.range_constraints) for each in sorted(bound, key=str)}
+    conditions, ranges = guards.simplified([g for g in symbols.guards() if g.free_symbols <= bound], asked, symbols)
+    described = Method(
         name=method.name,
         arguments=method.arguments,
         positional=method.positional,
@@ -137,8 +142,12 @@ def _import(method: TracedMethod, importer: Importer, slots: dict[HeldTensor, in
         result=method.result,
         outputs=specs(method.output_names, graph.outputs),
         mutated_inputs=tuple(position for position in method.changed if position < count),
-        ranges={
-            symbols.text(each): symbols.range(each, method.program.range_constraints) for each in sorted(bound, key=str)
-        },
-        guards=tuple(symbols.text(guard) for guard in symbols.guards() if guard.free_symbols <= bound),
+        ranges={symbols.text(each): limits for each, limits in ranges.items()},
+        guards=tuple(map(symbols.text, conditions)),
+        layouts=method.layouts,
     )
+    raised = [
+        each for each in ranges if ranges[each][0] > max(asked[each][0], 2) or each in symbols.branches_when_small
+    ]
+    guards.warn_if_narrowed(described, {symbols.text(each): ranges[each][0] for each in raised})
+    return described

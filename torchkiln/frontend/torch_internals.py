@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch._decomp
 import torch._prims  # defines torch.ops.prims, in which PyTorch's decompositions end
@@ -32,13 +35,15 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
     # The kinds of targets in an exported graph.
@@ -130,10 +135,50 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a module keeps what looks like its attributes
+
+
 def share_members(source: torch.nn.Module, twin: torch.nn.Module) -> None:
-    """Both modules then have the same parameters, buffers and children, even ones that are assigned later."""
-    for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"):
+    """Both then have the same children, and the same parameters and buffers even while a trace replaces them."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "training"):
         vars(twin)[table] = vars(source)[table]
+    twin._modules.update(source._modules)
+
+
+def as_top_module(function: Any) -> Any:
+    """A trace calls a module that it does not know from within an exception handler, which clutters every error."""
+    return function._call_impl if type(function).__call__ is torch.nn.Module.__call__ else function
+
+
+def buffer_of(module: torch.nn.Module, child: str, name: str) -> torch.Tensor:
+    """Without the proxies that a trace puts in the way of attributes."""
+    return module._modules[child]._buffers[name]
+
+
+def without_function_modes() -> contextlib.AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
+def uncompiled_calls() -> contextlib.AbstractContextManager[Any]:
+    """What the model has given to torch.compile runs in eager. Dynamo refuses to be told so while it is calling us."""
+    import torch._dynamo.eval_frame as frames
+
+    return mock.patch.object(frames, "_stance", frames.DynamoStance("force_eager"))
+
+
+def is_transforming() -> bool:
+    """Within torch.func's grad, vmap and their kin."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def set_functional_data(tensor: FunctionalTensor, value: torch.Tensor) -> None:
+    """`tensor.data = value`, as Dynamo does it. Storage that `set_` has left can never be written again."""
+    left = vars(torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL)).setdefault("_left", {})
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tensor):
+        value = value.clone() if storage_id(value.elem) in left else value.detach()
+        left[storage_id(tensor.elem)] = tensor.elem.untyped_storage()
+        with torch._C._AutoDispatchBelowAutograd():  # Autograd would cut a parameter off from its uses so far.
+            tensor.set_(value)
 
 
 def has_backward_hooks(owner: torch.nn.Module | torch.Tensor) -> bool:
@@ -200,6 +245,26 @@ def sizes_of_one_kept_open() -> contextlib.AbstractContextManager[Any]:
     return shape_config.patch(backed_size_oblivious=True)
 
 
+def holds_within(condition: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> bool:
+    """Whether interval arithmetic shows it, even for sizes of 0 and 1."""
+    free = {symbol: sympy.Dummy(integer=True) for symbol in condition.free_symbols}
+    bounds = {free[s]: ValueRanges(ranges[s][0], int_oo if ranges[s][1] is None else ranges[s][1]) for s in free}
+    return bound_sympy(condition.xreplace(free), bounds).lower is sympy.true
+
+
+def implies(shape_env: Any, condition: Any, other: Any) -> bool:
+    """As `a < b` does `a != b`."""
+    known = shape_env.get_implications(condition)
+    forms = {canonicalize_bool_expr(each) for each in (other, other.reversed if other.is_Relational else other)}
+    if isinstance(condition, sympy.Lt | sympy.Gt):
+        known = [*known, (canonicalize_bool_expr(sympy.Ne(*condition.args)), sympy.true)]
+    return any((form, sympy.true) in known for form in forms)
+
+
+def example_size(shape_env: Any, symbol: Any) -> int:
+    return int(shape_env.backed_var_to_val[symbol])
+
+
 def rename_symbol(size: torch.SymInt, symbol: Any) -> None:
     """A size that depends on data is known as `symbol` from now on."""
     size.node.shape_env._rename_unbacked_to(size.node.expr, symbol)
@@ -243,6 +308,15 @@ def fake_dispatch(fake_mode: FakeTensorMode, autograd: bool) -> Iterator[None]:
             stack.enter_context(torch._C._AutoDispatchBelowAutograd())
         stack.callback(torch._functionalize_enable_reapply_views, torch._functionalize_enable_reapply_views(True))
         yield
+
+
+def traced_node(tensor: torch.Tensor) -> tuple[Any, torch.fx.Node | None]:
+    """The module of constants of torch.export's trace so far, and the node that gives `tensor`."""
+    mode = proxy_tensor.get_proxy_mode()
+    if mode is None or is_transforming():
+        return None, None
+    slot = proxy_tensor.get_proxy_slot(tensor if isinstance(tensor, FakeTensor) else tensor[...], mode.tracer, None)
+    return mode.tracer.root, slot and slot.proxy.node
 
 
 # Patches. Each lasts for one capture or trace.
@@ -346,3 +420,49 @@ def math_functions_replaced(
 ) -> contextlib.AbstractContextManager[Any]:
     """Optimizers call `math.sqrt` on numbers that we trace, and `math` has no hook for other types."""
     return mock.patch.multiple(math, **{name: replace(name, getattr(math, name)) for name in names})
+
+
+@contextlib.contextmanager
+def observing_comparisons(observe: Callable[[Callable[..., Any], tuple[Any, ...], Any], None]) -> Iterator[None]:
+    """`size == 0` is False before anyone can ask. `observe` gets the operator, its operands and the caller's frame."""
+
+    def observed(name: str, compare: Callable[..., Any]) -> Callable[..., Any]:
+        original = getattr(torch.SymInt, name)
+
+        def method(*operands: Any) -> Any:
+            observe(compare, operands, sys._getframe(1))
+            return original(*operands)
+
+        return method
+
+    tests = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+    tests["__bool__"] = lambda size: size != 0
+    with mock.patch.multiple(torch.SymInt, **{name: observed(name, test) for name, test in tests.items()}):
+        yield
+
+
+def buffer_assignments_ignored() -> contextlib.AbstractContextManager[Any]:
+    """torch.export follows those of the top module alone, and gets an exchange of two wrong. We follow them all."""
+    return mock.patch.object(torch.export._trace, "register_buffer_assignment_hook", lambda *_: None)
+
+
+def inference_mode_as_no_grad() -> contextlib.AbstractContextManager[Any]:
+    """A trace records `no_grad`, but not `inference_mode`."""
+
+    def enter(context: Any) -> None:
+        context.as_grad_mode = torch.set_grad_enabled(not context.mode)
+
+    def leave(context: Any, *failure: Any) -> None:
+        context.as_grad_mode.__exit__(*failure)
+
+    return mock.patch.multiple(torch.inference_mode, __enter__=enter, __exit__=leave)
+
+
+@contextlib.contextmanager
+def quiet_failures() -> Iterator[None]:
+    """A failing torch.export prints its graph so far, and logs the traceback that it then raises."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.export._trace, "print", lambda *_, **__: None, create=True))
+        for name in ("_subclasses.fake_tensor", "export._trace", "fx.experimental.recording"):
+            stack.enter_context(mock.patch.object(logging.getLogger(f"torch.{name}"), "disabled", True))
+        yield

@@ -41,7 +41,7 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
 
         def replacement(cls: Any) -> Any:
             if cls is CheckpointFunction:
-                return _without_checkpoint
+                return functools.partial(_without_checkpoint, cls.forward)
             if cls.__module__.startswith("torch."):
                 return None
             return _marked(cls, getattr(cls.forward, "unmarked", cls.forward), stack)
@@ -51,8 +51,8 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _without_checkpoint(_context: Any, function: Any, _preserve_rng_state: bool, *args: Any) -> Any:
-    return function(*args)
+def _without_checkpoint(forward: Any, context: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    return function(*args) if torch.compiler.is_exporting() else forward(context, function, preserve_rng_state, *args)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:

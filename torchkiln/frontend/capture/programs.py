@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 
 from torchkiln.common.files import replacing
 from torchkiln.errors import ExportError
-from torchkiln.frontend.capture.exporting import capture_program, with_forward
+from torchkiln.frontend.capture.entry import Entry
+from torchkiln.frontend.capture.exporting import Siblings, capture_program
 
 _INDEX_VERSION = 1
 
@@ -63,6 +64,7 @@ class FxProgramsBuilder(FxPrograms):
             raise ExportError(f"FxProgramsBuilder needs an nn.Module, got {type(root_module).__name__}")
         super().__init__()
         self.root_module = root_module
+        self._siblings = Siblings()
 
     def export_program(
         self,
@@ -86,6 +88,12 @@ class FxProgramsBuilder(FxPrograms):
         if arg_device:
             raise ExportError("arg_device is not supported: every argument is on the CPU")
         self.programs[name] = capture_program(
-            with_forward(self.root_module, f), args, kwargs, dynamic_shapes, strict, verify=verify
+            Entry.method(self.root_module, f),
+            args,
+            kwargs,
+            dynamic_shapes,
+            strict,
+            verify=verify,
+            siblings=self._siblings,
         )
         return self.programs[name]

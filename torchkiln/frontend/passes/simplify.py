@@ -162,6 +162,8 @@ class _Folder:
         return value is None or value.data is not None or value in self._deferred
 
     def _visit(self, node: OpCall, nodes: list[OpCall]) -> list[Any] | None:
+        if node.op is aten._assert_async.msg and node.args[0].data is not None and node.args[0].data.all():
+            return []
         if self._is_foldable(node):
             operands = set(node.operands())
             stored = sum(self._deferred[value][1] if value.data is None else _bytes(value) for value in operands)

@@ -13,6 +13,8 @@ from torchkiln.frontend.torch_internals import schema
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 COND = "higher_order.cond"
 WHILE_LOOP = "higher_order.while_loop"
+# The message of the assertion that stands for a branch on a tensor's value.
+FIXED_BY_EXPORT = "the model's code has read this tensor's value at export, and it has another one now"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Location:
     module_path: str = ""
     file: str = "<unknown>"
     line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @dataclass(eq=False)

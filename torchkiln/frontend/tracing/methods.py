@@ -10,20 +10,23 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, optimization_hint
 
-from torchkiln.common.signature import Size, Tree
+from torchkiln.common.signature import LayoutGuard, Size, Tree
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import FakeTensorMode, is_traceable_wrapper_subclass, pytree, storage_id
-from torchkiln.frontend.tracing import structure
+from torchkiln.frontend.tracing import markers, strides, structure
 from torchkiln.frontend.tracing.control_flow import as_tensor
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, TensorValue
+from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.registry import our_composites
-from torchkiln.frontend.tracing.replay import replay, users_location
+from torchkiln.frontend.tracing.replay import replay
 from torchkiln.frontend.tracing.tracer import Tracer, current_recorder
 
 aten = torch.ops.aten
+
+_GRADIENTS = (OutputKind.GRADIENT_TO_PARAMETER, OutputKind.GRADIENT_TO_USER_INPUT)
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class HeldTensor:
     role: str
     is_state: bool = False
     is_changed: bool = False
+    is_attribute: bool = False  # The model assigns it, outside of buffers.
 
 
 def _require_dense(name: str, tensor: torch.Tensor) -> None:
@@ -43,7 +47,7 @@ def _require_dense(name: str, tensor: torch.Tensor) -> None:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = strides.last_address(tensor.shape, tensor.stride(), 0)
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
@@ -53,11 +57,12 @@ class HeldTensors:
     def __init__(self) -> None:
         self._by_memory: dict[Any, HeldTensor] = {}
 
-    def add(self, name: str, tensor: torch.Tensor, role: str) -> HeldTensor:
+    def add(self, name: str, tensor: torch.Tensor, role: str, is_alias: bool = True) -> HeldTensor:
+        """Without `is_alias`, a tensor that already has a name does not get this one too."""
         _require_dense(name, tensor)
         key = storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         held = self._by_memory.setdefault(key, HeldTensor([], tensor, role))
-        if name not in held.names:
+        if name not in held.names and (is_alias or not held.names):
             held.names.append(name)
         return held
 
@@ -86,6 +91,7 @@ class TracedMethod:
     positional: int = 0
     input_names: list[str] = field(default_factory=list)
     exported_shapes: list[tuple[Size, ...]] = field(default_factory=list)  # of the inputs, before we trace
+    layouts: tuple[LayoutGuard, ...] = ()
     result: Tree = field(default_factory=dict)
     output_names: list[str] = field(default_factory=list)
     held: list[HeldTensor] = field(default_factory=list)
@@ -112,26 +118,52 @@ def trace_method(
     _describe_arguments(method, users)
     sources = [None if spec.kind == InputKind.USER_INPUT else _hold(program, spec, held_tensors) for spec in specs]
     method.held = list(held_tensors)
+    has_autograd = training is not None or markers.differentiates(program.graph_module)
 
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         given = iter(tensors)
         held = dict(zip(method.held, tensors[len(method.input_names) :], strict=True))
 
+        for index, tensor in enumerate(tensors):
+            method.tracer.layouts.add_input(tensor, index if index < len(method.input_names) else None)
+
         def forward() -> list[Any]:
             pairs = zip(sources, examples, strict=True)
-            return _forward(program, [source(held) if source else _argument(like, given) for source, like in pairs])
+            inputs = [source(held) if source else _argument(like, given) for source, like in pairs]
+            if has_autograd and training is None:  # The model takes gradients of its own.
+                for tensor, example in zip(inputs, examples, strict=True):
+                    if getattr(example, "requires_grad", False):
+                        tensor.requires_grad_()
+            with markers.requires_grad_kept(inputs):
+                return _forward(program, inputs)
 
-        if training is None:
-            return _describe_result(method, forward(), program.call_spec.out_spec)
-        return _describe_result(method, *pytree.tree_flatten(training(forward, held)))
+        with markers.assignments_last():
+            if training is None:
+                return _describe_result(method, forward(), _result_nesting(program))
+            return _describe_result(method, *pytree.tree_flatten(training(forward, held)))
 
     inputs = [x if isinstance(x, torch.Tensor) else TensorValue(_scalar_dtype(x), ()) for x in users if _varies(x)]
     inputs += [held.tensor for held in method.held]
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-        method.graph, changes = method.tracer.trace(run, inputs, users_location(), autograd=training is not None)
+        method.graph, changes = method.tracer.trace(run, inputs, users_location(), autograd=has_autograd)
+    method.layouts = _layout_guards(method, users)
     for position, value in changes.items():
         _record_change(method, position, value)
     return method
+
+
+def _layout_guards(method: TracedMethod, examples: list[Any]) -> tuple[LayoutGuard, ...]:
+    found, symbols = method.tracer.layouts, method.tracer.symbols
+    read = method.program.graph_module.meta.get(structure.LAYOUT_READS, {})
+    in_shapes = symbols.mentioned_in(method.graph.inputs)
+    guards = []
+    for index, position in enumerate(i for i, example in enumerate(examples) if _varies(example)):
+        if cause := read.get(position) or found.causes.get(index):
+            example = examples[position]
+            steps = (x if symbols.mentioned_in(x) <= in_shapes else optimization_hint(x) for x in example.stride())
+            offset = optimization_hint(example.storage_offset()) if position in read or index in found.offsets else None
+            guards.append(LayoutGuard(index, tuple(map(symbols.size, steps)), offset, cause))
+    return tuple(guards)
 
 
 def _varies(example: Any) -> bool:
@@ -161,7 +193,8 @@ def _hold(
         if not isinstance(tensor, torch.Tensor):
             raise ExportError(f"{name} is a {type(tensor).__name__}, which cannot be compiled")
         if not is_traceable_wrapper_subclass(tensor):
-            held = held_tensors.add(name, tensor, role)
+            held = held_tensors.add(name, tensor, role, is_alias=spec.kind != InputKind.CONSTANT_TENSOR)
+            held.is_attribute |= spec.kind == InputKind.BUFFER and spec.target.startswith(f"{structure.ATTRIBUTES}.")
             return lambda stand_ins: stand_ins[held]
         attributes, context = tensor.__tensor_flatten__()
         parts = {attribute: hold(f"{name}.{attribute}", getattr(tensor, attribute)) for attribute in attributes}
@@ -170,7 +203,18 @@ def _hold(
         )
 
     tensors = program.state_dict if is_persistent else program.constants
-    return hold(spec.target, tensors[spec.target])
+    return hold(structure.users_name(spec.target), tensors[spec.target])
+
+
+def _result_nesting(program: ExportedProgram) -> pytree.TreeSpec:
+    """A joint forward and backward program returns its result, and its gradients by name."""
+    nesting = program.call_spec.out_spec
+    names = [spec.target for spec in program.graph_signature.output_specs if spec.kind in _GRADIENTS]
+    return (
+        pytree.tree_structure((nesting.unflatten([0] * nesting.num_leaves), dict.fromkeys(names, 0)))
+        if names
+        else nesting
+    )
 
 
 def _forward(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
@@ -180,6 +224,8 @@ def _forward(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
     results = list(zip(signature.output_specs, replay(program.graph_module, *inputs), strict=True))
     changes = [(spec.target, value.clone()) for spec, value in results if spec.kind.name.endswith("MUTATION")]
     outputs = [value for spec, value in results if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)]
+    outputs += [value for spec, value in results if spec.kind in _GRADIENTS]
+    current_recorder().tracer.layouts.read(outputs)
     if changes:
         outputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in outputs]
     with torch.no_grad():
@@ -239,6 +285,8 @@ def _record_change(method: TracedMethod, position: int, value: TensorValue) -> N
     before, after = (method.tracer.symbols.shape(each) for each in (method.graph.inputs[position], value))
     if before != after:
         raise ExportError(f"the model changes the shape of {name} in place, from {before} to {after}")
+    if method.graph.inputs[position].dtype != value.dtype:
+        raise ExportError(f"the model changes the dtype of {name} in place, to {value.dtype}")
     if position >= count:
         held = method.held[position - count]
         held.is_state = held.is_changed = True

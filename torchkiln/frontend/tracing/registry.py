@@ -48,6 +48,7 @@ def our_composites() -> Iterator[None]:
     with (
         torch_internals.composites_defined_as(composites),
         torch_internals.data_dependent_sizes_from_zero(),
+        torch_internals.flex_attention_with_parameters(),
         torch_internals.shape_rules(shape_rules),
     ):
         yield

@@ -2,57 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import operator
-import os
-import re
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import guard_or_false, optimization_hint, rebind_unbacked
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.torch_internals import HigherOrderOperator, depends_on_data, pytree
-from torchkiln.frontend.tracing import control_flow
+from torchkiln.frontend.torch_internals import HigherOrderOperator, OpOverload, depends_on_data, pytree
+from torchkiln.frontend.tracing import control_flow, markers, strides
 from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
-from torchkiln.frontend.tracing.graph import SYMBOLIC, Location, leaves
+from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
+from torchkiln.frontend.tracing.locations import node_location
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
 
 _log = logging.getLogger(__name__)
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
-    "<eval",
-    "<string>",
-    "<frozen",
-    contextlib.__file__,
-)
-
-
-def is_users_file(file: str) -> bool:
-    return not file.startswith(_LIBRARIES)
-
-
-def users_location() -> Location:
-    """The innermost line of the user's that is running."""
-    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
-    return next((Location("", file, line) for file, line in frames if is_users_file(file)), Location())
-
-
-def node_location(node: torch.fx.Node, outer: Location) -> Location:
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = re.sub(r"^L\['self'\]\.?", "", stack[-1][0]) if stack else outer.module_path
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if is_users_file(frame[0])]
-    return Location(path, frames[-1][0], int(frames[-1][1])) if frames else Location(path, outer.file, outer.line)
 
 
 def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
@@ -94,7 +64,11 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
     if isinstance(expected, SYMBOLIC) and not node.meta.get("unbacked_bindings"):
         return expected
     try:
+        recorder.tracer.layouts.before(node.target, args, kwargs, recorder.location)
+        if isinstance(node.target, OpOverload) and torch_internals.base_name(node.target).startswith("as_strided"):
+            args, kwargs = _with_our_offset(node, args, kwargs)
         result = _call(node.target, args, kwargs, expected)
+        recorder.tracer.layouts.after(node.target, args, kwargs, result, recorder.location)
     except ExportError:
         raise
     except Exception as error:
@@ -121,6 +95,17 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _with_our_offset(node: torch.fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """An offset counts from the start of the example's storage, where ours starts with the tensor itself."""
+    offset = strides.given_offset(node.target, args, kwargs)
+    if offset is None:
+        return args, kwargs
+    shift = optimization_hint(node.all_input_nodes[0].meta["val"].storage_offset() - args[0].storage_offset())
+    if guard_or_false(offset < shift):
+        raise NotImplementedError(strides.OUTSIDE)
+    return (*args[: strides.offset_position(node.target)], offset - shift), {}
+
+
 def _restate(result: Any, expected: Any) -> Any:
     """The export has replaced a size that depends on data by what the model asserts it to be. That must be checked."""
     recorder = current_recorder()
@@ -143,7 +128,18 @@ def _restate(result: Any, expected: Any) -> Any:
 def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
     if target is aten._assert_scalar.default:
         symbols = current_recorder().tracer.symbols
-        return None if symbols.mentioned_in(args) & symbols.of_layouts else current_recorder().emit(target, args, ())
+        mentioned = symbols.mentioned_in(args)
+        for symbol in mentioned & symbols.not_empty.keys():
+            if len(mentioned) == 1 and not symbols.expression(args[0]).subs(symbol, 0):
+                args = (
+                    args[0],
+                    f"a tensor is empty, and the export has only the other branch of {symbols.not_empty[symbol]}",
+                )
+        return None if mentioned & symbols.of_layouts else current_recorder().emit(target, args, ())
+    if target is markers.set_requires_grad and not current_recorder().has_autograd:
+        return None
+    if target in markers.MEANINGS:
+        return markers.MEANINGS[target](*args, **kwargs)
     if target is aten.embedding.default:
         args = args[:4]  # Its gradient is dense here.
     if not isinstance(target, HigherOrderOperator):

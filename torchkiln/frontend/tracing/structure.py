@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from torchkiln.common.signature import Tree
 from torchkiln.frontend.torch_internals import pytree
 
 POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
+LAYOUT_READS = "torchkiln.layout_reads"  # there too: by position among all arguments' leaves, why strides matter
+ATTRIBUTES = "plain_attributes"  # a captured module's child, which has the tensors that the model holds outside buffers
 Describe = Callable[[str], Tree]  # the next leaf, given its name
 
 
@@ -47,6 +50,14 @@ pytree.register_pytree_node(
     lambda _, context: FixedValue(context[0]),
     flatten_with_keys_fn=lambda node: ([], [node.value]),
 )
+
+
+def users_name(target: str) -> str:
+    """Of a tensor that a captured graph holds."""
+    if not target.startswith(f"{ATTRIBUTES}."):
+        return target
+    name = target.removeprefix(f"{ATTRIBUTES}.").replace("/", ".")
+    return re.sub(r"%([0-9a-f]+)%", lambda code: chr(int(code[1], 16)), name).replace("|", "/")
 
 
 def constant(value: Any) -> Tree:

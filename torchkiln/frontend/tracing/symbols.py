@@ -16,7 +16,7 @@ from torchkiln.common.signature import Size
 from torchkiln.common.size_expressions import FUNCTIONS
 from torchkiln.errors import Refusal, UnsupportedError
 from torchkiln.frontend.torch_internals import IsNonOverlappingAndDenseIndicator
-from torchkiln.frontend.tracing.graph import SYMBOLIC, TensorValue, leaves
+from torchkiln.frontend.tracing.graph import SYMBOLIC, Location, TensorValue, leaves
 
 # By the name of the SymPy class.
 _INFIX = {
@@ -93,26 +93,28 @@ def to_text(expression: Any, names: dict[Any, str]) -> str:
 
 
 @dataclass
-class _Assumptions:
+class Assumptions:
     exported_guards: int  # how many of the ShapeEnv's guards torch.export made
     further: list[Any] = field(default_factory=list)
     examples: dict[Any, int] = field(default_factory=dict)  # the user's, which the trace may have enlarged
+    least: dict[Any, int] = field(default_factory=dict)  # for sizes with which the trace does not hold at 0, or at 1
+    not_empty: dict[Any, Location] = field(default_factory=dict)  # sizes that depend on data, and the test of each
 
 
-def _assumptions(shape_env: ShapeEnv) -> _Assumptions:
-    return vars(shape_env).setdefault("_torchkiln_assumptions", _Assumptions(-1))
+def assumptions(shape_env: ShapeEnv) -> Assumptions:
+    return vars(shape_env).setdefault("_torchkiln_assumptions", Assumptions(-1))
 
 
 def assume(condition: Any, outcome: bool = True) -> None:
     """Has each call check `condition`, even if PyTorch takes it for granted because sizes are at least 2."""
     if isinstance(condition, torch.SymBool) and getattr(condition.node, "shape_env", None) is not None:
         expression = condition.node.expr
-        _assumptions(condition.node.shape_env).further.append(expression if outcome else sympy.Not(expression))
+        assumptions(condition.node.shape_env).further.append(expression if outcome else sympy.Not(expression))
 
 
 def set_example(size: Any, number: int) -> None:
     if isinstance(size, torch.SymInt) and getattr(size.node, "shape_env", None) is not None:
-        _assumptions(size.node.shape_env).examples[size.node.expr] = number
+        assumptions(size.node.shape_env).examples[size.node.expr] = number
 
 
 class Symbols:
@@ -121,11 +123,13 @@ class Symbols:
     def __init__(self, shape_env: ShapeEnv | None) -> None:
         self.shape_env = shape_env or ShapeEnv()
         self._definitions: dict[Any, Any] = {}
-        self._assumptions = _assumptions(self.shape_env)
+        self._assumptions = assumptions(self.shape_env)
         if self._assumptions.exported_guards < 0:
             self._assumptions.exported_guards = len(self.shape_env.guards)
         self.of_layouts: set[Any] = set()  # strides and offsets that depend on data, which nothing computes
-        self.least: dict[Any, int] = {}  # for sizes with which the trace does not hold at 0, or at 1
+        self.least = dict(self._assumptions.least)
+        self.branches_when_small = set(self.least)
+        self.not_empty = self._assumptions.not_empty
         self._names = self._users_names()
 
     def _users_names(self) -> dict[Any, Any]:

@@ -24,6 +24,7 @@ from torchkiln.frontend.torch_internals import (
 )
 from torchkiln.frontend.tracing import strides
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, OpCall, TensorValue, leaves, map_leaves
+from torchkiln.frontend.tracing.layouts import LayoutDependence
 from torchkiln.frontend.tracing.registry import registered_for
 from torchkiln.frontend.tracing.symbols import Symbols
 
@@ -50,6 +51,7 @@ class Tracer:
     fake_mode: FakeTensorMode
     supported: frozenset[str]
     symbols: Symbols = field(init=False)
+    layouts: LayoutDependence = field(default_factory=LayoutDependence)
 
     def __post_init__(self) -> None:
         self.symbols = Symbols(self.fake_mode.shape_env)

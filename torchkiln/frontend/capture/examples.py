@@ -1,0 +1,103 @@
+"""Checks the example arguments, and makes the copies that are traced."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from torchkiln.errors import ExportError
+from torchkiln.frontend import torch_internals
+from torchkiln.frontend.capture.entry import Entry, describe
+from torchkiln.frontend.proof.sandbox import has_memory
+from torchkiln.frontend.torch_internals import pytree, storage_id
+from torchkiln.frontend.tracing import strides
+from torchkiln.frontend.tracing.symbols import set_example
+
+
+def checked(entry: Entry, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(args, torch.Tensor | np.ndarray):
+        raise ExportError(f"args must be a tuple of arguments, but it is a bare {describe(args)}; write args=(x,)")
+    if not isinstance(args, tuple | list | None):
+        raise ExportError(f"args must be a tuple of arguments, got {describe(args)}")
+    if not isinstance(kwargs, Mapping | None):
+        raise ExportError(f"kwargs must be a dict of arguments, got {describe(kwargs)}")
+    args, kwargs = tuple(args or ()), dict(kwargs or {})
+    try:
+        entry.signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise ExportError(misfit(entry, args, kwargs, str(error))) from None
+    return args, kwargs
+
+
+def misfit(entry: Entry, args: Any, kwargs: Any, reason: str) -> str:
+    given = [*map(describe, args), *(f"{name}={describe(value)}" for name, value in kwargs.items())]
+    return f"the example arguments do not fit {entry.name}: {reason}\n  given: {', '.join(given) or 'no arguments'}"
+
+
+def distinct(examples: Any, keep_layout: bool, keep_grad: bool) -> Any:
+    """torch.export takes one tensor that is given twice for one argument, whatever later calls pass."""
+    seen: set[int] = set()
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, np.generic):
+            return leaf.item()
+        if isinstance(leaf, np.ndarray):
+            return torch.from_numpy(leaf.copy("K" if keep_layout else "C"))
+        if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
+            return leaf
+        is_shared = storage_id(leaf) in seen or torch_internals.is_view(leaf) or leaf.storage_offset() != 0
+        seen.add(storage_id(leaf))
+        if not (is_shared or leaf.requires_grad or leaf.is_inference()):
+            return leaf
+        copy = strides.copy_with_layout(leaf.detach()) if keep_layout and has_memory(leaf) else leaf.detach().clone()
+        return copy.requires_grad_() if keep_grad and leaf.requires_grad else copy
+
+    return pytree.tree_map(own, examples)
+
+
+def layouts(examples: Any) -> list[Any]:
+    return [(x.stride(), x.storage_offset()) for x in pytree.tree_leaves(examples) if has_memory(x)]
+
+
+def enlarged(entry: Entry, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """torch.export cannot vary a size that is 1 in the example, as a batch often is, so such a size is made 2."""
+
+    def enlarge(example: Any, spec: Any) -> Any:
+        if not isinstance(spec, dict | tuple | list):
+            return example
+        specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
+        if isinstance(example, torch.Tensor):
+            for axis, size in specs.items():
+                must_vary = type(size) is Dim or getattr(size, "type", None) is Dim.DYNAMIC.type
+                if must_vary and axis in range(-example.dim(), example.dim()) and example.shape[axis] == 1:
+                    example = torch.cat([example, example], axis)
+        elif type(example) is dict:
+            example = {key: enlarge(item, specs.get(key)) for key, item in example.items()}
+        elif type(example) in (tuple, list):
+            example = type(example)(enlarge(item, specs.get(index)) for index, item in enumerate(example))
+        return example
+
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return args, kwargs
+    bound = entry.signature.bind(*args, **kwargs)
+    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(bound.arguments, dynamic_shapes))
+    bound.arguments.update(enlarge(dict(bound.arguments), specs))
+    given = dict(zip(entry.signature.parameters, bound.args)) | bound.kwargs
+    return bound.args[: len(args)], {name: given[name] for name in kwargs}
+
+
+def tune_for_given_sizes(program: ExportedProgram, examples: Any) -> None:
+    for traced, given in zip(traced_inputs(program), pytree.tree_leaves(examples), strict=False):
+        if isinstance(traced, torch.Tensor) and isinstance(given, torch.Tensor):
+            for size, number in zip(traced.shape, given.shape, strict=False):
+                set_example(size, number)
+
+
+def traced_inputs(program: ExportedProgram) -> list[Any]:
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
