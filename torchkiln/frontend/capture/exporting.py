@@ -27,7 +27,7 @@ from torchkiln.frontend.tracing import mutation, structure
 from torchkiln.frontend.tracing.locations import is_users_file, warn
 from torchkiln.frontend.tracing.registry import our_composites
 
-__all__ = ["Siblings", "capture_program", "describe"]
+__all__ = ["Siblings", "capture_program", "describe", "with_forward"]
 
 
 @dataclass
@@ -36,6 +36,12 @@ class Siblings:
 
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     proved: dict[Captured, bool] = field(default_factory=dict)  # with whether it assigns attributes
+
+
+def with_forward(root: torch.nn.Module, method: Any) -> torch.nn.Module:
+    """A module that has all of `root`'s members under their own names, and whose forward is `method`."""
+    entry = Entry.method(root, method)
+    return entry.as_module(entry.function)
 
 
 def capture_program(
