@@ -109,6 +109,12 @@ def test_features_that_cannot_be_checked_are_never_used(case, monkeypatch):
     assert "avxifma, which load cannot check" in cpu.obstacle(earlier)
 
 
+def test_several_targets_share_their_weights(fleet):
+    artifact, model, _ = fleet
+    assert [target.name for target in artifact.targets] == FLEET
+    assert len(artifact) <= 1.15 * sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
 def test_load_picks_the_best_target_that_runs(fleet, tmp_path, monkeypatch):
     artifact, _, expected = fleet
     artifact.save(path := tmp_path / "fleet.vmfb")

@@ -192,7 +192,7 @@ class ExportOutput:
     def _lower(
         self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
     ) -> tuple[ir.Module, Metadata]:
-        module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir)
+        module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
         metadata = Metadata(
             self.signature,
             target,
