@@ -20,7 +20,7 @@ from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.exporting import with_forward
 from torchkiln.frontend.capture.programs import FxProgramsBuilder
-from torchkiln.frontend.tracing.replay import users_location
+from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 Argument = tuple[torch.Tensor, Any]  # an example, and its dynamic sizes

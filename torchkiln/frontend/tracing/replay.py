@@ -18,7 +18,6 @@ from torchkiln.frontend.tracing import control_flow, markers, strides
 from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
 from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
 from torchkiln.frontend.tracing.locations import node_location
-from torchkiln.frontend.tracing.locations import users_location as users_location
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
