@@ -102,6 +102,13 @@ def test_sizes_that_take_another_branch_get_another_program(compiles, disk_cache
         assert compiles() == expected
 
 
+def test_a_hook_that_collects_tensors_is_warned_of():
+    fast, seen = torchkiln.optimize(nn.Sequential(nn.ReLU()).eval()), []
+    fast[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
+    with pytest.warns(UserWarning, match="stores tensors outside the model"):
+        fast(torch.ones(2))
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from torchkiln.cli.shared import EXISTING_FILE, NEW_FILE, check_destinations, json_option, report
+from torchkiln.common.size_wording import in_users_terms
 from torchkiln.errors import ArtifactError
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compatibility import check_compatible
@@ -64,7 +65,8 @@ def _describe_artifact(artifact: Artifact) -> tuple[dict[str, Any], list[str]]:
             lines.append(f"  {direction:6} {spec.name}: {describe_spec(spec)}")
         lines += [f"  {'out':6} {spec.name}: {describe_spec(spec)}" for spec in method.outputs]
         bounds = [f"{low} <= {name}" + (f" <= {high}" if high else "") for name, (low, high) in method.ranges.items()]
-        lines += [f"  {'where':6} {condition}" for condition in (*bounds, *method.guards)]
+        guards = [in_users_terms(guard, method) for guard in method.guards]
+        lines += [f"  {'where':6} {condition}" for condition in dict.fromkeys((*bounds, *guards))]
     return facts, lines
 
 

@@ -6,6 +6,7 @@ import copy
 import itertools
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,7 +19,7 @@ from torchkiln.api.optimize.survey import Survey
 from torchkiln.api.optimize.watch import Watch
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError
-from torchkiln.frontend.torch_internals import uncompiled
+from torchkiln.frontend.torch_internals import pytree, uncompiled
 from torchkiln.frontend.tracing import registry
 from torchkiln.quantization import quantize
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -117,10 +118,15 @@ class Source:
             with step(f"torchkiln: compiling {type(module).__name__}.{name}{reason}"):
                 exported = export(self._for_tracing(survey).get_submodule(path))
                 artifact = exported.compile(**self.options | ({"cache": False} if key else {}))
-            if key:
-                cache.put(entry, artifact)
             assert self._watch is not None
-            self._watch.accept_side_effects()
+            if any(map(torch.is_tensor, pytree.tree_leaves(self._watch.accept_side_effects()))):
+                warnings.warn(
+                    f"a hook or method of {type(module).__name__} stores tensors outside the model, which compiled "
+                    "calls will not update. Return them from forward instead",
+                    stacklevel=6,
+                )
+            elif key:
+                cache.put(entry, artifact)
         return load(artifact, threads=self.threads)
 
     def _key(self, survey: Survey, *call: Any) -> str | None:

@@ -44,9 +44,11 @@ class Watch:
         self._samples = list(map(_sample, self._tensors))
         self._stamps = self._current_stamps()
 
-    def accept_side_effects(self) -> None:
-        """What tracing itself has changed, such as a log or a count of calls, is not a setting to follow."""
+    def accept_side_effects(self) -> list[Any]:
+        """What tracing has changed, such as a count of calls, is not a setting to follow. Gives the new values."""
+        changed = [value for probe, items in self._probes if not _holds(probe, items) for value in probe()]
         self._probes = [pair for pair in self._probes if _holds(*pair)]
+        return changed
 
     def _current_stamps(self) -> tuple[list[Any], ...]:
         return (
