@@ -207,11 +207,38 @@ def running_autograd_number() -> int | None:
     return node._sequence_nr() if node else None
 
 
-def aot_autograd(compiler: Callable[..., Any]) -> Callable[..., Any]:
-    """A backend for torch.compile that hands `compiler` a forward and a backward graph of ATen ops."""
+def aot_autograd(
+    for_training: Callable[..., Any], for_inference: Callable[..., Any], before_parting: Callable[[Any], None]
+) -> Callable[..., Any]:
+    """A backend for torch.compile that hands on graphs of ATen ops. `before_parting` gets forward and backward as one."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import default_partition
 
-    return aot_autograd(fw_compiler=compiler)
+    def part(joint: Any, *args: Any, **kwargs: Any) -> Any:
+        before_parting(joint)
+        return default_partition(joint, *args, **kwargs)
+
+    return aot_autograd(fw_compiler=for_training, inference_compiler=for_inference, partition_fn=part)
+
+
+def unchanged_weight_positions() -> list[int]:
+    """Among the inputs of the graph that AOTAutograd is handing on: parameters and buffers that it does not change."""
+    known = torch._guards.TracingContext.get().fw_metadata
+    if known.tokens or any(not hasattr(each, "unwrapped_idx") for each in known.subclass_inp_meta):
+        return []  # Either shifts the positions.
+    return [position for position in known.static_input_indices if not known.input_info[position].mutates_data]
+
+
+def guard_storage_offsets(module: torch.fx.GraphModule) -> None:
+    """Dynamo guards its inputs' strides but not their offsets, which AOTAutograd writes into the graph as numbers."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    for node in module.graph.find_nodes(op="placeholder"):
+        example, source = node.meta.get("example_value"), getattr(node, "_dynamo_source", None)
+        if source is not None and isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int):
+            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
+            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
 def take_arguments_as_list(compiled: Any) -> None:
@@ -465,4 +492,43 @@ def quiet_failures() -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.export._trace, "print", lambda *_, **__: None, create=True))
         for name in ("_subclasses.fake_tensor", "export._trace", "fx.experimental.recording"):
             stack.enter_context(mock.patch.object(logging.getLogger(f"torch.{name}"), "disabled", True))
+        yield
+
+
+def globals_added(scope: dict[str, Any], names: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Hides builtins from one module's code. Python lets `len` and `int` return nothing but its own numbers."""
+    stack = contextlib.ExitStack()
+    for name in names.keys() - scope.keys():
+        scope[name] = names[name]
+        stack.callback(scope.pop, name, None)
+    return stack
+
+
+@contextlib.contextmanager
+def torchvision_replaced(builtins: Mapping[str, Any], **replacements: Callable[..., Any]) -> Iterator[None]:
+    """Each replacement gets the original first. It is helpers that are patched, as users bind the public names."""
+    places = [
+        ("ops.boxes", "_batched_nms_coordinate_trick", "nms_by_class"),
+        ("ops.boxes", "_batched_nms_vanilla", "nms_by_class"),
+        ("transforms.functional", "_compute_resized_output_size", "resized_size"),
+        ("transforms.v2.functional._geometry", "__compute_resized_output_size", "resized_size"),
+        ("transforms._functional_tensor", "crop", "crop"),
+    ]
+
+    def replacing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: replacements[name](original, *args, **kwargs)
+
+    owners = [(sys.modules.get(f"torchvision.{module}"), attribute, name) for module, attribute, name in places]
+    owners.append((sys.modules["torchvision.models.detection._utils"].BoxCoder, "decode", "decode"))
+    with contextlib.ExitStack() as stack:
+        for owner, attribute, name in owners:
+            if hasattr(owner, attribute):
+                stack.enter_context(mock.patch.object(owner, attribute, replacing(getattr(owner, attribute), name)))
+        if second := sys.modules.get("torchvision.transforms.v2.functional"):
+            kernels = second._utils._KERNEL_REGISTRY[second.center_crop]
+            stack.enter_context(
+                mock.patch.dict(kernels, {torch.Tensor: replacing(kernels[torch.Tensor], "center_crop")})
+            )
+        for module in ("transforms.functional", "ops.poolers", "models.detection.transform"):
+            stack.enter_context(globals_added(vars(sys.modules[f"torchvision.{module}"]), builtins))
         yield

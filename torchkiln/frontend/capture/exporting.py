@@ -13,8 +13,9 @@ from torch.export import ExportedProgram
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.capture import containers, examples, failures, ready_programs
+from torchkiln.frontend.capture import containers, examples, failures, ready_programs, vision
 from torchkiln.frontend.capture.attributes import AttributeState
+from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
 from torchkiln.frontend.capture.entry import Entry, describe
 from torchkiln.frontend.capture.known_values import KnownValues
 from torchkiln.frontend.capture.size_tests import SizeTests
@@ -91,6 +92,7 @@ class _Capture:
         # Each of these is dearer or narrower than going without, so it is turned on only once a trace has needed it.
         self._follows_autograd = gradients
         self._keeps_layout = self._reads_numbers = False
+        self._symbolic_scopes: list[dict[str, Any]] = []  # the globals of code that takes `len` of a selection
 
     def run(self) -> ExportedProgram:
         program = self._trace_until_settled()
@@ -143,6 +145,10 @@ class _Capture:
             except Exception as error:
                 if self._watcher.saw_gradients and not self._follows_autograd:
                     self._follows_autograd = True
+                elif (scope := failures.scope_needing_length(error)) is not None and not any(
+                    scope is each for each in self._symbolic_scopes
+                ):
+                    self._symbolic_scopes.append(scope)
                 elif failures.needs_data(error) and not self._reads_numbers:
                     self._reads_numbers = True
                 else:
@@ -180,6 +186,9 @@ class _Capture:
         self._watcher = Watcher(self._sandbox, known, self._sizes, self._follows_autograd)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_internals.recording_frames(_users_frame))
+            stack.enter_context(vision.without_branches())
+            for scope in self._symbolic_scopes:
+                stack.enter_context(torch_internals.globals_added(scope, {"len": SYMBOLIC_BUILTINS["len"]}))
             if module is not root:
                 stack.enter_context(torch_internals.buffer_assignments_ignored())
             if self._follows_autograd:

@@ -32,6 +32,12 @@ def needs_data(error: BaseException) -> bool:
     return "DataDependent" in type(error).__name__
 
 
+def scope_needing_length(error: BaseException) -> dict[str, Any] | None:
+    """The globals of the model's code that may have failed on `len` of a size that depends on data."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if is_users_file(frame.f_code.co_filename)]
+    return frames[-1].f_globals if needs_data(error) and frames and "len" in frames[-1].f_code.co_names else None
+
+
 def _where(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
     return f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""

@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchkiln.frontend import torch_internals
+from torchkiln.frontend.capture import vision
 from torchkiln.frontend.capture.examples import traced_inputs
 from torchkiln.frontend.proof.checks import Proof
 from torchkiln.frontend.torch_internals import depends_on_data, pytree
@@ -34,6 +35,8 @@ class SizeTests:
             yield
 
     def _decide(self, condition: torch.SymBool, decide: Callable[[torch.SymBool], bool], caller: Any) -> bool:
+        if vision.is_shortcut(condition, caller):
+            return False
         file = (caller.f_back if caller.f_code.co_name == "__bool__" else caller).f_code.co_filename
         if is_users_file(file) and (outcome := self._unless_empty(condition, decide)) is not None:
             return outcome

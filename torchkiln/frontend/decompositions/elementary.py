@@ -76,8 +76,8 @@ def resize(x: torch.Tensor, shape: list[int], memory_format: Any = None) -> torc
 
 
 @decomposition(aten.fill_diagonal_)
-def _fill_diagonal(x: torch.Tensor, value: Any, wrap: bool = False) -> torch.Tensor:
+def fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch.Tensor:
     """PyTorch's addresses memory, though the result is the same for any layout."""
     positions = [torch.arange(size).view(-1, *[1] * (x.dim() - axis - 1)) for axis, size in enumerate(x.shape)]
     rows = positions[0] % (x.shape[1] + 1) if wrap and x.dim() == 2 else positions[0]
-    return x.masked_fill_(functools.reduce(torch.logical_and, [rows == each for each in positions[1:]]), value)
+    return x.masked_fill_(functools.reduce(torch.logical_and, [rows == each for each in positions[1:]]), fill_value)

@@ -51,6 +51,12 @@ for _prim, _name in ({name: name for name in _SAME_NAME} | _RENAMED).items():
     decomposition(getattr(prims, _prim))(_forward_to(_name))
 
 
+@decomposition("prims.fma.default")
+def fused_multiply_add(a: Any, b: Any, c: Any) -> torch.Tensor:
+    """Dynamo's form of `addcmul_` and `add_` with a factor. It defines the op only once it needs it."""
+    return a * b + c
+
+
 @decomposition(prims.div)
 def div(a: Any, b: Any) -> torch.Tensor:
     a, b = _as_tensors((a, b))

@@ -97,7 +97,7 @@ class Runner:
                 inputs = [next(given) if spec.kind == InputKind.USER_INPUT else held[spec.target] for spec in specs]
                 with watch, torch.autocast("cpu", enabled=False), markers.assignments_last():
                     with markers.requires_grad_kept(held.values()):
-                        result = method.program.graph_module(*inputs)
+                        result = method.program.graph_module.forward(*inputs)
                     self._record(method, outcome, result, arguments)
             kept = {name: tensor for method, _ in calls for name, tensor in method.state.items()}
             for name, old in self.sandbox.before.tensors().items():

@@ -14,6 +14,7 @@ import torch
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.tracing import strides
 from torchkiln.frontend.tracing.graph import Location, leaves
+from torchkiln.frontend.tracing.locations import is_own_file
 from torchkiln.frontend.tracing.mutation import written_arguments
 
 _VIEW_OR_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -57,7 +58,7 @@ class LayoutDependence:
         if not isinstance(op, torch_internals.OpOverload):
             self._operands = frozenset().union(*(self._of(tensor).sources for tensor in _tensors(args)))
             return
-        if torch_internals.base_name(op).startswith("as_strided"):
+        if torch_internals.base_name(op).startswith("as_strided") and not _restrides(op, args, location):
             memory = self._of(args[0])
             first = (memory.family or [memory])[0]
             if first.given is not None and not strides.fills_its_memory(first.given):
@@ -93,6 +94,13 @@ class LayoutDependence:
                 ordered = [] if is_dense else [each for each in operands if each.dim() > 1]
                 memory = _Memory(frozenset().union(*(self._of(each).sources for each in ordered)))
             self._memories[id(tensor)] = tensor, memory
+
+
+def _restrides(op: Any, args: Any, location: Location) -> bool:
+    """Libraries change the stride of an axis of size 1, to choose among eager's kernels."""
+    if op is not torch.ops.aten.as_strided.default or len(args) > 3 or is_own_file(location.file):
+        return False
+    return strides.has_geometry(*args)
 
 
 def _tensors(nest: Any) -> list[torch.Tensor]:

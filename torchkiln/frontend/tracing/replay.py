@@ -67,6 +67,8 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
         recorder.tracer.layouts.before(node.target, args, kwargs, recorder.location)
         if isinstance(node.target, OpOverload) and torch_internals.base_name(node.target).startswith("as_strided"):
             args, kwargs = _with_our_offset(node, args, kwargs)
+        if isinstance(node.target, HigherOrderOperator) and "_all_bases" in kwargs:
+            kwargs = _with_copied_bases(node, kwargs)
         result = _call(node.target, args, kwargs, expected)
         recorder.tracer.layouts.after(node.target, args, kwargs, result, recorder.location)
     except ExportError:
@@ -104,6 +106,18 @@ def _with_our_offset(node: torch.fx.Node, args: Any, kwargs: Any) -> tuple[Any, 
     if guard_or_false(offset < shift):
         raise NotImplementedError(strides.OUTSIDE)
     return (*args[: strides.offset_position(node.target)], offset - shift), {}
+
+
+def _with_copied_bases(node: torch.fx.Node, kwargs: Any) -> Any:
+    """A custom op changes views of these. PyTorch's own copies are views themselves, which cannot be changed so."""
+    kwargs, bases = dict(kwargs), kwargs["_all_bases"]
+    for key in [key for key in kwargs if key.endswith("_storage_offset")]:
+        index = kwargs[key.replace("_storage_offset", "_base_index")]
+        if not strides.fills_its_memory(bases[index]):
+            raise NotImplementedError("it changes a view of a tensor that has gaps or overlaps")
+        kwargs[key] -= optimization_hint(node.kwargs["_all_bases"][index].meta["val"].storage_offset())
+    copies = [None if base is None else base.clone() for base in bases]
+    return kwargs | {"_all_bases": copies, "_only_clone_these_bases": ()}
 
 
 def _restate(result: Any, expected: Any) -> Any:

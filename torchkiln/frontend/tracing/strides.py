@@ -38,6 +38,11 @@ def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
     return storage_id(a) == storage_id(b) and a.dtype == b.dtype and _same(*geometries)
 
 
+def has_geometry(tensor: torch.Tensor, size: Any, stride: Any) -> bool:
+    axes = [axis for axis, extent in enumerate(size) if not statically_known_true(extent == 1)]
+    return _same([*size], [*tensor.shape]) and _same([stride[i] for i in axes], [tensor.stride(i) for i in axes])
+
+
 def last_address(size: Any, stride: Any, offset: Any) -> Any:
     return offset + sum((extent - 1) * step for extent, step in zip(size, stride, strict=True))
 
@@ -72,7 +77,7 @@ def _read(owner: torch.Tensor, tensor: torch.Tensor, size: Any, stride: Any, sto
         return tensor
     if any(statically_known_true(extent == 0) for extent in size):
         return aten.full.default(size, 0, dtype=tensor.dtype)
-    storage = _in_memory_order(owner)[0]
+    storage, offset = _in_memory_order(owner)[0], offset - owner.storage_offset()
     _require_within(storage, size, stride, offset)
     order = _memory_order(stride)
     if _is_dense([size[axis] for axis in order], [stride[axis] for axis in order]):
