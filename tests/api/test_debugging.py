@@ -65,7 +65,7 @@ def test_the_profile_and_the_kept_stages(tmp_path):
         model.add_module(name, layer.eval())
     exported = aot.export(model, torch.randn(2, 3, 16, 16), dynamic_shapes=({0: torch.export.Dim("n")},))
     run = torchkiln.load(exported.compile(keep_ir=tmp_path / "ir"), threads=2)
-    kept = {path.name: path.read_text() for path in (tmp_path / "ir").iterdir()}
+    kept = {path.name: path.read_text() for path in (tmp_path / "ir").glob("*.mlir")}
     signs = {"1-torch": "torch.aten", "2-linalg": "linalg.", "3-tuned": "vector.", "5-stream": "stream.cmd.dispatch"}
     assert len(kept) == 7 and all(sign in kept[f"{name}.mlir"] for name, sign in signs.items())
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -122,7 +124,8 @@ class Snapshot:
                 # A tuple cannot change, so each place that holds it has its own items.
                 if id(place.value) not in seen or isinstance(place.value, tuple):
                     seen.add(id(place.value))
-                    pending.extend(self._search(place, depth, names))
+                    with contextlib.suppress(Exception):  # Any object may object to being looked at, as proxies do.
+                        pending.extend(self._search(place, depth, names))
 
     def _search(self, place: Place, depth: int, names: Sequence[str]) -> Iterator[tuple[Place, int, Any]]:
         value = place.value
@@ -142,7 +145,9 @@ class Snapshot:
             is_searched = len(table.saved) <= _LARGEST_TABLE and not isinstance(table.owner, set)
             entries = table.saved if is_searched else {"size": len(table.saved)}
             for key, item in entries.items():
-                if isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES:
+                if _is_proxy(type(item)) or (
+                    isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES
+                ):
                     continue
                 name = label(key).removeprefix(".")
                 while name in self.places:
@@ -192,6 +197,12 @@ class Snapshot:
                 return True
             place = place.parent
         return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_proxy(kind: type) -> bool:
+    """Even `isinstance` runs the code of such an object."""
+    return kind in weakref.ProxyTypes or any("__class__" in vars(cls) for cls in kind.__mro__[:-1])
 
 
 def _differs(before: Place | None, after: Place | None) -> bool:
@@ -254,8 +265,8 @@ def _tables_of(value: Any, name: str, names: Sequence[str]) -> Iterator[tuple[_T
             attributes := _attribute(value, "__dict__") if not isinstance(value, dict) else vars(value), dict
         ):
             yield _Table(attributes), as_attribute
-        members = (item for cls in type(value).__mro__ if "__slots__" in vars(cls) for item in vars(cls).items())
-        if slots := [key for key, member in members if inspect.ismemberdescriptor(member)]:
+        declared = (key for cls in type(value).__mro__ if "__slots__" in vars(cls) for key in vars(cls))
+        if slots := [key for key in declared if inspect.ismemberdescriptor(inspect.getattr_static(type(value), key))]:
             yield _Table(value, slots), as_attribute
 
 
