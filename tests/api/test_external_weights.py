@@ -1,7 +1,7 @@
 """Weights outside the artifact: mapped, checked, and swapped without compiling again."""
 
+import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -11,7 +11,6 @@ from torch import nn
 import torchkiln
 from tests.support import assert_same
 from torchkiln import aot
-from torchkiln.runtime_bridge.tensors import address_of
 
 
 class Tied(nn.Module):
@@ -19,6 +18,7 @@ class Tied(nn.Module):
         super().__init__()
         self.first, self.second, self.norm = nn.Linear(256, 256), nn.Linear(256, 256), nn.BatchNorm1d(256)
         self.second.weight = self.first.weight
+        self.table = nn.Embedding(256, 256)
         self.norm.running_mean.normal_()
         self.register_buffer('odd "name"', torch.rand(256) > 0.5)
         self.register_buffer("kept_inside", torch.tensor([2.0]), persistent=False)
@@ -26,6 +26,7 @@ class Tied(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        x = x + self.table(x.argmax(1))
         return self.norm(self.second(self.first(x))) * self.get_buffer('odd "name"') * self.kept_inside
 
 
@@ -46,19 +47,17 @@ def test_weights_are_used_in_place_and_swapped(case, tmp_path, suffix):
     exported.save_weights(own := tmp_path / f"own{suffix}")
     aot.save_module_parameters(swapped := tmp_path / f"other{suffix}", other := Tied().eval())
     run = torchkiln.load(artifact, weights=own)
-    assert_same(run(X), model(X))
+    assert_same(run(X), copy.deepcopy(model)(X))
     assert_same(run.state_dict(), {"calls": torch.tensor(6)})
     assert_same(pickle.loads(pickle.dumps(torchkiln.load(artifact, weights=swapped)))(X), other(X))
     assert run.profile(X).seconds > 0
 
-    # A change to the file shows through, so IREE has not made a copy either.
-    largest = max(run._weights.values(), key=lambda array: array.nbytes)
-    assert address_of(largest) % 64 == 0
-    offset = Path(own).read_bytes().index(largest.tobytes())
+    # A change to a table that needs no packing shows through, so IREE has not made a copy either.
+    offset = own.read_bytes().index(model.table.weight.detach().numpy().tobytes())
     with open(own, "rb+") as file:
         file.seek(offset)
-        file.write(bytes(largest.nbytes))
-    assert_same(run(X), run(X * 0))
+        file.write(bytes(model.table.weight.nbytes))
+    assert_same(run(X), torch.func.functional_call(copy.deepcopy(model), {"table.weight": torch.zeros(256, 256)}, X))
 
 
 def test_other_writers_files_and_state_dicts_are_taken(case, tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from torchkiln.common.arrays import dtype_name, is_torch, numpy_dtype, to_numpy  # noqa: F401
+from torchkiln.common.arrays import dtype_name, is_torch, to_numpy
 from torchkiln.common.signature import TensorSpec
 
 ALIGNMENT = 64  # what compiled kernels assume of a buffer
