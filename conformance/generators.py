@@ -15,7 +15,8 @@ import transformers
 import torchkiln
 from torchkiln import aot
 
-MAX_LENGTH, VOCABULARY = 40, 96
+MAX_LENGTH = 80  # long enough for the kernel that skips hidden keys
+VOCABULARY = 96
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # Wide weights keep the likeliest token well ahead of the next, and dependent on the context.
 _COMMON = {**_TOKENS, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}

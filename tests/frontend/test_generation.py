@@ -83,7 +83,7 @@ def test_a_seed_repeats_a_draw_whatever_shares_the_batch(generator):
 
 
 def test_each_prompt_of_a_batch_may_fill_the_cache(model, generator):
-    prompts, settings = some_prompts(model, (30, 4, 39, 12)), {"eos_token_id": None}
+    prompts, settings = some_prompts(model, (70, 4, 79, 52)), {"eos_token_id": None}
     expected = [expected_tokens(model, each, max_new_tokens=MAX_LENGTH - len(each), **settings) for each in prompts]
     assert generator.generate(prompts, max_new_tokens=1000, **settings) == expected
 
@@ -124,9 +124,9 @@ def test_rows_can_be_reordered_for_beams(model, generator):
     ("prompts", "settings", "error", "message"),
     [
         ([PROMPT, []], {}, ArgumentError, r"prompts\[1\] is empty"),
-        ([[5] * 41], {}, ArgumentError, "41 tokens.*max_length=40"),
-        ([[5] * 40], {}, ArgumentError, "no room for 1 more"),
-        ([[5] * 38], {"min_new_tokens": 4}, ArgumentError, "no room for 4 more"),
+        ([[5] * 81], {}, ArgumentError, "81 tokens.*max_length=80"),
+        ([[5] * 80], {}, ArgumentError, "no room for 1 more"),
+        ([[5] * 78], {"min_new_tokens": 4}, ArgumentError, "no room for 4 more"),
         ([[5, 96]], {}, IndexOutOfRangeError, "token 96 at position 1"),
         ([[-1]], {}, IndexOutOfRangeError, "token -1"),
         ([[1.5]], {}, ArgumentError, "list of token ids"),
