@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from iree.compiler import ir
+from iree.compiler.ir import Module
 
 from torchkiln.common.cpus import Cpu, cpu_for
 from torchkiln.common.signature import KernelRecord, Signature
@@ -34,7 +34,7 @@ Observer = Callable[[str, str], None]
 
 @dataclass
 class Lowered:
-    module: ir.Module
+    module: Module
     kernels: dict[str, list[KernelRecord]]
 
 
@@ -64,7 +64,7 @@ def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") 
 
 @_on_large_graphs()
 def convert(
-    module: ir.Module,
+    module: Module,
     tensors: Mapping[str, np.ndarray],
     signature: Signature,
     parameters: Mapping[int, Parameter] | None = None,
@@ -90,5 +90,5 @@ def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None, sha
 
 @_on_large_graphs()
 def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> Lowered:
-    module, hosts = emit_module(program, plan(program, cpu, observe, share_weights))
+    module, hosts = emit_module(program, plan(program, cpu, observe, share_weights), is_tuned=cpu is not None)
     return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()} if cpu else {})

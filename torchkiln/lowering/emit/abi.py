@@ -48,10 +48,12 @@ def _method(host: Host, plan: Plan) -> None:
         make("func.return", list(map(host.retyped, results, planned.results, outputs)))
 
 
-def emit_module(program: Program, plans: Sequence[Plan]) -> tuple[ir.Module, dict[str, Host]]:
+def emit_module(program: Program, plans: Sequence[Plan], is_tuned: bool) -> tuple[ir.Module, dict[str, Host]]:
     """The module, and the emitter that wrote each method."""
     with ir.Context(), ir.Location.unknown():
         shared = Globals(program.name)
+        if is_tuned:  # it has no linalg, which lets our compiler process take a shortcut
+            shared.module.operation.attributes["torchkiln.tuned"] = ir.UnitAttr.get()
         hosts = {plan.function.name: Host(shared, plan.addressed) for plan in plans}
         with ir.InsertionPoint(shared.module.body):
             emit_preparation(shared, plans)

@@ -14,6 +14,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import runpy
 import sys
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from iree.compiler.api import ctypes_dl
 FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
 # IREE's bits for a buffer's memory, and for its use: transfers, storage, and export, which keeps it out of the cache.
 _DEVICE_LOCAL, _UNCACHED_USAGE = 0x30, 0x3 | 0xC00 | 0x10000
+_PHASES = ("start", "flow", "stream", "executable-sources", "executable-targets", "end")
 _KEPT_PHASES = {
     "flow": "4-flow.mlir",
     "stream": "5-stream.mlir",
@@ -212,14 +214,22 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
     invocation.enable_console_diagnostics()
     _parse(invocation, source)
     module = invocation.export_module()
-    phases = ["start", "stream", "end"] if stages == "-" else ["start", *_KEPT_PHASES]
-    for first, last in itertools.pairwise(phases):
-        _run_phases(invocation, module, first, last)
+    shortcut = runpy.run_path(os.path.join(os.path.dirname(__file__), "kernel_shortcut.py"))
+    is_short = shortcut["has_only_our_kernels"](module)
+    with context:
+        bodies = shortcut["set_bodies_aside"](module) if is_short and stages == "-" else []
+    kept = _KEPT_PHASES if stages != "-" else {}
+    needed = {"start", "stream", "end", *kept, *(("executable-sources", "executable-targets") if is_short else ())}
+    for first, last in itertools.pairwise(phase for phase in _PHASES if phase in needed):
+        if not (is_short and first == "executable-sources"):
+            _run_phases(invocation, module, first, last)
+        elif not shortcut["lower_to_llvm"](invocation, module, bodies):
+            os._exit(1)
         if last == "stream":
             with context:
                 _rewrite_host_code(module)
-        if stages != "-":
-            with open(os.path.join(stages, _KEPT_PHASES[last]), "wb") as file:
+        if last in kept:
+            with open(os.path.join(stages, kept[last]), "wb") as file:
                 module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
     output = api.Output.open_file(destination)
     invocation.output_vm_bytecode(output)
