@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+import types
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.tensor import Origin
 from torchkiln.lowering.registry import Refused
+
+# MLIR's bindings search the disk for this module anew for every op of the dialect, unless they have found it once.
+sys.modules.setdefault("iree.compiler.dialects.torch", types.ModuleType("torch"))
 
 _TENSOR_TYPE = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
 _RESOURCE = re.compile(r'dense_resource<"?(.*?)"?> :')
