@@ -140,6 +140,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "threads": _threads,
     "costs": _costs,
     "overheads": _overheads,
+    "layers": _own_suite("layers"),
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
     "quantized": _own_suite("quantized"),

@@ -66,6 +66,30 @@ def depthwise():
 
 
 @case
+def narrow_groups():
+    return _each(
+        (nn.Conv2d(16, 32, 3, padding=1, groups=16), (2, 16, 9, 20)),
+        (nn.Conv2d(48, 48, 3, 2, 1, groups=12), (1, 48, 11, 8)),
+        (nn.Conv1d(48, 16, 5, dilation=2, groups=16), (3, 48, 40)),
+        (lambda x: x[:, ::3] + x[:, 1::3].flip(1) * x[:, :32].repeat_interleave(2, 1), (5, 192)),
+    )
+
+
+@case
+def long_lines():
+    return _each(
+        (lambda a, b: (a @ b / 9).relu(), (301, 259), (259,)),
+        (lambda a, b: a @ b / 9, (3, 1, 203), (3, 203, 150)),
+        (lambda a, b: F.linear(a, b.sin()) / 9, (3, 270), (250, 270)),
+        (lambda x: (x.cumsum(0), x.cumsum(1), x.logcumsumexp(2), (x > 0).cumsum(1)), (5, 7, 37)),
+        (nn.MaxPool2d((7, 5), (2, 1), (3, 1), ceil_mode=True), (2, 5, 17, 21)),
+        (nn.MaxPool3d(5, 1, 2, dilation=(2, 1, 1), return_indices=True), (1, 2, 9, 6, 7)),
+        (nn.Sequential(nn.Conv2d(8, 30, 1), nn.GroupNorm(3, 30)), (2, 8, 9, 9)),
+        (lambda x: (torch.fft.rfft(x, norm="ortho"), torch.fft.rfft2(x[..., :33], norm="ortho")), (2, 20, 50)),
+    )
+
+
+@case
 def products():
     return _each(
         (nn.Sequential(nn.Linear(33, 100), nn.GELU(), nn.Linear(100, 10)), (2, 13, 33)),

@@ -28,13 +28,14 @@ from torchkiln.lowering.ir.index import (
     Size,
     Symbol,
     Var,
+    fixed,
     ordered_terms,
     product,
     unflatten,
     variables_of,
 )
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.rewrite import loads_in, symbols_in
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, symbols_in
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement, values_in
 from torchkiln.lowering.ir.scalar import Data, Local, Scalar, scalar
 from torchkiln.lowering.ir.steps import Dispatch
@@ -42,6 +43,7 @@ from torchkiln.lowering.ir.tensor import Tensor, tensor_of
 
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 _LARGEST_ON_STACK = 2048  # bytes; all of a kernel's stack is 32 KiB
+_MOST_SHUFFLES = 4  # of whole vectors; past this, loading each lane by itself is as fast
 _UNBOUNDED = 1 << 40  # kernels never ask for a buffer's length
 
 
@@ -187,8 +189,40 @@ class _Kernel(Expressions):
             return Value(one("vector.gather", vector, *operands), lanes)
         if step == 1:
             return Value(one("vector.load", vector, memory, self._index(first)), lanes)
+        if picked := self._picked(memory, address, dtype):
+            return picked
         elements = [one("memref.load", element, memory, place) for place in self._places(address)]
         return Value(one("vector.from_elements", vector, *elements), lanes)
+
+    def _picked(self, memory: ir.Value, address: Size, dtype: dtypes.DType) -> Value | None:
+        """Lanes that lie close together in a fixed pattern, as whole vectors that are then shuffled."""
+        lane, *others = (variable for variable in variables_of(address) if self.known[variable].lanes)
+        if others or not isinstance(lane, Var):
+            return None
+        lanes, first, gaps = fixed(lane.extent), Rewriter({lane: 0}).size(address), [0]
+        for number in range(1, lanes):
+            gap = Rewriter({lane: number}).size(address) - first
+            if not isinstance(gap, int) or abs(gap) >= lanes * min(_MOST_SHUFFLES, lanes // 2):
+                return None
+            gaps.append(gap)
+        span = max(gaps) - min(gaps) + 1
+        if span == 1:
+            return None
+        width = min(lanes, 1 << (span.bit_length() - 1))
+        vector, result, done = self.math.type(dtype, lanes), None, min(gaps)
+        for start in range(min(gaps), max(gaps) + 1, width):
+            start = min(start, max(gaps) + 1 - width)  # nothing is read beyond the last lane's element
+            part = one("vector.load", self.math.type(dtype, width), memory, self._index(first + start))
+            mask = [
+                number if gap < done else lanes + gap - start if gap < start + width else -1
+                for number, gap in enumerate(gaps)
+            ]
+            earlier = self.math.constant(0, dtype, lanes).ir if result is None else result
+            result, done = (
+                one("vector.shuffle", vector, earlier, part, mask=ir.DenseI64ArrayAttr.get(mask)),
+                start + width,
+            )
+        return Value(result, lanes)
 
     def _places(self, address: Size) -> list[ir.Value]:
         """Each lane's address."""

@@ -87,12 +87,12 @@ def store_global(name: str, value: ir.Value) -> None:
 
 
 class Host(Expressions):
-    """Emits one function's body. `dispatched` lists each dispatch with its entry point and its buffers."""
+    """Emits one function's body. `dispatched` lists each dispatch with its entry point."""
 
     def __init__(self, shared: Globals, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> None:
         super().__init__()
         self.shared, self.addressed = shared, addressed
-        self.dispatched: list[tuple[Dispatch, str, list[Tensor]]] = []
+        self.dispatched: list[tuple[Dispatch, str]] = []
 
     def index(self, size: Size) -> ir.Value:
         return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
@@ -191,7 +191,7 @@ class Host(Expressions):
                 operandSegmentSizes=segments(*map(len, groups)),
             )
         self.known.update(zip(results, dispatch.results, strict=True))
-        self.dispatched.append((step, name, [*step.loaded, *results]))
+        self.dispatched.append((step, name))
 
     @step.register
     def _verify(self, step: Verify) -> None:

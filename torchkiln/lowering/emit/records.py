@@ -6,6 +6,9 @@ from torchkiln.common.signature import KernelRecord
 from torchkiln.lowering.emit.host import Host
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
 from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import loads_in
+from torchkiln.lowering.ir.steps import Dispatch
+from torchkiln.lowering.ir.tensor import tensor_of
 
 
 def _written(size: Size) -> int | str:
@@ -25,6 +28,17 @@ def _written(size: Size) -> int | str:
     return " + ".join("*".join([str(factor), *map(atom_text, monomial)]) for monomial, factor in ordered_terms(size))
 
 
+def _traffic(step: Dispatch) -> Size:
+    """The bytes of its operands and results. A table indexed by data counts as no longer than the longest other."""
+    if step.reads_a_part:
+        return 0
+    whole = {tensor_of(load) for load in step.loads if not loads_in(load.below)}
+    buffers = [*step.loaded, *step.writes]
+    longest = max((buffer.numel for buffer in buffers if buffer in whole), key=estimate, default=0)
+    counts = (buffer.numel if buffer in whole else min(buffer.numel, longest, key=estimate) for buffer in buffers)
+    return total(count * buffer.dtype.bytes for count, buffer in zip(counts, buffers, strict=True))
+
+
 def kernel_records(host: Host) -> list[KernelRecord]:
     return [
         KernelRecord(
@@ -34,7 +48,7 @@ def kernel_records(host: Host) -> list[KernelRecord]:
             step.routine.origin.module_path,
             step.routine.origin.portable_source,
             _written(step.flops),
-            _written(total(buffer.numel * buffer.dtype.bytes for buffer in buffers)),
+            _written(_traffic(step)),
         )
-        for step, name, buffers in host.dispatched
+        for step, name in host.dispatched
     ]

@@ -24,6 +24,9 @@ from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, local, loop_variables, scalar
 from torchkiln.lowering.ir.tensor import Node, Tensor, given, real_parts
 
+# How many f32 sums fit the CPU's registers. A pattern may choose its loops by it; the planner fills it in.
+SUMS_IN_REGISTERS = Var(None)
+
 
 class Action(Enum):
     STORE = auto()  # values: the place (a load), and the value

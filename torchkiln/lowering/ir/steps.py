@@ -75,12 +75,17 @@ class Dispatch(Step):
     kind: str
     flops: Size = 0
     dtype: str = "float32"
+    reads_a_part: bool = False  # of its operands, and only the call knows how much
     could_replace: Buffer | None = None  # it reads each element of this only to write the same one of its result
     waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers
 
     @functools.cached_property
+    def loads(self) -> list[Scalar]:
+        return loads_in(values_in(self.routine.body))
+
+    @functools.cached_property
     def loaded(self) -> list[Tensor]:
-        touched = dict.fromkeys(tensor_of(load) for load in loads_in(values_in(self.routine.body)))
+        touched = dict.fromkeys(map(tensor_of, self.loads))
         return [tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in self.routine.outputs]
 
     @property

@@ -54,7 +54,12 @@ class Bottleneck(JoinedKernel):
     def join(
         cls, first: Kernel, middle: Computed, epilogue: Epilogue | None, second: Kernel, cpu: Cpu
     ) -> Bottleneck | None:
-        if type(first) is not Gemm or type(second) is not Depthwise or second.window.image is not middle:
+        if (
+            type(first) is not Gemm
+            or type(second) is not Depthwise
+            or not second.is_plain
+            or second.window.image is not middle
+        ):
             return None
         source = first.product
         window = first.product.window

@@ -11,6 +11,7 @@ from torchkiln.lowering.kernels.gemm import Gemm
 from torchkiln.lowering.kernels.integer_depthwise import IntegerDepthwise
 from torchkiln.lowering.kernels.integer_gemm import IntegerGemm
 from torchkiln.lowering.kernels.interface import JoinedKernel, MatchedKernel
+from torchkiln.lowering.kernels.matrix_vector import MatrixVector
 from torchkiln.lowering.kernels.rounded_gemm import RoundedGemm
 from torchkiln.lowering.kernels.weight_only_gemm import WeightOnlyGemm
 from torchkiln.lowering.kernels.winograd import Winograd
@@ -25,6 +26,7 @@ KERNELS: list[type[MatchedKernel]] = [
     WeightOnlyGemm,
     Bfloat16Gemm,
     Winograd,
+    MatrixVector,
     Gemm,
 ]
 JOINED_KERNELS: list[type[JoinedKernel]] = [Bottleneck]

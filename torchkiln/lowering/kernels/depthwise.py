@@ -1,4 +1,7 @@
-"""Depthwise convolution: a run of pixels by one vector of channels, loading each input once for a row of taps."""
+"""Convolutions with groups narrower than a vector, such as depthwise ones.
+
+A tile is a run of pixels by one vector of channels, and loads each input once for a row of taps.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,7 @@ from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, Tile
 
 _WIDEST_WINDOW = 33
+_MOST_INPUTS = 8  # of a group
 
 
 class Depthwise(Planar):
@@ -30,26 +34,39 @@ class Depthwise(Planar):
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> Depthwise | None:
         window = window_of(node)
-        if not window or not window.groups == window.filters.shape[0] == window.image.shape[1] >= 4:
+        if not window or window.groups < 4 or window.filters.shape[-1] > _WIDEST_WINDOW:
             return None
         assert isinstance(node, Contraction)
-        return cls(node, window) if window.filters.shape[-1] <= _WIDEST_WINDOW else None
+        made = cls(node, window)
+        share, inputs = made.outputs // window.groups, made.channels // window.groups
+        # A vector of outputs is then a few whole groups, whose inputs a shuffle puts in the right lanes.
+        is_narrow = cpu.lanes % (2 * share) == 0 == made.outputs % cpu.lanes and inputs <= min(4 * share, _MOST_INPUTS)
+        return made if share == inputs == 1 or is_narrow else None
+
+    @property
+    def inputs(self) -> int:
+        """Of one group."""
+        return self.channels // self.window.groups
 
     def _weights(self, context: KernelContext) -> Buffer:
-        shape = [*self.taps, self.channels]
-        axes, (row, column, channel) = loop_variables(shape)
-        if found := constant_view(context.resolved(self.weight(channel, 0, row, column)), axes):
+        shape = [self.inputs, *self.taps, self.outputs]
+        axes, (source, row, column, channel) = loop_variables(shape)
+        if found := constant_view(context.resolved(self.weight(channel, source, row, column)), axes):
             key, view = found
             return context.once(key, lambda: Buffer(shape, dtypes.float32, lambda: view.astype(np.float32, order="C")))
-        return context.temporary(shape, dtypes.float32, lambda i, j, c: self.weight(c, 0, i, j), "pack").buffer
+        return context.temporary(shape, dtypes.float32, lambda k, i, j, c: self.weight(c, k, i, j), "pack").buffer
+
+    @property
+    def is_plain(self) -> bool:
+        return self.channels == self.outputs == self.window.groups
 
     @property
     def kind(self) -> str:
-        return f"depthwise {self.taps[0]}x{self.taps[1]}"
+        return f"{'depthwise' if self.is_plain else 'grouped'} {self.taps[0]}x{self.taps[1]}"
 
     @property
     def multiply_adds(self) -> Size:
-        return self.product.numel * self.taps[0] * self.taps[1]
+        return self.product.numel * self.inputs * self.taps[0] * self.taps[1]
 
     def prepare(self, context: KernelContext) -> None:
         super().prepare(context)
@@ -61,7 +78,7 @@ class Depthwise(Planar):
     def build(self, context: KernelContext, output: Output) -> None:
         self.prepare(context)
         routine, work = Routine([self.batch, self.pixels[0], self.runs]), self.multiply_adds
-        self.run_pixels(routine, output, routine.position, 0, self.channels)
+        self.run_pixels(routine, output, routine.position, 0, self.outputs)
         context.dispatch(routine, [output.buffer], self.kind, 2 * work, self.arithmetic, cycles=work // self.lanes)
 
     def run_pixels(self, routine: Routine, output: Output, at: Sequence[Size], start: Size, channels: int) -> None:
@@ -69,7 +86,7 @@ class Depthwise(Planar):
         (batch, row, number), run, width = at, self.run, self.pixels[1]
         lanes = min(self.lanes, 1 << (channels.bit_length() - 1))
         first = routine.index(smaller(number * run, width - run) if isinstance(width, int) else number * run)
-        if channels < self.channels:
+        if channels < self.outputs:
             lines = itertools.product(range(2 * run, 3 * run), range(0, channels, LINE // 4))
             ahead = [self.position(batch, start + offset, row, first + step) for step, offset in lines]
             output.prefetch(routine, ahead, self.product.axes[1])
@@ -92,16 +109,20 @@ class Depthwise(Planar):
         # How far a run may reach beyond the image. The last one of a fixed row ends with that row.
         beyond = (self.pixels[1] - 1) * stride + (taps - 1) * dilation + 1 - self.padding[1] - self.extent[1]
         beyond = beyond if isinstance(self.pixels[1], int) and isinstance(beyond, int) else span
-        with routine.loop(self.taps[0]) as tap_row:
+        with routine.loop(self.taps[0]) as tap_row, routine.loop(self.inputs) as member:
             source = row * self.stride[0] + tap_row * self.dilation[0] - self.padding[0]
             with routine.when(self.inside(0, source)):
                 sums = totals.get()
-                factors = [self.weights.stored((tap_row * taps + tap) * self.channels + channel) for tap in range(taps)]
+                line, read = (
+                    member * self.taps[0] + tap_row,
+                    channel // (self.outputs // self.window.groups) * self.inputs + member,
+                )
+                factors = [self.weights.stored((line * taps + tap) * self.outputs + channel) for tap in range(taps)]
                 for offset in range(span):
                     uses = [(i, t) for i in range(run) for t in range(taps) if i * stride + t * dilation == offset]
                     if not uses:
                         continue
-                    value = self.pixel(batch, channel, source, left + offset)
+                    value = self.pixel(batch, read, source, left + offset)
                     if offset < self.padding[1] or offset >= span - beyond:
                         value = guard(self.inside(1, left + offset), value, 0)
                     for step, tap in uses:

@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.index import flatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import Block, Branch, Check, Function, While
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
-from torchkiln.lowering.ir.routine import Private, Routine, map_values
+from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Layout, Plan, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import NOWHERE, Computed, Constant, Node, Tensor, tensor_of
@@ -30,6 +30,8 @@ class Constants:
 
 
 class Planner(abc.ABC):
+    sums_in_registers = 64  # on a CPU that we know nothing of
+
     def __init__(self, function: Function, fusion: Fusion, constants: Constants) -> None:
         self.function, self.fusion, self.graph, self.constants = function, fusion, fusion.graph, constants
         self.layouts: dict[Tensor, Layout] = {}
@@ -178,5 +180,6 @@ class Planner(abc.ABC):
             elif 0 not in output.shape:
                 placed.outputs[buffer] = start.buffer if start else None
         if placed.outputs:
-            placed.body = map_values(routine.body, self.addressed)
+            sized = Rewriter({SUMS_IN_REGISTERS: self.sums_in_registers})
+            placed.body = map_values(routine.body, lambda value: self.addressed(sized(value)))
             self.run(placed)

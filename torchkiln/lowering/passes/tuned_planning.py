@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
@@ -31,7 +32,7 @@ _LONGEST_CHAIN = 512  # additions into one accumulator
 class TunedPlanner(Planner, KernelContext):
     def __init__(self, function: Function, fusion: Fusion, constants: Constants, cpu: Cpu) -> None:
         super().__init__(function, fusion, constants)
-        self.cpu = cpu
+        self.cpu, self.sums_in_registers = cpu, math.prod(cpu.tiles[0]) * cpu.lanes
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
 

@@ -62,3 +62,9 @@ def bit_length(value: Scalar) -> Scalar:
     if value.op is Opcode.CONST:
         return scalar(int(value.number).bit_length())
     return reduce(Opcode.ADD, [48], lambda bit: ((value >> bit) > 0).to(dtypes.int64))
+
+
+def replaced(position: Sequence[Size], axis: int, index: Size) -> list[Size]:
+    changed = list(position)
+    changed[axis] = index
+    return changed

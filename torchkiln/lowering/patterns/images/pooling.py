@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, ceildiv, clamp, fixed, flatten, larger, product, smaller
+from torchkiln.lowering.ir.index import Size, ceildiv, clamp, estimate, fixed, flatten, larger, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.scalar import Scalar, identity, maximum, reduce, scalar, where
-from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute
+from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, kept
 from torchkiln.lowering.registry import Op, pattern
+
+_LONG_WINDOW = 5
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,26 @@ def _place_dtype(plane: Sequence[Size]) -> dtypes.DType:
     return dtypes.int32 if isinstance(count, int) and count < 1 << 30 else dtypes.int64
 
 
+def _maxima(x: Tensor, shape: Sequence[Size], axes: Callable[[Sequence[Size]], Sequence[Axis]]) -> Tensor:
+    """Large windows that overlap are taken an axis at a time, so that they share their work."""
+    first, *rest = axes([0] * len(shape))
+    if (
+        not rest
+        or not isinstance(first, Sliding)
+        or estimate(first.kernel) < max(_LONG_WINDOW, 2 * estimate(first.stride))
+    ):
+        return compute(shape, x.dtype, lambda *at: _over_window(Opcode.MAX, axes(at), at, lambda p: x.at(*p), True))
+    lead = len(shape) - len(rest)
+
+    def down(*at: Size) -> Any:
+        return _over_window(Opcode.MAX, [first], at[:lead], lambda p: x.at(*p, *at[lead:]), True)
+
+    columns = kept(compute([*shape[:lead], *x.shape[lead:]], x.dtype, down))
+    return _maxima(columns, shape, lambda at: axes(at)[1:])
+
+
 def _max_pool(op: Op, x: Tensor, axes: Callable[[Sequence[Size]], Sequence[Axis]]) -> Tensor | list[Tensor]:
-    values = compute(op.shape, x.dtype, lambda *at: _over_window(Opcode.MAX, axes(at), at, lambda p: x.at(*p), True))
+    values = _maxima(x, op.shape, axes)
     if len(op.shapes) == 1:
         return values
     plane = x.shape[-_dimensions(op) :]

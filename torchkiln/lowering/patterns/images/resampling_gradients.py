@@ -15,9 +15,8 @@ from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
 from torchkiln.lowering.patterns.images import grid_sampling, resizing
-from torchkiln.lowering.patterns.lines import moved
+from torchkiln.lowering.patterns.lines import moved, replaced
 from torchkiln.lowering.patterns.movement.scatter import scatter_into
-from torchkiln.lowering.patterns.movement.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 

@@ -17,7 +17,7 @@ from torchkiln.lowering.ir.index import Size, ceildiv, clamp, estimate, larger, 
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, fma, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, kept
-from torchkiln.lowering.patterns.movement.views import replaced
+from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 Taps = Sequence[tuple[Any, Scalar]]  # positions along one axis, each with its weight

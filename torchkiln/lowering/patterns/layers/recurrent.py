@@ -8,14 +8,17 @@ from typing import Any
 from torchkiln.lowering.functions.exponential import sigmoid, tanh
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
 from torchkiln.lowering.ir.program import require
-from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, guard, maximum, scalar
 from torchkiln.lowering.ir.tensor import Tensor, compute
 from torchkiln.lowering.patterns.lines import stored_once
 from torchkiln.lowering.patterns.matrices import Work
 from torchkiln.lowering.registry import Op, pattern
 
-_ACCUMULATORS = 12  # vectors of 8 that stay in registers while a row of weights passes
+_LANES = 16  # units that are packed together
+_TILE_ROWS = 6
+_CACHED_WEIGHTS = 1 << 17  # elements; more are read from beyond a core's own cache at each step
+_MOST_ROWS = 18  # that share one such pass over the weights: enough to hide it
 
 
 def _lstm(inputs: Sequence[Scalar], hidden: Sequence[Scalar], cell: Scalar) -> tuple[Scalar, Scalar]:
@@ -50,19 +53,38 @@ def _packed(weights: Tensor, gates: int, lanes: int) -> Tensor:
     return stored_once(compute([directions, ceildiv(units, lanes), depth, gates, lanes], weights.dtype, element))
 
 
-def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[int, Size], Scalar]) -> Work:
+def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[Size, Size], Scalar], step: Size) -> Work:
     """The product of each row's `state` with the weights, as [row, gate, unit]."""
     direction, (_, blocks, depth, gates, lanes) = routine.position[0], map(fixed, packed.shape)
-    products = Work(routine, [rows, gates, blocks * lanes], packed.dtype)
-    places = [(row, gate) for row in range(rows) for gate in range(gates)]
-    with routine.loop(blocks) as block, routine.lanes(lanes) as lane:
+    products, height = (
+        Work(routine, [rows, gates, blocks * lanes], packed.dtype),
+        ceildiv(rows, ceildiv(rows, _TILE_ROWS)),
+    )
 
-        def step(k: Size, *sums: Scalar) -> list[Scalar]:
-            terms = zip(places, sums, strict=True)
-            return [fma(state(row, k), packed.at(direction, block, k, gate, lane), sum_) for (row, gate), sum_ in terms]
+    def multiply(first: Size, together: int) -> None:
+        with routine.loop(gates // together) as group, routine.lanes(lanes) as lane:
+            places = [(first + row, group * together + gate) for row in range(height) for gate in range(together)]
 
-        for (row, gate), total in zip(places, fold(depth, [const(0, packed.dtype)] * len(places), step), strict=True):
-            products[row, gate, block * lanes + lane] = total
+            def add(k: Size, *sums: Scalar) -> list[Scalar]:
+                terms = zip(places, sums, strict=True)
+                return [
+                    fma(state(row, k), packed.at(direction, block, k, gate, lane), old) for (row, gate), old in terms
+                ]
+
+            for (row, gate), total in zip(
+                places, fold(depth, [const(0, packed.dtype)] * len(places), add), strict=True
+            ):
+                products[row, gate, block * lanes + lane] = total
+
+    with routine.loop(blocks) as turn:
+        # Every other step goes backwards, and so starts with the weights that are still in the cache.
+        block = routine.index(turn + step % 2 * (blocks - 1 - 2 * turn))
+        with routine.loop(ceildiv(rows, height)) as tile:
+            first = smaller(tile * height, rows - height)
+            with routine.when(SUMS_IN_REGISTERS.index * 4 >= height * gates * lanes * packed.dtype.bytes):
+                multiply(first, gates)
+            with routine.otherwise():
+                multiply(first, 1)
     return products
 
 
@@ -74,9 +96,12 @@ def recurrence(
     (directions, steps, batch, _), width, units = inputs.shape, state.shape[-1], cell.shape[-1]
     require((), lambda: scalar(steps) > 0, "a recurrent layer needs a sequence that is not empty")
     gates = fixed(weights.shape[1] // units)
-    rows = max(1, min(_ACCUMULATORS // gates, 4, estimate(batch * directions) // 2))
-    lanes = 16 if 2 * rows * gates <= _ACCUMULATORS else 8
-    weights, projection = _packed(weights, gates, lanes), projection and _packed(projection, 1, lanes)
+    examples, most = (
+        max(estimate(batch), 1),
+        _TILE_ROWS if estimate(weights.numel // directions) <= _CACHED_WEIGHTS else _MOST_ROWS,
+    )
+    rows = ceildiv(examples, max(ceildiv(examples, most), 2 // estimate(directions)))
+    weights, projection = _packed(weights, gates, _LANES), projection and _packed(projection, 1, _LANES)
     with Routine([directions, ceildiv(batch, rows)]) as routine:
         direction, tile = routine.position
         # No element of these is written twice, or read before it is written, so expressions may read them.
@@ -90,14 +115,16 @@ def recurrence(
             states.assign((0, row), 0, width, lambda j: state.at(direction, example(row), j))
             cells.assign((0, row), 0, units, lambda j: cell.at(direction, example(row), j))
         with routine.loop(steps) as step:
-            products = _products(routine, weights, rows, lambda r, k: states.tensor.at(direction, tile, step, r, k))
+            products = _products(
+                routine, weights, rows, lambda r, k: states.tensor.at(direction, tile, step, r, k), step
+            )
             with routine.loop(rows) as row, routine.loop(units, independent=True) as j:
                 given = [inputs.at(direction, step, example(row), gate * units + j) for gate in range(gates)]
                 hidden = [products[row, gate, j] + bias.at(direction, gate * units + j) for gate in range(gates)]
                 outputs[step + 1, row, j], cells[step + 1, row, j] = _STEPS[kind](given, hidden, cells[step, row, j])
             if projection:
                 narrow = _products(
-                    routine, projection, rows, lambda *at: outputs.tensor.at(direction, tile, step + 1, *at)
+                    routine, projection, rows, lambda *at: outputs.tensor.at(direction, tile, step + 1, *at), step
                 )
                 with routine.loop(rows) as row:
                     states.assign((step + 1, row), 0, width, lambda j: narrow[row, 0, j])

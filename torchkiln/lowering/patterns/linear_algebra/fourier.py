@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, ceildiv, estimate, flatten, product, smaller, unflatten
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, flatten, product, smaller, unflatten
+from torchkiln.lowering.ir.products import contract
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Complex, Scalar, guard, scalar, where
-from torchkiln.lowering.ir.tensor import Tensor, cast, compute, size_from
-from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, stored_once
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute, constant, size_from
+from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, replaced, stored_once
 from torchkiln.lowering.patterns.matrices import Work, held
-from torchkiln.lowering.patterns.movement.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 _RADICES = (4, 2, 3, 5, 7)
+_LONGEST_PRODUCT = 512  # up to here, a matrix product's speed makes up for its extra arithmetic
+_MANY_LINES = 32
 _LINES_AT_ONCE = 8  # interleaved, so that even the first pass fills a vector
 
 
@@ -149,6 +153,26 @@ def _scaled(op: Op, x: Tensor, sizes: Sequence[Size], normalization: int) -> Ten
     return compute(op.shape, op.dtype, lambda *at: x.at(*at) * factor if normalization else x.at(*at))
 
 
+def _by_products(x: Tensor) -> Tensor:
+    """Half of the spectrum of many short real lines: their even and odd parts times two matrices."""
+    length = fixed(x.shape[-1])
+    half = [*x.shape[:-1], length // 2 + 1]
+
+    def part(sign: int, wave: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        def folded(*at: Size) -> Scalar:
+            k, is_paired = at[-1], (at[-1] > 0) & (2 * at[-1] < length)
+            return x.at(*at) + guard(is_paired, x.at(*at[:-1], length - k), 0) * sign
+
+        lines = compute(half, x.dtype, folded)
+        waves = constant(wave(np.exp(-2j * np.pi / length * (np.outer(*[np.arange(length // 2 + 1)] * 2) % length))))
+        return contract(half, x.dtype, half[-1:], lambda at, k: (lines.at(*at[:-1], *k), waves.at(*k, at[-1])))
+
+    # Rounded, so that what is zero by symmetry is exactly zero.
+    real = part(1, lambda roots: roots.real.round(15).astype(np.float32))
+    imag = part(-1, lambda roots: roots.imag.round(15).astype(np.float32))
+    return compute(half, dtypes.complex64, lambda *at: Complex(real.at(*at), imag.at(*at)))
+
+
 @pattern("aten._fft_c2c.default")
 def complex_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, forward: bool) -> Tensor:
     result = _along(cast(x, x.dtype.arithmetic), axes) if forward else _conjugated(_along(_conjugated(x), axes))
@@ -157,7 +181,12 @@ def complex_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, f
 
 @pattern("aten._fft_r2c.default")
 def real_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, _: bool) -> Tensor:
-    full = _along(cast(x, op.dtype.arithmetic), axes[-1:])
+    length = x.shape[axes[-1]]
+    is_short = isinstance(length, int) and 16 <= length <= _LONGEST_PRODUCT and op.shape[axes[-1]] == length // 2 + 1
+    if is_short and x.dtype is dtypes.float32 and axes[-1] == x.rank - 1 and estimate(x.numel // length) >= _MANY_LINES:
+        full = _by_products(x)
+    else:
+        full = _along(cast(x, op.dtype.arithmetic), axes[-1:])
     result = _along(compute(op.shape, full.dtype, full.at), axes[:-1])
     return _scaled(op, result, [x.shape[axis] for axis in axes], normalization)
 

@@ -10,7 +10,7 @@ from torchkiln.lowering.ir.index import Size, clamp, unflatten
 from torchkiln.lowering.ir.program import checked_indices
 from torchkiln.lowering.ir.scalar import convert, guard, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, expand, reshape
-from torchkiln.lowering.patterns.movement.views import replaced
+from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, Refused, pattern
 
 

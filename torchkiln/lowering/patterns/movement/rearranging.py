@@ -11,7 +11,7 @@ from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, clamp, larger, smaller
 from torchkiln.lowering.ir.scalar import Scalar, guard, scalar, where
 from torchkiln.lowering.ir.tensor import ComplexTensor, Tensor, cast, compute, real_parts, reshape
-from torchkiln.lowering.patterns.movement.views import replaced
+from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 

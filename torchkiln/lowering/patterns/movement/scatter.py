@@ -13,9 +13,8 @@ from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import convert, maximum, minimum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, reshape
-from torchkiln.lowering.patterns.lines import flat, with_an_axis
+from torchkiln.lowering.patterns.lines import flat, replaced, with_an_axis
 from torchkiln.lowering.patterns.movement.selection import mask_positions
-from torchkiln.lowering.patterns.movement.views import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 Place = Callable[..., Sequence[Any]]

@@ -12,15 +12,10 @@ from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import convert, guard, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, pattern
 
 _PIECES_AT_ONCE = 8  # a kernel has a limited number of operands
-
-
-def replaced(position: Sequence[Size], axis: int, index: Size) -> list[Size]:
-    changed = list(position)
-    changed[axis] = index
-    return changed
 
 
 def from_the_start(index: Size, size: Size) -> Size:

@@ -9,12 +9,15 @@ from typing import Any
 from torchkiln.lowering.functions import complex_math, exponential, floats
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.index import ceildiv, fixed, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.routine import Routine
-from torchkiln.lowering.ir.scalar import Complex, convert, identity, maximum, where
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, identity, maximum, where
 from torchkiln.lowering.ir.tensor import Tensor, cast
-from torchkiln.lowering.patterns.lines import as_lines, from_lines
+from torchkiln.lowering.patterns.lines import as_lines, from_lines, replaced
 from torchkiln.lowering.registry import Op, pattern
+
+_ROWS, _COLUMNS = 4, 32  # lines that go together, if they lie far apart and if they lie side by side
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -22,8 +25,28 @@ def _accumulator(dtype: DType) -> DType:
     return {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}.get(dtype, dtype.arithmetic)
 
 
+def _scan_in_lanes(x: Tensor, axis: int, start: Scalar, combine: Callable[[Any, Any], Any]) -> Tensor:
+    """Several lines at once, as each of a line's steps must wait for the one before."""
+    across = x.rank - 2 if axis == x.rank - 1 else x.rank - 1
+    count = fixed(x.shape[across])
+    width = min(_ROWS if axis > across else _COLUMNS, 1 << (count.bit_length() - 1))
+    with Routine(replaced(replaced(x.shape, axis, 1), across, ceildiv(count, width))) as routine:
+        result, running = routine.output(x.shape, x.dtype), Private([width], start.dtype)
+        with routine.lanes(width) as lane:
+            routine.write(running, [lane], start)
+            line = replaced(routine.position, across, smaller(routine.position[across] * width, count - width) + lane)
+            with routine.loop(x.shape[axis]) as i:
+                at = replaced(line, axis, i)
+                total = routine.bind(combine(routine.read(running, lane), x.at(*at).to(start.dtype)))
+                routine.write(running, [lane], total)
+                routine.write(result, at, total)
+    return result
+
+
 def scan(x: Tensor, axis: int, start: float, combine: Callable[[Any, Any], Any]) -> Tensor:
     lines, wide = as_lines(x, axis), _accumulator(x.dtype)
+    if lines.rank > 1 and isinstance(lines.shape[-2], int) and lines.shape[-2] >= _ROWS and not x.dtype.is_complex:
+        return _scan_in_lanes(x, axis % x.rank, convert(start, wide), combine)
     with Routine(lines.shape[:-1]) as routine:
         result, running = routine.output(lines.shape, x.dtype), routine.variable(convert(start, wide))
         with routine.loop(lines.shape[-1]) as i:

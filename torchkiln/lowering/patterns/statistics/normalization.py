@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.lowering.functions.exponential import exp, log
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.ir.attention import Softmax
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.index import Size, product
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.scalar import Scalar, fma, scalar, where
-from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, reshape
-from torchkiln.lowering.patterns.reducing import ReducedAxes
+from torchkiln.lowering.ir.scalar import Scalar, fma, reduce, scalar, where
+from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, kept
+from torchkiln.lowering.patterns.reducing import ReducedAxes, squared_magnitude
 from torchkiln.lowering.registry import Op, pattern
 
 
@@ -74,11 +74,29 @@ def _per_channel(unit: Tensor, dtype: DType, weight: Tensor | None, bias: Tensor
 @pattern("aten.native_group_norm")
 def group_norm(op: Op, x: Tensor, weight: Any, bias: Any, *arguments: Any) -> list[Tensor]:
     *_, groups, epsilon = arguments
-    grouped = reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
-    over = ReducedAxes(grouped.shape, range(2, grouped.rank))
-    unit, mean, scale, _ = _standardized(grouped, over, epsilon)
-    statistics = [over.result(statistic, op.shapes[1]) for statistic in (mean, scale)]
-    return [_per_channel(reshape(unit, x.shape), op.dtype, weight, bias), *statistics]
+    pixels, size = ReducedAxes(x.shape, range(2, x.rank)), x.shape[1] // groups
+    dtype, count = x.dtype.arithmetic, product(x.shape[2:]) * size
+
+    def mean_of(term: Callable[..., Scalar]) -> Tensor:
+        """Over each channel's pixels first, which makes vectors whether channels or pixels lie side by side."""
+        sums = pixels.reduce(Opcode.ADD, dtype, term) if x.rank > 2 else compute(x.shape, dtype, term)
+
+        def element(n: Size, group: Size) -> Scalar:
+            total = reduce(Opcode.ADD, [size], lambda c: sums.at(n, group * size + c, *[0] * (x.rank - 2)))
+            return total / scalar(count, dtype)
+
+        return compute(op.shapes[1], dtype, element)
+
+    def by_channel(statistic: Tensor) -> Tensor:
+        return kept(compute(x.shape[:2], dtype, lambda n, c: statistic.at(n, c // size)))
+
+    mean = mean_of(x.at)
+    centres = by_channel(mean)
+    variance = mean_of(lambda *at: squared_magnitude(x.at(*at) - centres.at(*at[:2])))
+    scale = compute(mean.shape, dtype, lambda *at: _inverse_deviation(variance.at(*at), epsilon))
+    scales = by_channel(scale)
+    unit = compute(x.shape, dtype, lambda *at: (x.at(*at) - centres.at(*at[:2])) * scales.at(*at[:2]))
+    return [_per_channel(unit, op.dtype, weight, bias), mean, scale]
 
 
 @pattern("aten._native_batch_norm_legit_no_training")

@@ -13,8 +13,8 @@ from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, guard, identity, maximum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.patterns.matrices import Work
-from torchkiln.lowering.patterns.movement.views import replaced
 from torchkiln.lowering.patterns.ordering.scans import running_sum
 from torchkiln.lowering.patterns.ordering.sorting import bisect
 from torchkiln.lowering.registry import Op, Refused, pattern
