@@ -42,15 +42,15 @@ class Shuffles(nn.Module):
 
     def __init__(self):
         super().__init__()
-        for name in "abcde":
+        for name in "abcdefg":
             self.register_buffer(name, torch.zeros(4, 40))
 
     def forward(self, x, rows):
         read = (self.a @ x.T).sin() @ self.b
-        for number, buffer in enumerate((self.a, self.b, self.c, self.d, self.e)):
+        for number, buffer in enumerate(self.buffers()):
             buffer.index_add_(0, rows, x[: len(rows)] + number)
-        results = read, self.c * 1, self.d * 1, self.e * 1
-        self.c.copy_(self.a), self.d.copy_(x), self.e.fill_(2)
+        results = read, *(buffer * 1 for buffer in self.buffers())
+        self.c.copy_(self.a), self.d.copy_(x), self.e.copy_(x), self.f.fill_(2), self.g.fill_(2)
         return results
 
 

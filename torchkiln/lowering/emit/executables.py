@@ -62,7 +62,7 @@ class Interface:
             # IREE recomputes a dispatch that takes no buffer instead of copying its result, and then merges the two
             # again, so that an update in place changes both. This one therefore takes a blank output.
             self.updated, self.fresh = self.fresh[:1], self.fresh[1:]
-        self.symbols = symbols_in(values)
+        self.symbols = [*symbols_in(values), *([] if step.mark is None else [Symbol(step.mark)])]
         self._numbers: dict[Any, int] = {}
         self._described: list[Any] = [len(self.inputs), len(self.updated), len(self.fresh)]
         for part in (*self.inputs, *self.updated, *self.fresh, *self.symbols, *routine.axes, *routine.shape):

@@ -77,6 +77,7 @@ class Dispatch(Step):
     dtype: str = "float32"
     reads_a_part: bool = False  # of its operands, and only the call knows how much
     could_replace: Buffer | None = None  # it reads each element of this only to write the same one of its result
+    mark: int | None = None  # an operand that keeps IREE from merging it with an equal dispatch
     waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers
 
     @functools.cached_property

@@ -105,13 +105,13 @@ class MatrixVector(MatchedKernel):
                 totals.set([fma(*self._factors(first + row, block * lanes + lane), old) for row, old in olds])
             totals.each(lambda row, _, total: routine.write(sums, [row], across_lanes(Opcode.ADD, total)))
         if count % lanes != 0:
-            with routine.loop(_STREAMS) as row:
+            with routine.loop(_STREAMS) as number:
 
                 def term(k: Size) -> Scalar:
-                    element, factor = self._factors(first + row, count - 1 - k)
+                    element, factor = self._factors(first + number, count - 1 - k)
                     return element * factor
 
-                routine.write(sums, [row], routine.read(sums, row) + reduce(Opcode.ADD, [count % lanes], term))
+                routine.write(sums, [number], routine.read(sums, number) + reduce(Opcode.ADD, [count % lanes], term))
 
     def _add_rows(self, routine: Routine, first: Size, sums: Private) -> None:
         """The sums run across memory, so several rows of the matrix are added to them at a time."""
@@ -122,7 +122,7 @@ class MatrixVector(MatchedKernel):
                 for step in range(steps):
                     self._prefetch(routine, first + block * self.lanes, start + steps + step)
                 (element, factor), *rest = (self._factors(first + number, start + step) for step in range(steps))
-                part = functools.reduce(lambda total, pair: fma(*pair, total), rest, element * factor)
+                part = functools.reduce(lambda total, pair: fma(pair[0], pair[1], total), rest, element * factor)
                 routine.write(sums, [number], routine.read(sums, number) + part)
 
         vector_loop(routine, 0, sums.numel, self.lanes, lambda number: routine.write(sums, [number], 0), True)

@@ -2,13 +2,15 @@
 
 IREE orders dispatches by the values that flow between them, and may run one that overwrites a buffer ahead of one that
 reads it. So a step that overwrites also takes, unread, a result that follows from each earlier reader.
+IREE also merges equal dispatches, so one whose result will be changed takes a number that no other does.
 """
 
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from torchkiln.lowering.ir.index import estimate
@@ -26,12 +28,12 @@ _WITNESSES = 16  # results looked at for a small one, as waiting for a buffer ke
 
 
 def settle(plan: Plan, copier: Copier) -> None:
-    _Block(plan.block, plan.replaced_state, copier).settle(len(plan.function.result_dtypes))
+    _Block(plan.block, plan.replaced_state, copier, itertools.count()).settle(len(plan.function.result_dtypes))
 
 
 class _Block:
-    def __init__(self, block: Steps, state: Collection[Buffer], copier: Copier) -> None:
-        self.block, self.state, self.copier = block, set(state), copier
+    def __init__(self, block: Steps, state: Collection[Buffer], copier: Copier, marks: Iterator[int]) -> None:
+        self.block, self.state, self.copier, self.marks = block, set(state), copier, marks
         self.owned: set[Tensor] = set(state)
         self.steps: list[Step] = []
         self.ancestors: list[int] = []  # for each step, a bit for itself and for every step that it follows from
@@ -55,6 +57,10 @@ class _Block:
         for place in range(first_kept, len(results)):
             if results[place] not in self.owned or results[place] in results[first_kept:place]:
                 results[place] = self._copy(results[place])
+        changing = {*self.overwritten, *results[first_kept:]}
+        for step in self.steps:
+            if isinstance(step, Dispatch) and not step.overwrites and not changing.isdisjoint(step.writes):
+                step.mark = next(self.marks)
         self.block.steps = self.steps
 
     def _follows(self, buffers: Sequence[Tensor]) -> int:
@@ -121,7 +127,7 @@ class _Block:
 
     def _control(self, step: Control, free: set[Tensor]) -> None:
         for block in step.blocks:
-            inner = _Block(block, (), self.copier)
+            inner = _Block(block, (), self.copier, self.marks)
             is_test = step.is_loop and block is step.blocks[0]  # the body takes the test's arguments after it
             inner.owned.update(() if is_test else block.arguments)
             inner.settle(len(block.results) if is_test else 0)

@@ -24,6 +24,12 @@ def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor
     follows: dict[Tensor, int] = dict.fromkeys([*block.arguments, *borrowed, *state], 0)  # a bit for each step
     readers: dict[Tensor, int] = defaultdict(int)
     overwritten: set[Tensor] = set()
+    mergeable = {
+        made
+        for step in block.steps
+        if isinstance(step, Dispatch) and step.mark is None and not step.overwrites
+        for made in step.writes
+    }
     protected = set(borrowed) - set(state)
 
     def read(step: Step | None, buffer: Tensor) -> int:
@@ -44,6 +50,8 @@ def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor
                 raise _fault(step, "overwrites a buffer that is not the method's own")
             if readers[buffer] & ~before or reads.count(buffer) > 1:
                 raise _fault(step, "overwrites a buffer that another step may still be reading")
+            if buffer in mergeable:
+                raise _fault(step, "overwrites a buffer that IREE may share with an equal one")
             overwritten.add(buffer)
         for buffer in reads if step.writes else ():
             readers[buffer] |= 1 << place
