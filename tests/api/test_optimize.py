@@ -102,11 +102,15 @@ def test_sizes_that_take_another_branch_get_another_program(compiles, disk_cache
         assert compiles() == expected
 
 
-def test_a_hook_that_collects_tensors_is_warned_of():
-    fast, seen = torchkiln.optimize(nn.Sequential(nn.ReLU()).eval()), []
-    fast[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
+def test_a_hook_that_collects_tensors_is_warned_of(compiles):
+    model, seen = nn.Sequential(nn.ReLU()).eval(), []
+    model[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
+    fast, x = torchkiln.optimize(model), torch.randn(2)
     with pytest.warns(UserWarning, match="stores tensors outside the model"):
-        fast(torch.ones(2))
+        fast(x)
+    expected = model(x)
+    assert_same(fast(x), expected)
+    assert compiles() == 1  # although eager has added to the list
 
 
 class Branching(nn.Module):

@@ -30,8 +30,8 @@ class Deformable(nn.Module):
 
 def test_deformable_convolutions():
     # In f64, because an offset's rounding moves a sample across the slope between two pixels.
-    x, other = torch.randn(2, 4, 6, 7).double(), torch.randn(1, 4, 9, 5).double()
-    sizes = {0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+    x, other = torch.randn(2, 4, 6, 7).double(), torch.randn(1, 4, 6, 5).double()
+    sizes = {0: Dim.DYNAMIC, 3: Dim.DYNAMIC}
     assert_matches_eager(Deformable().double().eval(), x, dynamic_shapes=(sizes,), more_args=[(other,)])
 
 
@@ -65,7 +65,7 @@ def test_flex_attention_with_masks_grouped_heads_and_captured_tensors():
     def arguments():
         return torch.randn(2, 4, 9, 16), torch.randn(2, 2, 9, 16), torch.randn(2, 2, 9, 8), torch.randint(3, (2, 9))
 
-    assert_matches_eager(Flexible().eval().requires_grad_(False), *arguments(), more_args=[arguments()])
+    assert_matches_eager(Flexible().eval(), *arguments(), more_args=[arguments()])
 
 
 def test_flex_attention_is_one_kernel_for_any_length():

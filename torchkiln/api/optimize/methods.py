@@ -65,9 +65,8 @@ class CompiledMethod(Replacement):
         self._varying: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        source = self.source
+        source, call = self.source, Call(args, kwargs, self._varying)
         source.refresh()
-        call = Call(args, kwargs, self._varying)
         if (program := self._find(call)) is None:
             with COMPILING:
                 self._varying |= {name for name, n in call.counts.items() if self._counts.setdefault(name, n) != n}

@@ -16,10 +16,10 @@ from torchkiln.api import fingerprint
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.optimize.replacement import Replacement
 from torchkiln.api.optimize.survey import Survey
-from torchkiln.api.optimize.watch import Watch
+from torchkiln.api.optimize.watch import Watch, exporting
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError
-from torchkiln.frontend.torch_internals import pytree, uncompiled
+from torchkiln.frontend.torch_internals import uncompiled
 from torchkiln.frontend.tracing import registry
 from torchkiln.quantization import quantize
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -116,10 +116,14 @@ class Source:
         if artifact is None:
             reason = f" (it is traced in each process, because {survey.obstacle})" if survey.obstacle else ""
             with step(f"torchkiln: compiling {type(module).__name__}.{name}{reason}"):
-                exported = export(self._for_tracing(survey).get_submodule(path))
+                assert self._watch is not None
+                token = exporting.set(self._watch)
+                try:
+                    exported = export(self._for_tracing(survey).get_submodule(path))
+                finally:
+                    exporting.reset(token)
                 artifact = exported.compile(**self.options | ({"cache": False} if key else {}))
-            assert self._watch is not None
-            if any(map(torch.is_tensor, pytree.tree_leaves(self._watch.accept_side_effects()))):
+            if self._watch.leaks_tensors:
                 warnings.warn(
                     f"a hook or method of {type(module).__name__} stores tensors outside the model, which compiled "
                     "calls will not update. Return them from forward instead",

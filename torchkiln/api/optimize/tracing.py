@@ -15,6 +15,7 @@ from torch.export import Dim
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.exporting import export
 from torchkiln.api.optimize.calls import Call, contents, rebuild
+from torchkiln.api.optimize.watch import exporting
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
 from torchkiln.runtime_bridge.shapes import bind_sizes
@@ -37,6 +38,7 @@ class FlatMethod(torch.nn.Module):
         before = {key: list(contents(value)) for key, value in arguments.items()}
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         result = self._call(self.model, *args, **{k: value for k, value in arguments.items() if isinstance(k, str)})
+        exporting.get().accept_side_effects()
         changed = []
         for key, value in arguments.items():
             after = list(contents(value))
@@ -54,11 +56,13 @@ def accepts(method: Method, call: Call) -> bool:
 
 
 def export_call(model: torch.nn.Module, name: str, call: Call) -> ExportOutput:
-    flat = FlatMethod(model, name, call.layout)
+    flat = type(type(model).__name__, (FlatMethod,), {})(model, name, call.layout)  # Errors name its class.
     with torch.inference_mode(False), torch.no_grad():
         tensors = {key: tensor.detach().clone() for key, tensor in call.tensors.items()}
         for examples, axes in _attempts(tensors):
             with contextlib.suppress(ExportError, UnsupportedError), warnings.catch_warnings(record=True) as raised:
+                # Sizes that this program does not take will get another.
+                warnings.filterwarnings("ignore", "the export holds only if|an op of the model needs a fixed size")
                 exported = export(flat, examples, dynamic_shapes=(axes,))
                 if not accepts(exported.signature.methods[0], call):
                     continue
@@ -67,7 +71,7 @@ def export_call(model: torch.nn.Module, name: str, call: Call) -> ExportOutput:
         else:
             return export(flat, tensors)
     for warning in raised:
-        warnings.warn(warning.message, stacklevel=6)
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return exported
 
 

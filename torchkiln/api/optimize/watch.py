@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend.torch_internals import version
+from torchkiln.frontend.torch_internals import pytree, version
 
 _SAMPLED_BYTES = 16
 
@@ -38,17 +39,18 @@ class Watch:
         self._items = list(itertools.chain.from_iterable(self._views))
         self._probes = [(probe, list(probe())) for probe in probes]
         self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self.leaks_tensors = False
         self.accept_tensors()
 
     def accept_tensors(self) -> None:
         self._samples = list(map(_sample, self._tensors))
         self._stamps = self._current_stamps()
 
-    def accept_side_effects(self) -> list[Any]:
-        """What tracing has changed, such as a count of calls, is not a setting to follow. Gives the new values."""
+    def accept_side_effects(self) -> None:
+        """What the model's own run has changed, such as a count of calls, is not a setting to follow."""
         changed = [value for probe, items in self._probes if not _holds(probe, items) for value in probe()]
         self._probes = [pair for pair in self._probes if _holds(*pair)]
-        return changed
+        self.leaks_tensors |= any(map(torch.is_tensor, pytree.tree_leaves(changed)))
 
     def _current_stamps(self) -> tuple[list[Any], ...]:
         return (
@@ -64,6 +66,10 @@ class Watch:
             and self._current_stamps() == self._stamps
             and all(itertools.starmap(_holds, self._probes))
         )
+
+
+# That of the network being exported. An export undoes the model's side effects, so they are seen only from within.
+exporting: contextvars.ContextVar[Watch] = contextvars.ContextVar("exporting")
 
 
 def _holds(probe: Callable[[], Iterable[Any]], items: list[Any]) -> bool:
