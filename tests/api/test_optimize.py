@@ -14,6 +14,7 @@ from torch import nn
 
 import torchkiln
 from tests.support import assert_same
+from torchkiln.api.optimize import source
 from torchkiln.api.optimize.survey import Survey
 
 
@@ -111,6 +112,20 @@ def test_a_hook_that_collects_tensors_is_warned_of(compiles):
     expected = model(x)
     assert_same(fast(x), expected)
     assert compiles() == 1  # although eager has added to the list
+
+
+@torch.library.custom_op("optimize_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+scaled.register_fake(torch.empty_like)
+
+
+def test_the_cache_key_follows_decompositions():
+    before = source._extensions()
+    torchkiln.aot.register_decomposition(scaled)(lambda x: x * 2)
+    assert source._extensions() != before
 
 
 class Branching(nn.Module):

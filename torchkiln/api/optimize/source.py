@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import pickle
+import secrets
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -29,6 +30,7 @@ from torchkiln.runtime_bridge.module import LoadedModule, load
 
 # torch.export changes global state, so only one thread may trace.
 COMPILING = threading.RLock()
+_THIS_PROCESS = secrets.token_hex()
 
 
 def plain_copy(model: torch.nn.Module, shared: Iterable[torch.Tensor] = ()) -> torch.nn.Module:
@@ -61,6 +63,12 @@ def _can_be_copied(value: Any) -> bool:
     return True
 
 
+def _extensions() -> tuple[Any, ...]:
+    """What the user has taught the compiler. A program that one of their patterns has lowered is never stored."""
+    decompositions = Survey(registry)
+    return decompositions.digest, decompositions.obstacle and _THIS_PROCESS, sorted(fingerprint.users_ops)
+
+
 class Source:
     def __init__(self, network: torch.nn.Module, mode: str | None, threads: int | None, options: dict[str, Any]):
         self.network, self.mode, self.threads, self.options = network, mode, threads, options
@@ -79,7 +87,7 @@ class Source:
         """Forgets every program if the network is no longer what they were compiled from."""
         if self._watch is None or not self._watch.is_unchanged():
             with COMPILING:
-                survey = Survey(self.network, registry)
+                survey = Survey(self.network)
                 if self._survey is None or survey.obstacle or survey.digest != self._survey.digest:
                     self.programs, self._traced = {}, None
                 self._survey, self._watch = survey, survey.watch()
@@ -105,7 +113,7 @@ class Source:
         path = next((path for path, each in self.network.named_modules() if each is module), None)
         if path is None:
             raise ArgumentError(f"this {type(module).__name__} was taken out of an optimized model; optimize it anew")
-        survey = self._survey = self._survey or Survey(self.network, registry)
+        survey = self._survey = self._survey or Survey(self.network)
         key, cache = self._key(survey, path, name, layout), Cache()
         # The programs of one layout differ in the sizes that they take, and are numbered.
         for number in itertools.count():
@@ -129,15 +137,16 @@ class Source:
                     "calls will not update. Return them from forward instead",
                     stacklevel=6,
                 )
-            elif key:
+            elif key and not fingerprint.uses_foreign_patterns(exported.mlir_module):
                 cache.put(entry, artifact)
         return load(artifact, threads=self.threads)
 
     def _key(self, survey: Survey, *call: Any) -> str | None:
         wanted = self.options.get("cache", True) and self.options.get("keep_ir") is None and Cache().capacity > 0
-        if not wanted or survey.obstacle or fingerprint.uses_foreign_patterns():
+        if not wanted or survey.obstacle:
             return None
-        whole = Survey(survey.digest, call, self.mode, sorted(self.options.items()), repr(resolve_target("host")))
+        settings = self.mode, sorted(self.options.items()), repr(resolve_target("host"))
+        whole = Survey(survey.digest, call, settings, _extensions())
         return None if whole.obstacle else whole.digest
 
     def _for_tracing(self, survey: Survey) -> torch.nn.Module:
