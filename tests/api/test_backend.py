@@ -95,6 +95,22 @@ def test_views_at_an_offset():
     assert_same((results[0], bases[0]), (results[1], bases[1]))
 
 
+def test_ops_on_lists_and_the_fast_paths_of_transformer_layers():
+    layer = nn.TransformerEncoderLayer(4, 2, 6, 0.0, "gelu", batch_first=True, norm_first=True).eval()
+    attention = nn.MultiheadAttention(4, 2, batch_first=True).eval()
+
+    def function(x, padding, a, b):
+        torch._foreach_addcdiv_([a], [b], [b + 3], [0.5])
+        torch._foreach_lerp_([b], torch._foreach_maximum([a], 0.1), 0.3)
+        encoded = layer(x, src_key_padding_mask=padding)
+        return encoded, attention(x, x, x, padding), torch._foreach_norm([a, b], 1), torch._foreach_pow(2.0, [a])
+
+    given = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False] * 3]), torch.rand(3), torch.rand(3)
+    mine, theirs = copy.deepcopy(given), given
+    with torch.no_grad():
+        assert_same((ours(function)(*mine), mine), (function(*theirs), theirs))
+
+
 def test_frozen_weights_are_loaded_again_when_they_change(monkeypatch):
     exports, export = [], backend.export
     monkeypatch.setattr(

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import random
 import types
@@ -147,7 +148,7 @@ def test_methods_share_attribute_state(tmp_path):
     assert type(model.total) is type(model.memory[0]) is torch.Tensor
     programs.save(tmp_path / "programs.json")
     assert {entry.spec.name for entry in aot.export(programs).signature.state} == {"total", "memory[0]"}
-    run = torchkiln.load(aot.export(programs).compile())
+    run = torchkiln.load(aot.export(aot.FxPrograms.load(tmp_path / "programs.json")).compile())
     run.push(x), run.remember(x), run.push(x)
     assert_same(run.read(), x * 7)
 
@@ -275,21 +276,35 @@ def test_randomness_that_is_not_ours_is_refused(function, cause):
     assert torch.equal(torch.get_rng_state(), before[3])
 
 
+@functools.cache
+def ramp(size):
+    return torch.arange(size)
+
+
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:.*training mode")
 def test_the_proof_raises_no_false_alarm():
     def harmless(m, x):
         m.calls += 1
         if m.calls % 100 == 0:
             m.log.append("another hundred")
+        m.phase += 1.5
+        while m.phase > 6:
+            m.phase -= 6
         with torch.random.fork_rng():
             torch.manual_seed(1)
         is_kept = random.random() >= 0 and np.random.random() > 0 and not torch.rand([]) < 0
         noisy = nn.functional.dropout(m.normed(x), 0.5) if is_kept else x
-        return noisy, torch.empty(5), x / 0 * 0, m.halved(x.bfloat16()), m.compiled(x)
+        return noisy, torch.empty(5), x / 0 * ramp(3), m.halved(x.bfloat16()), m.compiled(x)
 
     normed = nn.utils.spectral_norm(nn.Linear(3, 3))
     model = Holder(
-        harmless, calls=0, log=[], compiled=torch.compile(nn.Tanh()), normed=normed, halved=nn.Linear(3, 3).bfloat16()
+        harmless,
+        calls=0,
+        phase=0.0,
+        log=[],
+        compiled=torch.compile(nn.Tanh()),
+        normed=normed,
+        halved=nn.Linear(3, 3).bfloat16(),
     )
     before = copy.deepcopy(model.state_dict())
     aot.export(model, torch.randn(3))

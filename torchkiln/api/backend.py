@@ -69,10 +69,15 @@ def _addresses_storage(node: Node) -> bool:
     return "as_strided" in str(node.target) or any(name.endswith("_storage_offset") for name in node.kwargs)
 
 
-def _is_view(node: Node) -> bool:
+def _changes_an_input(node: Node) -> bool:
+    """AOTAutograd ends a graph with these."""
+    return node.target in (torch.ops.aten.copy_.default, torch.ops.aten.set_.source_Tensor)
+
+
+def _is_view_or_write(node: Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
-    return node.op == "call_function" and getattr(node.target, "is_view", False)
+        return _is_view_or_write(node.all_input_nodes[0])
+    return node.op == "call_function" and (getattr(node.target, "is_view", False) or _changes_an_input(node))
 
 
 def _size_key(size: Any) -> str:
@@ -140,7 +145,10 @@ class _Core:
         for node, weight in weights.items():
             module.register_buffer(node.name, weight.detach())
             copies[node] = graph.get_attr(node.name)
-        graph.graph_copy(module.graph, copies)
+        for node in module.graph.nodes:
+            if node.op != "output" and node not in copies:
+                is_left_out = _changes_an_input(node)
+                copies[node] = copies[node.args[1]] if is_left_out else graph.node_copy(node, copies.__getitem__)
         graph.output([copies[node] for node in results])
         for node in graph.nodes:
             node.meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
@@ -153,7 +161,7 @@ class _Core:
 
 
 class _CompiledGraph:
-    """Compiles all but the views that the graph ends in. They compute nothing, and autograd needs them to alias.
+    """Compiles all but the views and writes to inputs that the graph ends in, which must act on the caller's memory.
 
     The inputs at the positions `frozen` become external weights, which are folded and packed once for each load.
     """
@@ -166,17 +174,16 @@ class _CompiledGraph:
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._output = module.graph.output_node()
         outside: set[Node] = set()
-        pending = list(self._output.all_input_nodes)
+        pending = [*self._output.all_input_nodes, *filter(_changes_an_input, module.graph.nodes)]
         while pending:
             outside.add(node := pending.pop())
-            pending += node.all_input_nodes if _is_view(node) else []
+            pending += node.all_input_nodes if _is_view_or_write(node) else []
         ordered = [node for node in module.graph.nodes if node in outside and node.op != "placeholder"]
-        self._views = [node for node in ordered if _is_view(node)]
-        self._computed = [node for node in ordered if not _is_view(node)]
+        self._views = [node for node in ordered if _is_view_or_write(node)]
+        self._computed = [node for node in ordered if not _is_view_or_write(node)]
         self._layouts = [_Layout.of(node.meta.get("val")) for node in self._computed]
-        self._has_effect = any(
-            not node.users and node.is_impure() for node in module.graph.nodes if node.op == "call_function"
-        )
+        calls = [node for node in module.graph.nodes if node.op == "call_function" and node not in outside]
+        self._has_effect = any(node.is_impure() for node in calls)
         used = [(node, node.meta.get("val")) for node in self._placeholders]
         self._integers = [node for node, example in used if node.users and isinstance(example, torch.SymInt)]
         weights = [used[position] for position in frozen if used[position][0].users]

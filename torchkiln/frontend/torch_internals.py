@@ -210,7 +210,7 @@ def running_autograd_number() -> int | None:
 def aot_autograd(
     for_training: Callable[..., Any], for_inference: Callable[..., Any], before_parting: Callable[[Any], None]
 ) -> Callable[..., Any]:
-    """A backend for torch.compile that hands on graphs of ATen ops. `before_parting` gets forward and backward as one."""
+    """A backend for torch.compile that hands on ATen graphs. `before_parting` gets forward and backward as one."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import default_partition
 
@@ -218,7 +218,12 @@ def aot_autograd(
         before_parting(joint)
         return default_partition(joint, *args, **kwargs)
 
-    return aot_autograd(fw_compiler=for_training, inference_compiler=for_inference, partition_fn=part)
+    return aot_autograd(
+        fw_compiler=for_training,
+        inference_compiler=for_inference,
+        partition_fn=part,
+        keep_inference_input_mutations=True,
+    )
 
 
 def unchanged_weight_positions() -> list[int]:

@@ -121,6 +121,6 @@ def _attribute_name(place: str) -> str:
 
 
 def _fits(new: torch.Tensor, old: torch.Tensor) -> bool:
-    if new.dtype != old.dtype or new.dim() != old.dim() or old.layout != torch.strided:
+    if new.dtype != old.dtype or new.dim() != old.dim() or {old.layout, new.layout} != {torch.strided}:
         return False
     return all(statically_known_true(a == b) for a, b in zip(new.shape, old.shape))

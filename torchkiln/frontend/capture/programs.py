@@ -16,6 +16,7 @@ from torchkiln.common.files import replacing
 from torchkiln.errors import ExportError
 from torchkiln.frontend.capture.entry import Entry
 from torchkiln.frontend.capture.exporting import Siblings, capture_program
+from torchkiln.frontend.tracing.structure import users_name
 
 _INDEX_VERSION = 1
 
@@ -49,10 +50,13 @@ class FxPrograms:
         shared: dict[str, Any] = {}
         for name, file in files.items():
             program = loaded.programs[name] = torch.export.load(Path(path).with_name(file))
-            signature = program.graph_signature
-            for target in (*signature.parameters, *signature.buffers):
-                tensors = program.state_dict if target in program.state_dict else program.constants
-                tensors[target] = shared.setdefault(target, tensors[target])
+            members = {*program.graph_signature.parameters, *program.graph_signature.buffers}
+            for tensors in (program.state_dict, program.constants):
+                for target, tensor in tensors.items():
+                    first = shared.setdefault(users_name(target), tensor)
+                    # Constants of different methods may have the same name by chance.
+                    if target in members or (first.dtype == tensor.dtype and torch.equal(first, tensor)):
+                        tensors[target] = first
         return loaded
 
 

@@ -85,8 +85,9 @@ class SizeTests:
         symbols = set().union(*(each.free_symbols for each in expressions))
         if not sizes or any(map(depends_on_data, symbols)):
             return
+        # A library's test against 0 is taken as a shortcut.
         hints = {each: sympy.Integer(torch_internals.example_size(sizes[0].node.shape_env, each)) for each in symbols}
-        for symbol, size in ((symbol, size) for symbol in symbols for size in _SMALL):
+        for symbol, size in ((symbol, size) for symbol in symbols for size in (_SMALL if is_own else (1,))):
             with contextlib.suppress(ZeroDivisionError, AssertionError, TypeError):
                 usual, small = (
                     [each.xreplace(hints | values) for each in expressions]
@@ -116,7 +117,7 @@ class SizeTests:
             is_guarded = any(guard.xreplace({symbol: sympy.Integer(size)}) is sympy.false for guard in known.further)
             if is_guarded or (least > size and least != 2) or known.least.get(symbol, 0) > size:
                 continue
-            differs = proof.differs([(proof.method, _cut(proof, symbol, size))]) if proof else None
+            differs = proof.results_differ(_cut(proof, symbol, size)) if proof else None
             if is_own if differs is None else differs:
                 known.least[symbol] = size + 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import linecache
 import sys
@@ -91,6 +90,12 @@ class Proof:
         eager, graph = self.runner.eager(calls), self.runner.graph(calls)
         return None if eager.error or graph.error else self.runner.mismatch(calls, eager, graph) is not None
 
+    def results_differ(self, arguments: Any) -> bool | None:
+        """Without gradients, since some of eager's backward kernels crash on an empty tensor."""
+        forward = Proof(self.sandbox, self.method, gradients=False)
+        forward.runner.grad_mode = self.runner.grad_mode
+        return forward.differs([(self.method, arguments)])
+
     def changes_with(self, calls: Sequence[Call], usual: Outcome, prepare: Callable[[], Any]) -> bool:
         other = self.runner.eager(calls, prepare)
         return not other.error and self.runner.mismatch(calls, usual, other, state=False) is not None
@@ -116,7 +121,7 @@ class Proof:
         for name in first.places.keys() & second.places.keys() & self.sandbox.before.places.keys():
             place = self.sandbox.before.places[name]
             for past in variations.other_pasts(first.value_then(name), second.value_then(name)) if place.table else ():
-                if self.changes_with(calls[:1], eager, functools.partial(place.put, copy.copy(past))):
+                if self.changes_with(calls[:1], eager, functools.partial(place.put, past)):
                     raise self._hidden_state(calls, eager, [name])
 
     def check_after(self, earlier: Captured) -> None:

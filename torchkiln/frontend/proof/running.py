@@ -129,6 +129,8 @@ class Runner:
             yield method, copied(arguments)
 
     def _record(self, method: Captured, outcome: Outcome, results: Sequence[Any], arguments: Any) -> None:
+        if any(isinstance(x, torch_internals.FakeTensor) for x in results):
+            raise RuntimeError("it has kept a tensor of the trace, in a cache that cannot be reached")
         values = {f"result {index}": x for index, x in enumerate(results)}
         values |= {f"argument {index}, after the call,": x for index, x in enumerate(pytree.tree_leaves(arguments))}
         values = {name: x.detach().clone() if isinstance(x, torch.Tensor) else x for name, x in values.items()}

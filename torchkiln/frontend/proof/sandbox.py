@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.mutation import written_arguments
 
 _SUMMING = re.compile("mm$|mv$|dot$|conv|attention|softmax|_norm|^sum$|^mean$|linear|rnn")
+_MEMO = type(functools.cache(len))
 
 
 def has_memory(tensor: Any) -> bool:
@@ -38,6 +40,8 @@ class Sandbox:
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = {}
         self._storages: set[int] = set()
         self._copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        memos = [place.value for place in self.before.places.values() if type(place.value) is _MEMO]
+        self._memos = [(memo, memo.cache_info().misses) for memo in memos]
         self.include(self.before.tensors().values())
 
     def include(self, tensors: Iterable[Any]) -> None:
@@ -80,6 +84,10 @@ class Sandbox:
                     tensor.data = data
                 if tensor.is_leaf and (tensor.requires_grad != requires_grad or tensor.grad is not gradient):
                     tensor.requires_grad_(requires_grad).grad = gradient
+            for index, (memo, misses) in enumerate(self._memos):
+                if memo.cache_info().misses != misses:  # It may hold a fake tensor now.
+                    memo.cache_clear()
+                    self._memos[index] = memo, 0
             for source in self.sources:
                 source.restore()
             torch.set_rng_state(self._seed)

@@ -12,8 +12,10 @@ import torch
 from torchkiln.frontend.proof.sandbox import has_memory
 from torchkiln.frontend.torch_internals import pytree
 
-# Past any warm-up, and a multiple of most periods.
-_MANY_CALLS = 7_207_200_000
+_MANY_CALLS = 100_800  # past most warm-ups and a multiple of most periods, yet small enough to be a size
+_LIES = 64
+_ARITHMETIC = ("add", "sub", "mul", "mod", "floordiv", "truediv")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LONG_HISTORY = 2000
 
 
@@ -44,39 +46,42 @@ def relaid(x: torch.Tensor) -> torch.Tensor:
     return x.new_zeros((*reversed(x.shape), 2))[..., 1].permute(axes).copy_(x)
 
 
-def _contrary(kind: type) -> type:
-    """Numbers that compute as usual, but answer every comparison wrongly."""
+def _contrary(number: int | float) -> Any:
+    """It computes as usual, but answers comparisons wrongly: only so many, or a loop on it might never end."""
+    lies = iter(range(_LIES))
 
-    def computing(name: str) -> Callable[..., Any]:
-        def method(self: Any, *others: Any) -> Any:
-            result = getattr(kind, name)(self, *others)
-            return _CONTRARY[type(result)](result) if type(result) in _CONTRARY else result
-
-        return method
-
-    def comparing(name: str) -> Callable[..., Any]:
+    def computing(kind: type, name: str) -> Callable[..., Any]:
         def method(self: Any, other: Any) -> Any:
-            is_number = isinstance(other, int | float)
-            return not getattr(operator, name)(kind(self), other) if is_number else NotImplemented
+            result = getattr(kind, name)(self, other)
+            return classes[type(result)](result) if type(result) in classes else result
 
         return method
 
-    arithmetic = [
-        f"__{side}{name}__" for name in ("add", "sub", "mul", "mod", "floordiv", "truediv") for side in ("", "r")
-    ]
-    methods = {name: computing(name) for name in arithmetic}
-    methods |= {f"__{name}__": comparing(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-    return type(kind.__name__, (kind,), methods | {"__bool__": lambda self: kind(self) == 0, "__hash__": kind.__hash__})
+    def comparing(kind: type, test: Callable[..., Any]) -> Callable[..., Any]:
+        def method(self: Any, other: Any = 0) -> Any:
+            if not isinstance(other, int | float):
+                return NotImplemented
+            return test(kind(self), other.real) != (next(lies, None) is not None)
 
+        return method
 
-_CONTRARY = {kind: _contrary(kind) for kind in (int, float)}
+    def class_of(kind: type) -> type:
+        methods = {
+            f"__{side}{name}__": computing(kind, f"__{side}{name}__") for name in _ARITHMETIC for side in ("", "r")
+        }
+        methods |= {f"__{name}__": comparing(kind, getattr(operator, name)) for name in _COMPARISONS}
+        return type(
+            kind.__name__, (kind,), methods | {"__bool__": comparing(kind, operator.ne), "__hash__": kind.__hash__}
+        )
+
+    classes = {kind: class_of(kind) for kind in (int, float)}
+    return classes[type(number)](number)
 
 
 def other_pasts(first: Any, second: Any) -> list[Any]:
     """For a value that went from `first` to `second` in one call: what it might be, or decide, many calls later."""
-    if type(second) in _CONTRARY and type(first) in _CONTRARY and first != second:
-        later = [type(second)(_MANY_CALLS - shift) for shift in (0, 1)]
-        return [*later, _CONTRARY[type(second)](first)]
+    if type(first) in (int, float) and type(second) in (int, float) and first != second:
+        return [type(second)(_MANY_CALLS), type(second)(_MANY_CALLS - 1), _contrary(first)]
     if type(second) in (list, collections.deque) and type(first) is type(second) and len(first) < len(second):
         longer = second.copy()
         longer.extend([second[-1]] * _LONG_HISTORY)

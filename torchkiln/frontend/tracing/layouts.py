@@ -82,7 +82,7 @@ class LayoutDependence:
         for tensor in _tensors(result):
             if id(tensor) in self._memories and not asks_for_layout:
                 continue
-            if is_op and op.is_view and (name != "to" or tensor.dtype == operands[0].dtype):
+            if is_op and op.is_view and operands and (name != "to" or tensor.dtype == operands[0].dtype):
                 memory = source = self._of(operands[0])
                 if source.sources and (asks_for_layout or name in _VIEW_OR_COPY):
                     source.family = source.family or [source]

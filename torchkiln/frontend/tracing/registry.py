@@ -26,7 +26,7 @@ def decomposition(*ops: Any) -> Callable[[Function], Function]:
     overloads = [overload for op in ops for overload in _overloads(op)]
 
     def register(function: Function) -> Function:
-        if not str(getattr(function, "__module__", "")).startswith(_PACKAGE):
+        if not str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_PACKAGE):
             _load_modules()  # so that a user's function comes last, and wins
         for overload in overloads:
             _registry.setdefault(overload, []).insert(0, function)

@@ -154,6 +154,8 @@ def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
         return None
     if target in markers.MEANINGS:
         return markers.MEANINGS[target](*args, **kwargs)
+    if target is aten._conj.default and isinstance(args[0], complex):  # in the gradient of a product with a number
+        return torch.scalar_tensor(args[0].conjugate(), dtype=expected.dtype)
     if target is aten.embedding.default:
         args = args[:4]  # Its gradient is dense here.
     if not isinstance(target, HigherOrderOperator):
