@@ -21,6 +21,7 @@ from torchkiln.api.exporting import export
 from torchkiln.errors import ArgumentError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.decompositions.elementary import fill_diagonal
+from torchkiln.frontend.tracing.mutation import addresses_storage
 from torchkiln.runtime_bridge.module import LoadedModule, load
 
 
@@ -42,7 +43,7 @@ def backend(
 
     _restate_diagonals(module)
     compiled = torch_internals.aot_autograd(for_training, for_inference, _save_draws)(module, example_inputs)
-    if any(_addresses_storage(node) for graph in graphs for node in graph.graph.nodes):
+    if any(addresses_storage(node) for graph in graphs for node in graph.graph.nodes):
         torch_internals.guard_storage_offsets(module)
     return compiled
 
@@ -63,10 +64,6 @@ def _save_draws(joint: GraphModule) -> None:
         source = node.all_input_nodes[0] if node.target is operator.getitem else node
         if torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ()):
             node.meta.pop("recompute", None)
-
-
-def _addresses_storage(node: Node) -> bool:
-    return "as_strided" in str(node.target) or any(name.endswith("_storage_offset") for name in node.kwargs)
 
 
 def _changes_an_input(node: Node) -> bool:

@@ -252,7 +252,7 @@ def _depends_on_memory(program: ExportedProgram) -> bool:
         [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     )
     nodes = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
-    return any("as_strided" in str(node.target) or mutation.written_storages(node) & arguments for node in nodes)
+    return any(mutation.addresses_storage(node) or mutation.written_storages(node) & arguments for node in nodes)
 
 
 def _users_frame(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:

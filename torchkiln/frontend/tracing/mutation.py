@@ -35,3 +35,8 @@ def storages_of(nodes: Any) -> set[int]:
 
 def written_storages(node: torch.fx.Node) -> set[int]:
     return storages_of(list(written_arguments(node.target, node.args, node.kwargs)))
+
+
+def addresses_storage(node: torch.fx.Node) -> bool:
+    """`as_strided` does, and so does the functional form of a custom op that changes a view."""
+    return "as_strided" in str(node.target) or any(name.endswith("_storage_offset") for name in node.kwargs)
