@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchkiln
 from conformance.quantized_cases import Layer, codes
+from tests.support import assert_same
 from torchkiln import aot
 from torchkiln.lowering.passes.pipeline import PASSES
 
@@ -88,3 +90,24 @@ def test_the_graph_is_kept_after_each_pass(tmp_path):
     assert "kernel" not in texts["recognise_attention"] and "kernel FusedAttention" in texts["choose_kernels"]
     assert "stored" in texts["fuse"] and "layout" not in texts["fuse"] and "layout" in texts["plan"]
     assert f"{__file__}:{_written_out.__code__.co_firstlineno + 1}" in texts["verify"]
+
+
+def test_a_weight_and_its_moments_are_updated_in_one_pass():
+    class Adam(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for name in ("weight", "mean", "squares"):
+                self.register_buffer(name, torch.rand(30, 70))
+
+        def forward(self, gradient):
+            self.mean.lerp_(gradient, 0.1), self.squares.lerp_(gradient.square(), 0.01)
+            self.weight.sub_(self.mean / self.squares.sqrt())
+            return gradient.sum()
+
+    (update,) = re.findall(r".*in place of.*", graph_of(Adam(), torch.randn(30, 70)))
+    assert update.partition("in place of")[2].count("%") == 3
+    model = Adam()
+    run = torchkiln.load(aot.export(model, torch.randn(30, 70)).compile())
+    for gradient in torch.randn(2, 30, 70):
+        run(gradient), model(gradient)
+    assert_same(run.state_dict(), model.state_dict())

@@ -42,3 +42,10 @@ def test_a_matrix_that_is_multiplied_from_both_sides_is_stored_once():
     artifact = aot.export(model, x).compile()
     assert len(artifact) < 1.1 * _size(model) and _kinds(artifact) == ["matmul", "matmul"]
     assert_same(torchkiln.load(artifact)(x), model(x), atol=1e-4)
+
+
+def test_narrow_weights_are_stored_once_for_several_cpus():
+    model, x = torchkiln.quantize(nn.Sequential(nn.Linear(1024, 3000)), mode="weight_int4"), torch.randn(3, 1024)
+    artifact = aot.export(model, x).compile(target=["x86-64-v3", "aarch64"])
+    assert len(artifact) < 1.15 * 1024 * 3000 * 5 / 8
+    assert_same(torchkiln.load(artifact)(x), model(x), atol=1e-4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,7 +76,7 @@ class Dispatch(Step):
     flops: Size = 0
     dtype: str = "float32"
     reads_a_part: bool = False  # of its operands, and only the call knows how much
-    could_replace: Buffer | None = None  # it reads each element of this only to write the same one of its result
+    could_replace: Mapping[Tensor, Buffer] = field(default_factory=dict)  # as an Update's `replaces`
     mark: int | None = None  # an operand that keeps IREE from merging it with an equal dispatch
     waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers
 
@@ -137,6 +137,24 @@ def loops_of(value: Scalar) -> list[Var | None] | None:
         else:
             return None
     return loops
+
+
+@dataclass(eq=False)
+class Update(Step):
+    """New values of state, not yet a dispatch. An old element is read only to make the new one in its place."""
+
+    axes: Sequence[Var]
+    stores: dict[Scalar, Scalar]  # values by place
+    replaces: dict[Tensor, Buffer]  # the old buffer of each new one
+    origin: Origin
+
+    @property
+    def reads(self) -> Sequence[Tensor]:
+        return list(dict.fromkeys(map(tensor_of, loads_in(self.stores.values()))))
+
+    @property
+    def writes(self) -> Sequence[Tensor]:
+        return list(self.replaces)
 
 
 @dataclass(eq=False)

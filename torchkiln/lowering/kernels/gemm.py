@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, flatten, product, smaller, variables_of
-from torchkiln.lowering.ir.known import is_frozen
+from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.rewrite import loads_in, replace_all, substitute
@@ -28,6 +28,7 @@ _SMALLEST = 512  # multiply-adds; below this the plain loops do as well
 _LONG_DEPTH = 2048
 _TASKS = 32
 _FAR = 64  # values between two steps
+_BLOCK = 8  # rows
 _WORTH_A_COPY = 48  # columns
 
 
@@ -130,6 +131,8 @@ class Gemm(MatchedKernel):
         if len(loads) != 1 or not _FAR <= nearest < IRREGULAR or estimate(source.shape[source.column]) < _WORTH_A_COPY:
             return left
         (load,) = loads
+        if blocked := self._in_blocks_of_rows(context, left):
+            return blocked
         used = [variables_of(index) for index in load.sizes]
         order = sorted(range(len(used)), key=lambda axis: (bool(used[axis] & depth), used[axis] <= depth))
 
@@ -138,6 +141,20 @@ class Gemm(MatchedKernel):
 
         copy = context.temporary([tensor_of(load).shape[axis] for axis in order], load.dtype, element, "transpose")
         return replace_all(source.left, {load: copy.at([load.sizes[axis] for axis in order])})
+
+    def _in_blocks_of_rows(self, context: KernelContext, left: Scalar) -> Scalar | None:
+        """Where neighbouring rows lie side by side, as in a weight's gradient, a copy by whole vectors will do."""
+        axes = axes_of(left)
+        row = next((axis for axis in axes if distance(left, axis) == 1 and axis.extent % _BLOCK == 0), None)
+        if row is None or self.product.window or len(self.product.depth) != 1:
+            return None
+        others = sorted((axis for axis in axes if axis is not row), key=lambda axis: axis in self.product.depth)
+
+        def element(block: Size, *at: Size) -> Scalar:
+            return substitute(left, {**dict(zip(others, at)), row: block * _BLOCK + at[-1]})
+
+        copy = context.temporary([row.extent // _BLOCK, *extents(others), _BLOCK], left.dtype, element, "pack")
+        return copy.at([row.index // _BLOCK, *(axis.index for axis in others), row.index % _BLOCK])
 
     def _packed_now(
         self, context: KernelContext, right: Scalar, batch: list[Var], column: Var, depth: list[Var], width: int

@@ -21,6 +21,7 @@ Derived = TypeVar("Derived")
 
 class KernelContext(Protocol):
     cpu: Cpu
+    shares_weights: bool  # with the code for other CPUs, so that what is stored must not depend on this one
 
     def resolved(self, value: Scalar) -> Scalar:
         """`value`, reading only tensors that are stored."""

@@ -25,7 +25,7 @@ from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import pack_panels
+from torchkiln.lowering.kernels.parts.packing import narrowest, pack_panels
 from torchkiln.lowering.kernels.parts.tiles import LINE, across_lanes, prefetch
 from torchkiln.lowering.targets.dots import as_words
 from torchkiln.lowering.targets.run_dots import RunDot
@@ -85,9 +85,7 @@ class RoundedGemm(MatchedKernel):
         if self.steady_offset is not None:
             return np.empty((self.columns, self.runs, 0), np.int32)
         pairs = np.concatenate([np.stack([each.scales, each.offsets], -1) for each in self.source.matrices])
-        with np.errstate(over="ignore"):
-            halves = pairs.astype(np.float16)
-        return (halves if np.array_equal(halves, pairs) else pairs).view(np.int32)
+        return narrowest(pairs).view(np.int32)
 
     def _weights(self, context: KernelContext) -> Buffer:
         """[strip, run, word, column]. With 4 bits, the high halves of a word's bytes are 16 steps after the low."""

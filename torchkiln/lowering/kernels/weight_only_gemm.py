@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.dtypes import float32, int32, uint8
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, product
+from torchkiln.lowering.ir.dtypes import DType, float32, int32, uint8
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, product, smaller
 from torchkiln.lowering.ir.known import axes_of, precomputed, table_of
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import Affine, affine_form
@@ -22,7 +22,7 @@ from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_column
 from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import InPanels, constant_view, matrix_axes, pack_panels
+from torchkiln.lowering.kernels.parts.packing import InPanels, constant_view, matrix_axes, narrowest, pack_panels
 from torchkiln.lowering.kernels.parts.reductions import distance
 from torchkiln.lowering.kernels.parts.tiles import LINE, Tile, choose_tile, prefetch
 
@@ -70,6 +70,31 @@ class _Unpacker(Multiplier):
             prefetch(routine, self.problem.panels, (start + k) // per_byte * width + _AHEAD + offset)
 
 
+def _packed(
+    context: KernelContext,
+    key: Hashable,
+    matrices: Callable[[], np.ndarray],
+    shape: Sequence[int],
+    dtype: DType,
+    batch_rank: int,
+    width: int,
+) -> Buffer:
+    """The panels of `matrices()`, of `shape`: made now, or at load if the code for several CPUs shares them."""
+    batch, (columns, *depth) = shape[:batch_rank], shape[batch_rank:]
+    dims = [*batch, ceildiv(columns, width), *depth, width]
+    if not context.shares_weights:
+        return context.once(
+            (key, width), lambda: Buffer(dims, dtype, lambda: pack_panels(matrices(), batch_rank, width))
+        )
+    plain = context.once(key, lambda: Constant(narrowest(np.ascontiguousarray(matrices()))))
+
+    def element(*at: Size) -> Scalar:
+        column = smaller(at[batch_rank] * width, columns - width) + at[-1]
+        return plain.stored(*at[:batch_rank], column, *at[batch_rank + 1 : -1]).to(dtype)
+
+    return context.temporary(dims, dtype, element, "pack", shared=True).buffer
+
+
 def _tile(cpu: Cpu, columns: Size) -> Tile:
     """A single row needs many vectors in flight, and all users of a weight must pack it alike."""
     return choose_tile(replace(cpu, tiles=tuple(sorted(cpu.tiles, key=lambda shape: -shape[1]))), columns)
@@ -103,7 +128,12 @@ class WeightOnlyGemm(MatchedKernel):
         column, depth, codes = self.product.axes[self.product.column], self.product.depth, self.form.codes
         width, found = _tile(context.cpu, column.extent).width, matrix_axes(codes, column, depth)
         is_grouped = not (self.form.scale.variables | self.form.zero.variables | self.form.offset.variables) <= {column}
-        if found is None or is_grouped or (bounds := self._range(context))[1] - bounds[0] <= 15:
+        if (
+            context.shares_weights
+            or found is None
+            or is_grouped
+            or (bounds := self._range(context))[1] - bounds[0] <= 15
+        ):
             return None
         matrix, order = found
         return matrix, lambda: InPanels(
@@ -157,19 +187,16 @@ class WeightOnlyGemm(MatchedKernel):
     ) -> tuple[Hashable, Buffer]:
         found = constant_view(codes, [*batch, column, *depth])
         assert found is not None
-        key, view = (found[0], width, bias), found[1]
-        leading, steps = [*extents(batch), ceildiv(column.extent, width)], product(extents(depth))
+        key, view = (found.key, bias), found.values
+        shape = [*view.shape[: len(batch) + 1], fixed(product(extents(depth))) // (1 if bias is None else 2)]
 
-        def packed() -> np.ndarray:
+        def matrix() -> np.ndarray:
             if bias is None:
-                return pack_panels(view, len(batch), width)
-            halves = (view - view.dtype.type(bias)).view(np.uint8).reshape(*view.shape[: len(leading)], steps)
-            return pack_panels(halves[..., 0::2] | halves[..., 1::2] << 4, len(batch), width)
+                return view.reshape(shape)
+            halves = (view - view.dtype.type(bias)).view(np.uint8).reshape(*shape, 2)
+            return halves[..., 0] | halves[..., 1] << 4
 
-        shape, dtype = (
-            ([*leading, steps, width], codes.dtype) if bias is None else ([*leading, steps // 2, width], uint8)
-        )
-        return key, context.once(key, lambda: Buffer(shape, dtype, packed))
+        return key, _packed(context, key, matrix, shape, codes.dtype if bias is None else uint8, len(batch), width)
 
     def _with_tables(
         self,
@@ -186,8 +213,8 @@ class WeightOnlyGemm(MatchedKernel):
         assert zero is not None and scale is not None and offset is not None
 
         def buffer(table: np.ndarray) -> Buffer:
-            packed = pack_panels(table.astype(np.float32), len(axes.batch), width)
-            return context.once((key, packed.tobytes()), lambda: Buffer(packed.shape, float32, lambda: packed))
+            wide = table.astype(np.float32)
+            return _packed(context, (key, wide.tobytes()), lambda: wide, wide.shape, float32, len(axes.batch), width)
 
         steps = bias - zero.astype(np.float64)
         if not offset.any() and (steps == steps.flat[0]).all():

@@ -10,16 +10,15 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from torchkiln.lowering.ir.index import estimate
-from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter
 from torchkiln.lowering.ir.routine import map_values
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Plan, Step, Steps
-from torchkiln.lowering.ir.tensor import Tensor, tensor_of
+from torchkiln.lowering.ir.tensor import Tensor
 
 Copier = Callable[[Buffer], Dispatch]
 
@@ -112,8 +111,9 @@ class _Block:
         return waits
 
     def _dispatch(self, step: Dispatch, free: set[Tensor]) -> Dispatch:
-        if (old := step.could_replace) is not None and old in free and self._waits(old, step.reads) is not None:
-            step = _in_place(step, old)
+        replaced = {new: old for new, old in step.could_replace.items() if old in free}
+        if replaced := {new: old for new, old in replaced.items() if self._waits(old, step.reads) is not None}:
+            step = _in_place(step, replaced)
         outputs = step.routine.outputs
         for output, initial in outputs.items():
             if initial is not None:
@@ -136,11 +136,12 @@ class _Block:
                 step.operands[place] = self._copy(operand)
 
 
-def _in_place(step: Dispatch, old: Buffer) -> Dispatch:
-    (new,), routine = step.writes, copy.copy(step.routine)
+def _in_place(step: Dispatch, replaced: Mapping[Tensor, Buffer]) -> Dispatch:
+    routine, new_of = copy.copy(step.routine), {old: new for new, old in replaced.items()}
 
     def moved(value: Scalar) -> Scalar:
-        return new.stored(*value.sizes) if value.op is Opcode.LOAD and tensor_of(value) is old else value
+        old = value.detail
+        return new_of[old].stored(*value.sizes) if isinstance(old, Buffer) and old in new_of else value
 
-    routine.body, routine.outputs = map_values(routine.body, Rewriter({}, moved)), {new: old}
-    return replace(step, routine=routine, could_replace=None)
+    routine.body, routine.outputs = map_values(routine.body, Rewriter({}, moved)), {**routine.outputs, **replaced}
+    return replace(step, routine=routine, could_replace={})

@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.choice import JOINED_KERNELS, KERNELS
 from torchkiln.lowering.kernels.interface import Kernel
-from torchkiln.lowering.passes import attention, integer_products, overwrites, preparation, rounding, verifier
+from torchkiln.lowering.passes import attention, integer_products, overwrites, preparation, rounding, updates, verifier
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.graph import Graph
 from torchkiln.lowering.passes.planning import Constants, Planner
@@ -86,6 +86,11 @@ def plan(method: Lowering) -> None:
     method.plan = method.planner.plan()
 
 
+def join_updates(method: Lowering) -> None:
+    if method.plan and isinstance(method.planner, TunedPlanner):
+        updates.join_updates(method.plan, method.planner.schedule_update)
+
+
 def prepare_at_load(method: Lowering) -> None:
     assert method.plan
     preparation.prepare_at_load(method.plan)
@@ -109,6 +114,7 @@ PASSES: tuple[Callable[[Lowering], None], ...] = (
     fuse,
     share_packed_weights,
     plan,
+    join_updates,
     prepare_at_load,
     settle_overwrites,
     verify,

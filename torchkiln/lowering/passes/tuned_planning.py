@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import cast
 
 from torchkiln.common.cpus import Cpu
@@ -13,7 +14,7 @@ from torchkiln.lowering.ir.program import Block, Branch, Function
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, walk
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
-from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps, Update
 from torchkiln.lowering.ir.tensor import Computed, Constant, Tensor, tensor_of
 from torchkiln.lowering.ir.workgroups import in_workgroups, routine_cycles
 from torchkiln.lowering.kernels import loops
@@ -33,6 +34,7 @@ class TunedPlanner(Planner, KernelContext):
     def __init__(self, function: Function, fusion: Fusion, constants: Constants, cpu: Cpu) -> None:
         super().__init__(function, fusion, constants)
         self.cpu, self.sums_in_registers = cpu, math.prod(cpu.tiles[0]) * cpu.lanes
+        self.shares_weights = constants.are_shared
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
 
@@ -86,11 +88,16 @@ class TunedPlanner(Planner, KernelContext):
         dtype: str = "float32",
         cycles: Size = 0,
     ) -> Dispatch:
+        self.steps.append(step := self._dispatch(routine, outputs, kind, flops, dtype, cycles))
+        return step
+
+    def _dispatch(
+        self, routine: Routine, outputs: Sequence[Tensor], kind: str, flops: Size, dtype: str, cycles: Size
+    ) -> Dispatch:
         routine.origin, routine.outputs = self.origin, {**dict.fromkeys(outputs), **routine.outputs}
         written = total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
-        self.steps.append(step := Dispatch(in_workgroups(routine, cycles), kind, flops, dtype))
-        return step
+        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype)
 
     def copier(self, buffer: Buffer) -> Dispatch:
         target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
@@ -136,10 +143,16 @@ class TunedPlanner(Planner, KernelContext):
         place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
         value, kind = self.addressed(tensor.body), tensor.origin.op.removeprefix("aten.") or "copy"
         if old := self.replaceable_state(tensor):
-            routine, cycles = loops.schedule(tensor.axes, [place, value], self.cpu.lanes, repeatable=False)
-            self.dispatch(routine, [tensor_of(place)], kind, dtype=value.dtype.name, cycles=cycles).could_replace = old
+            self.steps.append(Update(tensor.axes, {place: value}, {tensor_of(place): old}, tensor.origin))
         else:
             self.fill(tensor.axes, place, self._with_long_reductions_split(tensor.axes, value), kind)
+
+    def schedule_update(self, update: Update) -> Dispatch:
+        stores = [part for store in update.stores.items() for part in store]
+        routine, cycles = loops.schedule(update.axes, stores, self.cpu.lanes, repeatable=False)
+        self.origin, kind = update.origin, update.origin.op.removeprefix("aten.") or "copy"
+        step = self._dispatch(routine, update.writes, kind, 0, stores[0].dtype.name, cycles)
+        return replace(step, could_replace=update.replaces)
 
     def run(self, routine: Routine) -> None:
         kind = routine.origin.op.removeprefix("aten.")

@@ -46,6 +46,13 @@ def constant_view(value: Scalar, axes: Sequence[Var]) -> ConstantView | None:
     return ConstantView(Strides(source, start, tuple(steps), tuple(shape)), view.view(flat.dtype))
 
 
+def narrowest(table: np.ndarray) -> np.ndarray:
+    """f32 values as f16, if that holds them all exactly."""
+    with np.errstate(over="ignore"):
+        halves = table.astype(np.float16) if table.dtype == np.float32 else table
+    return halves if halves is table or np.array_equal(halves, table) else table
+
+
 def panel_starts(columns: int, width: int) -> list[int]:
     """The last panel overlaps the one before, so that none is partial."""
     return [min(start, columns - width) for start in range(0, columns, width)]
