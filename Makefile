@@ -49,3 +49,11 @@ large: $(call needs,models)
 neon: $(call needs,test)
 	$(RUN) -m conformance.neon $(ARGS)
 	$(RUN) -m conformance.neon_dots
+
+.PHONY: fuzz
+fuzz: $(call needs,test)
+	$(RUN) -m conformance.programs $(ARGS)
+
+.PHONY: generators
+generators: $(call needs,test)
+	$(RUN) -m conformance.generators $(ARGS)
