@@ -89,6 +89,27 @@ def test_programs_share_state_and_change_the_callers_containers():
     assert_same(fast(x, None), x.sum(0) + 1)
 
 
+class Streaming(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.carried = start
+
+    def forward(self, x):
+        previous = (x * 0, x * 0) if self.carried is None else self.carried
+        self.carried = previous[0] + x, previous[1] - x
+        return self.carried[0] * self.carried[1]
+
+
+def test_state_in_attributes_can_be_reset_or_is_refused(disk_cache):
+    model, x = Streaming((torch.zeros(1), torch.zeros(1))).eval(), torch.ones(1)
+    fast = torchkiln.optimize(model)
+    for _ in range(2):
+        assert_same([fast(x), fast(x), fast.carried], [model(x), model(x), model.carried])
+        model.carried, fast.carried = ((torch.zeros(1), torch.zeros(1)) for _ in range(2))
+    with pytest.raises(torchkiln.ExportError, match="carried"):
+        torchkiln.optimize(Streaming((torch.zeros(1),) * 2).eval())(x)
+
+
 class Parity(nn.Module):
     def forward(self, x):
         return x + 1 if x.shape[0] == 1 else x * 2 if x.shape[0] % 2 else -x

@@ -97,7 +97,7 @@ def _check_options(quantize: Any, threads: Any, options: dict[str, Any]) -> None
         raise ArgumentError(
             f"quantize must be None or one of {', '.join(map(repr, _QUANTIZE_MODES))}, not {quantize!r}"
         )
-    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
     known = [name for name in inspect.signature(ExportOutput.compile).parameters if name not in ("self", "save_to")]
     if unknown := sorted(options.keys() - set(known)):

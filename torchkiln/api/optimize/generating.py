@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -61,7 +60,7 @@ class _Deferred(BaseModelOutput):
 
     source: ClassVar[torch.Tensor]  # These are set on the instance, but are not fields, which would be repeated too.
     mask: ClassVar[torch.Tensor | None]
-    run: ClassVar[Callable[[], Any]]
+    run: ClassVar[Any]  # gives the encoder's real output
 
 
 def _run_deferred_encoder(arguments: dict[str, Any]) -> None:
@@ -78,9 +77,9 @@ class _DeferEncoder(Replacement):
         is_plain = name == self.module.main_input_name and given <= {"attention_mask", "use_cache"}
         if not (self.module.config.is_encoder_decoder and is_plain) or config.return_dict_in_generate:
             return run()
-        deferred = _Deferred(torch.arange(len(source)))
+        deferred: Any = _Deferred(torch.arange(len(source)))
         encode = functools.cache(lambda: run()["encoder_outputs"])
-        vars(deferred).update(source=source, mask=arguments.get("attention_mask"), run=encode)
+        deferred.__dict__.update(source=source, mask=arguments.get("attention_mask"), run=encode)
         return arguments | {"encoder_outputs": deferred}
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import ast
+import re
+import types
 import warnings
 from typing import Any
 
@@ -11,28 +14,47 @@ from torchkiln.api.optimize.calls import Call, overwrite
 from torchkiln.api.optimize.replacement import Replacement
 from torchkiln.api.optimize.source import COMPILING, Source
 from torchkiln.api.optimize.tracing import accepts, export_call
+from torchkiln.common.arrays import dtype_name
+from torchkiln.common.signature import StateEntry
 from torchkiln.errors import ExportError
 from torchkiln.runtime_bridge import trees
 from torchkiln.runtime_bridge.module import LoadedModule
 
 _MANY_PROGRAMS = 8
 _REMEMBERED_SHAPES = 4096
+_STEP = re.compile(r"([^.\[\]]+)|\[([^\]]+)\]")
+
+
+def _holder(entry: StateEntry, module: torch.nn.Module, source: Source) -> torch.Tensor:
+    """The module's own tensor for state that is named by its place, such as `model.carried[0]`."""
+    name = entry.spec.name
+    found: Any = types.SimpleNamespace(model=module)
+    try:
+        for attribute, key in _STEP.findall(name):
+            found = found[ast.literal_eval(key)] if key else getattr(found, attribute)
+    except (AttributeError, LookupError, TypeError, ValueError, SyntaxError):
+        found = None
+    fits = torch.is_tensor(found) and (found.shape, dtype_name(found)) == (entry.spec.shape, entry.spec.dtype)
+    # Where eager assigns an attribute, writing in place would also change whatever shares its memory.
+    if not fits or (entry.role == "transient" and not entry.aliases and source.is_shared(found)):
+        raise ExportError(
+            f"{type(module).__name__} keeps state between calls in {name.removeprefix('model.')}. For optimize, that "
+            "must be a tensor of the model's own from the start, of its final shape and with memory of its own, such "
+            "as a buffer (register_buffer)"
+        )
+    return found
 
 
 class Program:
     """A loaded export. State that it changes goes back to the module, where other programs and the user see it."""
 
-    def __init__(self, loaded: LoadedModule, module: torch.nn.Module) -> None:
+    def __init__(self, loaded: LoadedModule, module: torch.nn.Module, source: Source) -> None:
         self._loaded, self._method = loaded, loaded["main"]
         self._signature = self._method.signature
         self._verdicts: dict[tuple[torch.Size, ...], bool] = {}
         entries = loaded.artifact.metadata.signature.state
         self._draws = any(entry.role == "generator" for entry in entries)
-        names = [entry.spec.name for entry in entries if entry.role != "generator"]
-        held = dict(module.named_parameters("model", remove_duplicate=False))
-        held.update(module.named_buffers("model", remove_duplicate=False))
-        self.state = {name: held[name] for name in names if name in held}
-        self.private_state = [name.removeprefix("model.") for name in names if name not in held]
+        self.state = {entry.spec.name: _holder(entry, module, source) for entry in entries if entry.role != "generator"}
 
     def accepts(self, call: Call) -> bool:
         shapes = tuple(tensor.shape for tensor in call.tensors.values())
@@ -89,11 +111,6 @@ class CompiledMethod(Replacement):
     def _compile(self, call: Call) -> Program:
         key, title = self._key(call), f"{type(self.module).__name__}.{self.__name__}"
         earlier = [program for each, found in self.source.programs.items() if each[0] is self for program in found]
-        if kept := [name for program in earlier for name in program.private_state]:
-            raise ExportError(
-                f"{title} keeps state in {kept[0]}, and these arguments need another program, which would not share "
-                "it. Hold that state in a buffer (register_buffer)"
-            )
         if len(earlier) == _MANY_PROGRAMS:
             warnings.warn(
                 f"{title} has been compiled {len(earlier)} times, and is compiled again. A Python float or string is "
@@ -107,6 +124,6 @@ class CompiledMethod(Replacement):
             lambda artifact: accepts(artifact.metadata.signature.methods[0], call),
             lambda module: export_call(module, self.__name__, call),
         )
-        program = Program(loaded, self.module)
+        program = Program(loaded, self.module, self.source)
         self.source.programs.setdefault(key, []).append(program)
         return program

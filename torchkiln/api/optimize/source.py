@@ -90,7 +90,14 @@ class Source:
                 survey = Survey(self.network)
                 if self._survey is None or survey.obstacle or survey.digest != self._survey.digest:
                     self.programs, self._traced = {}, None
+                for programs in self.programs.values():  # Their state may now lie in other, equal tensors.
+                    programs[:] = [each for each in programs if not (each and each.state)]
                 self._survey, self._watch = survey, survey.watch()
+
+    def is_shared(self, tensor: torch.Tensor) -> bool:
+        """Whether the network holds its memory in more than one place."""
+        assert self._survey is not None
+        return self._survey.places[tensor.untyped_storage().data_ptr()] > 1
 
     def accept_state(self, changed: Iterable[torch.Tensor]) -> None:
         """After a program has changed the network's buffers, which other programs may have compiled in."""
@@ -130,7 +137,8 @@ class Source:
                     exported = export(self._for_tracing(survey).get_submodule(path))
                 finally:
                     exporting.reset(token)
-                artifact = exported.compile(**self.options | ({"cache": False} if key else {}))
+                options: dict[str, Any] = {**self.options, "cache": False} if key else self.options
+                artifact = exported.compile(**options)
             if self._watch.leaks_tensors:
                 warnings.warn(
                     f"a hook or method of {type(module).__name__} stores tensors outside the model, which compiled "

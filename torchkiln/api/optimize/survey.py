@@ -58,8 +58,8 @@ def _is_users(value: Any) -> bool:
     module = value if isinstance(value, types.ModuleType) else sys.modules.get(name)
     # An extension's submodule has no file, but its package does.
     for each in (module, sys.modules.get(str(name).partition(".")[0])):
-        if isinstance(path := getattr(each, "__dict__", {}).get("__file__"), str) and os.path.isabs(path):
-            return not _is_library_file(path)
+        if isinstance(file := getattr(each, "__dict__", {}).get("__file__"), str) and os.path.isabs(file):
+            return not _is_library_file(file)
     return name not in sys.builtin_module_names
 
 
@@ -91,6 +91,10 @@ def _users_code_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _users_code_in(table, 1) if type(table) is dict else ()
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and value.is_cpu
+
+
 def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
@@ -109,6 +113,7 @@ class Survey:
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.places: collections.Counter[int] = collections.Counter()  # by the address of a tensor's storage
         self.obstacle: str | None = None
         self._words = [_installation()]
         self._arrays: dict[str, np.ndarray] = {}
@@ -130,6 +135,8 @@ class Survey:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
+        if _is_plain_tensor(value):
+            self.places[value.untyped_storage().data_ptr()] += 1
         if kind in ATOMS:
             self._words.append(repr(value))
         elif isinstance(value, Replacement):
@@ -202,7 +209,7 @@ class Survey:
         if hasattr(tensor, "__tensor_flatten__"):  # such as a quantized weight
             names, context = tensor.__tensor_flatten__()
             self._expand(str(tensor.shape), (type(tensor), context, *(getattr(tensor, name) for name in names)))
-        elif type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and tensor.is_cpu:
+        elif _is_plain_tensor(tensor):
             self.tensors.append(tensor)
             self._array(to_numpy(tensor.detach().contiguous()), f"{type(tensor).__name__}{tensor.shape}")
         else:
