@@ -58,6 +58,15 @@ def faster_rcnn():
     )
 
 
-def test_a_two_stage_detector():
+def ssdlite(classes=3):
+    anchors = detection.anchor_utils.DefaultBoxGenerator([[2], [2]])
+    head = detection.ssdlite.SSDLiteHead([4, 4], anchors.num_anchors_per_location(), classes, nn.BatchNorm2d)
+    for parameter in head.parameters():  # Equal scores would leave the order to rounding.
+        nn.init.normal_(parameter, std=0.5)
+    return detection.ssd.SSD(Backbone(), anchors, (64, 64), classes, head=head, score_thresh=0.3)
+
+
+@pytest.mark.parametrize("build", [ssdlite, faster_rcnn])
+def test_a_detector_with_its_own_postprocessing(build):
     images = [[torch.rand(3, 48, 64)] for _ in range(2)]
-    assert_matches_eager(faster_rcnn().eval(), images[0], more_args=[(images[1],)], atol=1e-3)
+    assert_matches_eager(build().eval(), images[0], more_args=[(images[1],)], atol=1e-3)

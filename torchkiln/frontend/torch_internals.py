@@ -413,7 +413,7 @@ def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | No
     torch.export traces through them and drops their `backward`. `apply` is often bound before the export.
     """
 
-    def subclasses(cls: type) -> Iterator[type]:
+    def subclasses(cls: Any) -> Iterator[type]:
         for subclass in cls.__subclasses__():
             yield subclass
             yield from subclasses(subclass)
@@ -451,7 +451,8 @@ def math_functions_replaced(
     names: Sequence[str], replace: Callable[[str, Callable[..., float]], Callable[..., Any]]
 ) -> contextlib.AbstractContextManager[Any]:
     """Optimizers call `math.sqrt` on numbers that we trace, and `math` has no hook for other types."""
-    return mock.patch.multiple(math, **{name: replace(name, getattr(math, name)) for name in names})
+    functions: dict[str, Any] = {name: replace(name, getattr(math, name)) for name in names}
+    return mock.patch.multiple(math, **functions)
 
 
 @contextlib.contextmanager
@@ -469,7 +470,8 @@ def observing_comparisons(observe: Callable[[Callable[..., Any], tuple[Any, ...]
 
     tests = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
     tests["__bool__"] = lambda size: size != 0
-    with mock.patch.multiple(torch.SymInt, **{name: observed(name, test) for name, test in tests.items()}):
+    methods: dict[str, Any] = {name: observed(name, test) for name, test in tests.items()}
+    with mock.patch.multiple(torch.SymInt, **methods):
         yield
 
 

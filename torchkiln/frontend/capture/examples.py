@@ -64,7 +64,7 @@ def layouts(examples: Any) -> list[Any]:
     return [(x.stride(), x.storage_offset()) for x in pytree.tree_leaves(examples) if has_memory(x)]
 
 
-def enlarged(entry: Entry, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+def enlarged(entry: Entry, examples: Any, dynamic_shapes: Any) -> Any:
     """torch.export cannot vary a size that is 1 in the example, as a batch often is, so such a size is made 2."""
 
     def enlarge(example: Any, spec: Any) -> Any:
@@ -82,6 +82,7 @@ def enlarged(entry: Entry, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
             example = type(example)(enlarge(item, specs.get(index)) for index, item in enumerate(example))
         return example
 
+    args, kwargs = examples
     if not isinstance(dynamic_shapes, dict | tuple | list):
         return args, kwargs
     bound = entry.signature.bind(*args, **kwargs)

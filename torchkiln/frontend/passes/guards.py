@@ -24,7 +24,8 @@ _LINEAR = {"Add", "Mul", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Symbol"}
 
 def simplified(guards: list[Any], ranges: dict[Any, Range], symbols: Symbols) -> tuple[list[Any], dict[Any, Range]]:
     """Without those that follow from the ranges or from others. One that only sets a least size becomes that range."""
-    ranges, kept = dict(ranges), []
+    ranges = dict(ranges)
+    kept: list[Any] = []
     for symbol, (lower, upper) in ranges.items():
         sizes = np.arange(
             max(lower, 0), min(max(lower, 0) + _TRIED, math.inf if upper is None else upper + 1), dtype=np.int64

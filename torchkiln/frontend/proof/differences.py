@@ -37,7 +37,7 @@ def usual_tolerance(expected: Any) -> float:
 def difference(name: str, actual: Any, expected: Any, tolerance: float | None = None) -> Difference:
     if not all(isinstance(x, torch.Tensor | np.ndarray | int | float) for x in (actual, expected)):
         is_same = type(actual) is type(expected) and actual == expected
-        return Difference(name, *[0.0 if is_same else math.inf] * 2, ok=is_same)
+        return Difference(name, 0.0, 0.0, True) if is_same else Difference(name, math.inf, math.inf, False)
     actual, expected = (
         torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else torch.as_tensor(x).detach()
         for x in (actual, expected)

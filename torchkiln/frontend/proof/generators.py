@@ -74,11 +74,7 @@ def foreign_sources(snapshot: Snapshot) -> Iterator[RandomSource]:
         elif isinstance(source, np.random.RandomState):
             yield _numpy(name, source)
         elif isinstance(source, np.random.Generator):
-            state = type(source.bit_generator).state
-            yield RandomSource(
-                name,
-                functools.partial(state.__get__, source.bit_generator),
-                functools.partial(state.__set__, source.bit_generator),
-            )
+            get, set_ = (functools.partial(each, source.bit_generator, "state") for each in (getattr, setattr))
+            yield RandomSource(name, get, set_)
         elif isinstance(source, torch.Generator) and source is not torch.default_generator:
             yield RandomSource(name, source.get_state, source.set_state)

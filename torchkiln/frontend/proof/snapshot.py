@@ -66,7 +66,7 @@ class _Table:
     def restore(self) -> None:
         if not self.is_changed():
             return
-        if isinstance(self.owner, (set, *_SEQUENCES)):
+        if isinstance(self.owner, set | list | collections.deque):
             self.owner.clear()
             (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(self.saved.values())
             return
@@ -143,7 +143,7 @@ class Snapshot:
             self._tables.append(table)
             self._by_owner[id(table.owner)] = table
             is_searched = len(table.saved) <= _LARGEST_TABLE and not isinstance(table.owner, set)
-            entries = table.saved if is_searched else {"size": len(table.saved)}
+            entries: dict[Any, Any] = table.saved if is_searched else {"size": len(table.saved)}
             for key, item in entries.items():
                 if _is_proxy(type(item)) or (
                     isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES
@@ -200,7 +200,7 @@ class Snapshot:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_proxy(kind: type) -> bool:
+def _is_proxy(kind: Any) -> bool:
     """Even `isinstance` runs the code of such an object."""
     return kind in weakref.ProxyTypes or any("__class__" in vars(cls) for cls in kind.__mro__[:-1])
 
