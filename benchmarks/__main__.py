@@ -102,6 +102,46 @@ def _threads(settings: Settings) -> str:
     )
 
 
+def _ways_in(settings: Settings) -> str:
+    engines = settings.engines or [
+        *("onnxruntime", "openvino", "torchkiln", "torchkiln-external"),
+        *("backend-frozen", "backend", "inductor-default"),
+    ]
+    entrants = {engine: (engine, settings.threads) for engine in engines}
+    results = {model: settings.race(model, entrants) for model in settings.models or ["resnet18", "minilm"]}
+    rows = [[model, *map(report.milliseconds, row.values())] for model, row in results.items()]
+    return f"{report.table(['Median ms', *engines], rows)}\n\n{report.machine(settings.threads)}"
+
+
+def _scaling(settings: Settings) -> str:
+    import torchkiln
+    from benchmarks import decoders, generation, scaling
+
+    rows = []
+    for model in settings.models or ["resnet50", "bert"]:
+        job = settings.prepare(model, "torchkiln")
+        run = torchkiln.load(job.folder / "static.vmfb", threads=1)
+        rows.append(scaling.row(model, run["main"], race.read_reference(job)[0]))
+    job = generation.Plan(1, 1, folder=settings.folder, reuse=settings.reuse).job("smollm2-135m")
+    step = torchkiln.load(decoders.our_generator(job, 4)[0], threads=1)["step"]
+    rows.append(
+        scaling.row("smollm2-135m, int4, token 512", step, scaling.decode_arguments(512, decoders.CACHE_LENGTH))
+    )
+    return report.table(scaling.HEADER, rows)
+
+
+def _calls(settings: Settings) -> str:
+    from benchmarks import calls
+
+    return calls.measure()
+
+
+def _embeddings(settings: Settings) -> str:
+    from benchmarks import embeddings
+
+    return embeddings.measure(settings.threads, max(settings.rounds // 3, 1))
+
+
 def _costs(settings: Settings) -> str:
     rows = []
     for model in settings.models or MAIN:
@@ -138,6 +178,10 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), ["eager", "onnxruntime", "openvino"], False),
     "dynamic": _dynamic,
     "threads": _threads,
+    "ways-in": _ways_in,
+    "scaling": _scaling,
+    "calls": _calls,
+    "embeddings": _embeddings,
     "costs": _costs,
     "overheads": _overheads,
     "layers": _own_suite("layers"),

@@ -170,11 +170,15 @@ def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
     dynamic = (dict.fromkeys(workload.free_axes, torch.export.Dim.DYNAMIC),) if name == "dynamic" else None
     with memory.Peak() as peak:
         start = time.perf_counter()
-        exported = aot.export(workload.model, args=workload.inputs, dynamic_shapes=dynamic)
+        exported = aot.export(
+            workload.model, args=workload.inputs, dynamic_shapes=dynamic, external_weights=name == "external"
+        )
         middle = time.perf_counter()
         artifact = exported.compile(target=_cpu(job), cache=False)
         seconds = {"export_seconds": middle - start, "compile_seconds": time.perf_counter() - middle}
     artifact.save(job.folder / f"{name}.vmfb")
+    if name == "external":
+        exported.save_weights(job.folder / "weights.irpa")
     weights = sum(tensor.nbytes for tensor in (*workload.model.parameters(), *workload.model.buffers()))
     (job.folder / f"{name}.json").write_text(json.dumps({**seconds, "peak_bytes": peak.bytes, "weight_bytes": weights}))
 
@@ -182,7 +186,18 @@ def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
 def _load_ours(job: Job, inputs: list[np.ndarray], name: str) -> Variants:
     import torchkiln
 
-    yield "default", partial(torchkiln.load(job.folder / f"{name}.vmfb", threads=job.threads), *inputs)
+    weights = job.folder / "weights.irpa" if name == "external" else None
+    yield "default", partial(torchkiln.load(job.folder / f"{name}.vmfb", threads=job.threads, weights=weights), *inputs)
+
+
+def _load_backend(job: Job, inputs: list[np.ndarray], backend: str, freeze: bool = False) -> Variants:
+    import torch
+
+    torch.set_num_threads(job.threads)
+    torch.set_grad_enabled(False)
+    options = {"threads": job.threads, "freeze": freeze} if backend == "torchkiln" else None
+    compiled = torch.compile(workloads.build(job.model).model, backend=backend, options=options)
+    yield "default", partial(compiled, *map(torch.from_numpy, inputs))
 
 
 def _ours(name: str) -> Engine:
@@ -196,4 +211,12 @@ PEERS = {
     "openvino": Engine(_load_openvino, _prepare_openvino, "openvino"),
     "iree": Engine(_load_iree, _prepare_iree, "iree-base-compiler"),
 }
-ENGINES = {**PEERS, "torchkiln": _ours("static"), "torchkiln-dynamic": _ours("dynamic")}
+ENGINES = {
+    **PEERS,
+    "torchkiln": _ours("static"),
+    "torchkiln-dynamic": _ours("dynamic"),
+    "torchkiln-external": _ours("external"),
+    "backend": Engine(partial(_load_backend, backend="torchkiln")),
+    "backend-frozen": Engine(partial(_load_backend, backend="torchkiln", freeze=True)),
+    "inductor-default": Engine(partial(_load_backend, backend="inductor")),
+}

@@ -92,3 +92,4 @@ class KernelRecord:
     source: str  # "file:line"
     flops: Size
     bytes_moved: Size
+    pieces: Size = 1  # that workers can share

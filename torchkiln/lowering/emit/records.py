@@ -49,6 +49,7 @@ def kernel_records(host: Host) -> list[KernelRecord]:
             step.routine.origin.portable_source,
             _written(step.flops),
             _written(_traffic(step)),
+            _written(step.pieces),
         )
         for step, name in host.dispatched
     ]

@@ -75,6 +75,7 @@ class Dispatch(Step):
     kind: str
     flops: Size = 0
     dtype: str = "float32"
+    pieces: Size = 1  # that workers can share
     reads_a_part: bool = False  # of its operands, and only the call knows how much
     could_replace: Mapping[Tensor, Buffer] = field(default_factory=dict)  # as an Update's `replaces`
     mark: int | None = None  # an operand that keeps IREE from merging it with an equal dispatch

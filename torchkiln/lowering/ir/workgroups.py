@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.ir.index import Size, Symbol, clamp, estimate, product, unflatten
+from torchkiln.lowering.ir.index import Size, Symbol, clamp, estimate, larger, product, unflatten
 from torchkiln.lowering.ir.rewrite import symbols_in, walk
 from torchkiln.lowering.ir.routine import Action, Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, scalar, where
@@ -50,6 +50,11 @@ def routine_cycles(routine: Routine) -> Size:
         return time
 
     return product(routine.shape) * min(cycles(routine.body), 1 << 24)
+
+
+def pieces_of(source: Routine, cycles: Size) -> Size:
+    """Among how many workers it could be shared."""
+    return clamp(cycles // _WORTH_A_WORKER, 1, larger(product(source.shape), 1))
 
 
 def in_workgroups(source: Routine, cycles: Size) -> Routine:

@@ -16,7 +16,7 @@ from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps, Update
 from torchkiln.lowering.ir.tensor import Computed, Constant, Tensor, tensor_of
-from torchkiln.lowering.ir.workgroups import in_workgroups, routine_cycles
+from torchkiln.lowering.ir.workgroups import in_workgroups, pieces_of, routine_cycles
 from torchkiln.lowering.kernels import loops
 from torchkiln.lowering.kernels.interface import Derived, KernelContext
 from torchkiln.lowering.kernels.parts import reductions
@@ -97,7 +97,7 @@ class TunedPlanner(Planner, KernelContext):
         routine.origin, routine.outputs = self.origin, {**dict.fromkeys(outputs), **routine.outputs}
         written = total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
-        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype)
+        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype, pieces_of(routine, cycles))
 
     def copier(self, buffer: Buffer) -> Dispatch:
         target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)

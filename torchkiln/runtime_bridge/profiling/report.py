@@ -25,6 +25,7 @@ class KernelTime:
     busy_seconds: float  # the threads' mean time inside it
     flops: int
     bytes_moved: int
+    pieces: int = 1  # that workers can share
 
     @property
     def gflops(self) -> float:

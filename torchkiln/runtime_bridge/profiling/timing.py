@@ -155,4 +155,6 @@ def _row(record: KernelRecord, samples: list[tuple[float, float]], sizes: dict[s
 
     seconds, busy_seconds = map(statistics.median, zip(*samples))
     described = (record.name, record.kind, record.dtype, record.module_path, record.source)
-    return KernelTime(*described, seconds, busy_seconds, amount(record.flops), amount(record.bytes_moved))
+    return KernelTime(
+        *described, seconds, busy_seconds, *map(amount, (record.flops, record.bytes_moved, record.pieces))
+    )
