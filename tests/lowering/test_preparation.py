@@ -49,3 +49,14 @@ def test_narrow_weights_are_stored_once_for_several_cpus():
     artifact = aot.export(model, x).compile(target=["x86-64-v3", "aarch64"])
     assert len(artifact) < 1.15 * 1024 * 3000 * 5 / 8
     assert_same(torchkiln.load(artifact)(x), model(x), atol=1e-4)
+
+
+def test_a_size_that_follows_from_external_weights():
+    class Chosen(nn.Linear):
+        def forward(self, x):
+            return super().forward(x)[:, self.bias > 0]
+
+    x = torch.randn(2, 4)
+    artifact = aot.export(Chosen(4, 9), x, external_weights=True).compile()
+    for model in (Chosen(4, 9), Chosen(4, 9)):
+        assert_same(torchkiln.load(artifact, weights=model.state_dict())(x), model(x))

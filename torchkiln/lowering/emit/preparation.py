@@ -35,7 +35,9 @@ def emit_preparation(shared: Globals, plans: Sequence[Plan]) -> None:
                     host.step(step)
                 for buffer, made in zip(step.writes, done.setdefault(key, step.writes), strict=True):
                     same[buffer], first[buffer], host.known[buffer] = made, made, host.known[made]
-            for buffer in (buffer for buffer in plan.block.captured if buffer in first):
+            read = set(plan.block.captured)
+            # The host may take a size from a single value, which no step then lists.
+            for buffer in (buffer for buffer in first if buffer in read or buffer.numel == 1):
                 if (made := first[buffer]) not in names:
                     names[made], value = f"prepared{len(names)}", host.known[made]
                     shared.declare(names[made], None, value.type)

@@ -215,7 +215,8 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
     _parse(invocation, source)
     module = invocation.export_module()
     shortcut = runpy.run_path(os.path.join(os.path.dirname(__file__), "kernel_shortcut.py"))
-    is_short = shortcut["has_only_our_kernels"](module)
+    is_watched = any(word in flag.partition("=")[0] for flag in flags for word in ("dump", "print-ir"))
+    is_short = shortcut["has_only_our_kernels"](module) and not is_watched  # what is shown should be whole
     with context:
         bodies = shortcut["set_bodies_aside"](module) if is_short and stages == "-" else []
     kept = _KEPT_PHASES if stages != "-" else {}

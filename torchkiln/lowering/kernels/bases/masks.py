@@ -9,7 +9,7 @@ from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import bool_, int32
 from torchkiln.lowering.ir.index import Size, Var
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.rewrite import replace_all, substitute, walk
+from torchkiln.lowering.ir.rewrite import certain_children, replace_all, substitute, walk
 from torchkiln.lowering.ir.scalar import Scalar, const, reduce, reduction, scalar, where
 from torchkiln.lowering.kernels.interface import KernelContext
 
@@ -18,7 +18,7 @@ _FAR_BELOW = -1e30  # such as finfo.min: beside any ordinary score, its weight i
 
 def _hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
     """Whether the score `value` is at most `limit`, whatever ordinary number `product` is."""
-    if value.op in (Opcode.SELECT, Opcode.GUARD) and product.identity not in value.args[0].variables:
+    if value.op is Opcode.SELECT and product.identity not in value.args[0].variables:
         condition, yes, no = value.args
         return where(condition, _hides(yes, product, limit), _hides(no, product, limit))
     if product.identity not in value.variables:
@@ -44,7 +44,7 @@ class Mask:
 
         def within(value: Scalar) -> list[Scalar]:
             is_choice_of_numbers = value.op is Opcode.SELECT and not (value.args[1].variables | value.args[2].variables)
-            return value.below if product.identity in value.variables or is_choice_of_numbers else []
+            return certain_children(value) if product.identity in value.variables or is_choice_of_numbers else []
 
         parts = (part for part in walk([score], within) if not within(part) and source.keys in part.variables)
         stored = {part: self._stored(part, "mask") for part in parts if part.op is not Opcode.LOAD}
