@@ -8,7 +8,6 @@ of their kernels. `--start SEED --count 1` runs one model alone.
 from __future__ import annotations
 
 import argparse
-import copy
 import dataclasses
 import itertools
 import json
@@ -33,7 +32,8 @@ from conformance.isolation import Outcome, isolated, summary
 from conformance.updates import assert_same_update
 from torchkiln import aot
 
-FAMILY = 32
+FAMILY = 64
+_TRAINING_PERIOD = 4  # one family in four trains, which costs about three times as much
 _CALLS = 5
 _DIVERGED = 1e12
 _METHODS = ("first", "second")
@@ -62,11 +62,11 @@ def _templates(text: str) -> list[str]:
 
 
 def _trains(seed: int) -> bool:
-    return seed // FAMILY % 2 == 0
+    return seed // FAMILY % _TRAINING_PERIOD == 0
 
 
 def _size(seed: int) -> int:
-    return random.Random(seed // FAMILY).choice([4, 5, 6, 8, 8, 16, 17])
+    return random.Random(seed // FAMILY).choice([4, 4, 4, 5, 6, 8, 8, 16, 17])
 
 
 class Program(nn.Module):
@@ -141,15 +141,15 @@ def _arguments(seed: int) -> Iterator[tuple[Tensor, Tensor]]:
 def _check_call(run: Any, family: _Family, ours: Callable[[], Any], eager: Callable[[], Any], at: str) -> bool:
     """Both start from the compiled module's state, so that rounding does not build up. False if training diverges."""
     family.load_state_dict(run.state_dict(), strict=False)
-    before = copy.deepcopy(family)
+    before = [{name: x.clone() for name, x in member.state_dict().items()} for member in family]
     actual, expected = ours(), eager()
     largest = float(torch.stack([each.detach().abs().max() for each in expected]).max())
     if not largest < _DIVERGED:
         return False
-    after = copy.deepcopy(before)
-    after.load_state_dict(run.state_dict(), strict=False)
-    for place, versions in enumerate(zip(before, after, family, strict=True)):
-        assert_same_update(*(each.state_dict() for each in versions), at=f"{at}, member {place}")
+    state = run.state_dict()
+    for place, (old, member) in enumerate(zip(before, family, strict=True)):
+        new = {name: state.get(f"{place}.{name}", tensor) for name, tensor in old.items()}
+        assert_same_update(old, new, member.state_dict(), at=f"{at}, member {place}")
     assert_same(actual, expected, atol=1e-5 * max(largest, 1), at=at)
     return True
 
@@ -172,7 +172,7 @@ def _check_methods(family: _Family, seed: int) -> None:
 
 def _check_training(family: _Family, seed: int) -> None:
     arguments = _arguments(seed)
-    optimizer = _OPTIMIZERS[seed // FAMILY // 2 % len(_OPTIMIZERS)](family.parameters())
+    optimizer = _OPTIMIZERS[seed // FAMILY // _TRAINING_PERIOD % len(_OPTIMIZERS)](family.parameters())
     run = torchkiln.load(
         aot.export_training(family, *next(arguments), optimizer=optimizer, evaluate=False, verify=False).compile(
             cache=False
