@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
@@ -26,21 +27,42 @@ class Blocks(nn.Module):
         return x.square().mean()
 
 
-def test_checkpoint_gives_the_same_gradients_in_less_memory():
-    def gradients_and_bytes(run):
-        torch.manual_seed(0)
-        model, x = Blocks(run), torch.randn(512, 8)
-        exported = aot.export_training(model, x, optimizer=SGD(model.parameters()), evaluate=False)
-        trainer = torchkiln.load(exported.compile(), threads=1)
-        allocator = trainer._session.device.allocator
-        allocator.trim()  # so that it has nothing to use again
-        before = allocator.statistics["device_bytes_allocated"]
-        return trainer.gradients(x), allocator.statistics["device_bytes_allocated"] - before
+def gradients_and_bytes(model, x):
+    exported = aot.export_training(model, x, optimizer=SGD(model.parameters()), evaluate=False)
+    trainer = torchkiln.load(exported.compile(), threads=1)
+    allocator = trainer._session.device.allocator
+    allocator.trim()  # so that it has nothing to use again
+    before = allocator.statistics["device_bytes_allocated"]
+    return trainer.gradients(x), allocator.statistics["device_bytes_allocated"] - before
 
-    expected, plain = gradients_and_bytes(lambda block, x, _: block(x))
-    actual, saving = gradients_and_bytes(lambda block, x, number: checkpoint(block, x, use_reentrant=number == 3))
+
+def test_checkpoint_gives_the_same_gradients_in_less_memory():
+    model, x = Blocks(lambda block, x, _: block(x)), torch.randn(512, 8)
+    expected, plain = gradients_and_bytes(model, x)
+    model.run = lambda block, x, number: checkpoint(block, x, use_reentrant=number == 3)
+    actual, saving = gradients_and_bytes(model, x)
     assert_same(actual, expected)  # so dropout's masks are the same when they are made again
     assert 0 < saving < plain / 2
+
+
+class Attending(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.scales = nn.Parameter(torch.randn(layers, 8))
+
+    def forward(self, x):
+        for scale in self.scales:
+            x = x + F.scaled_dot_product_attention(x * scale, x, x, is_causal=True)
+        return x.square().mean()
+
+
+def test_long_attention_keeps_no_scores_for_the_backward_pass():
+    layers, length = 6, 512
+    model, x = Attending(layers), torch.randn(1, 1, length, 8) / 8
+    actual, used = gradients_and_bytes(model, x)
+    loss = model(x)
+    assert_same(actual, (loss, {"scales": torch.autograd.grad(loss, model.scales)[0]}))
+    assert 0 < used < layers * length**2 * 4
 
 
 class Adapted(nn.Module):
@@ -53,10 +75,14 @@ class Adapted(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
-@pytest.mark.parametrize("mode", ["weight_int8", "weight_int4"])
+@pytest.mark.parametrize("mode", ["torchao's int8", "weight_int4"])
 def test_lora_over_quantized_weights(mode):
-    pytest.importorskip("torchao")
-    base = torchkiln.quantize(nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)), mode=mode).requires_grad_(False)
+    ao = pytest.importorskip("torchao.quantization")
+    base = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512)).requires_grad_(False)
+    if mode == "weight_int4":
+        base = torchkiln.quantize(base, mode=mode)
+    else:
+        ao.quantize_(base, ao.Int8WeightOnlyConfig(set_inductor_config=False))
     model, (batch,) = Classifier(Adapted(base[0]), nn.Tanh(), base[1]), batches(16, 512, count=1)
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     artifact = aot.export_training(model, *batch, optimizer=SGD(trained.values(), lr=0.1)).compile()

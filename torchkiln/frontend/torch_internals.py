@@ -435,16 +435,24 @@ def gradient_hooks_replaced(register: Callable[..., Any]) -> contextlib.Abstract
     return mock.patch.object(torch.Tensor, "register_hook", register)
 
 
-def checkpoints_exported_by(run: Callable[[Callable[[], Any]], Any]) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def checkpoints_exported_in(region: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """torch.export keeps no trace of `torch.utils.checkpoint`, and that name is mostly bound before the export."""
-    original = torch.utils.checkpoint._checkpoint_impl
+    module = torch.utils.checkpoint
+    hooks, apply = module._checkpoint_hook, module.CheckpointFunction.apply
 
-    def checkpoint(function: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
-        if torch.compiler.is_exporting():
-            return run(functools.partial(function, *args, **kwargs))
-        return original(function, args, kwargs, **options)
+    def around(*args: Any, **kwargs: Any) -> Any:
+        return region() if torch.compiler.is_exporting() else hooks(*args, **kwargs)
 
-    return mock.patch.object(torch.utils.checkpoint, "_checkpoint_impl", checkpoint)
+    def reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not torch.compiler.is_exporting():
+            return apply(function, preserve_rng_state, *args)
+        with region():
+            return function(*args)
+
+    with mock.patch.object(module, "_checkpoint_hook", around):
+        with mock.patch.object(module.CheckpointFunction, "apply", reentrant):
+            yield
 
 
 def math_functions_replaced(

@@ -17,8 +17,16 @@ from torchkiln.frontend.tracing.methods import HeldTensors, TracedMethod, trace_
 def trace_evaluation(
     model: nn.Module, capture: Callable[[], ExportedProgram], held_tensors: HeldTensors, supported: frozenset[str]
 ) -> TracedMethod:
+    buffers = set(model.buffers())
+    attributes = [x for x in held_tensors if x.role == "transient" and x.is_changed and x.tensor not in buffers]
     with _in_eval_mode(model, held_tensors), torch.inference_mode(False), torch.no_grad():
-        return trace_method(EVALUATE, capture(), held_tensors, supported)
+        method = trace_method(EVALUATE, capture(), held_tensors, supported)
+    # An attribute that is None until the first step would be None for ever in this trace.
+    used, values = method.graph.used_values(), method.graph.inputs[len(method.input_names) :]
+    for held, value in zip(method.held, values, strict=True):
+        if held in attributes and value not in used:
+            raise ExportError(f"training assigns the attribute {held.names[0]}; make it a buffer")
+    return method
 
 
 @contextlib.contextmanager

@@ -1,17 +1,18 @@
-"""Makes `torch.utils.checkpoint` save memory: the backward pass computes a region's tensors again."""
+"""Saves memory: the backward pass computes long attention, and what is in `torch.utils.checkpoint`, a second time."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.passes.decompose import Decomposer
@@ -21,47 +22,48 @@ from torchkiln.frontend.tracing.methods import TracedMethod
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 _ANNOTATION = "torchkiln.checkpoint"
+_MOST_KEYS = 256  # up to here, a layer's scores are about as large as its other activations, and are kept
 
 
 @dataclasses.dataclass(frozen=True)
 class _InRegion(Location):
-    """A location outlasts every pass, so it carries the number of the region too."""
+    """A location outlasts every pass, so it carries the region too."""
 
-    region: int = 0
+    region: Hashable = None
 
 
 def noting_checkpoints() -> contextlib.AbstractContextManager[Any]:
     """Within it, the nodes of a captured graph say which outermost call of `checkpoint` they are in."""
     numbers = itertools.count()
 
-    def run(function: Callable[[], Any]) -> Any:
-        if get_proxy_mode() is None:  # an eager run in the midst of the export
-            return function()
-        nodes = get_proxy_mode().tracer.graph.nodes
-        before, result, number = len(nodes), function(), next(numbers)
+    @contextlib.contextmanager
+    def region() -> Iterator[None]:
+        mode = get_proxy_mode()  # None for an eager run in the midst of the export
+        nodes = mode.tracer.graph.nodes if mode else []
+        before, number = len(nodes), next(numbers)
+        yield
         for node in itertools.islice(reversed(nodes), len(nodes) - before):
             node.meta["custom"] = node.meta.get("custom", {}) | {_ANNOTATION: number}
-        return result
 
-    return torch_internals.checkpoints_exported_by(run)
+    return torch_internals.checkpoints_exported_in(region)
 
 
 @contextlib.contextmanager
 def tagging_checkpoints(program: ExportedProgram) -> Iterator[None]:
-    """Within it, a trace of the program passes those numbers on to the locations of its forward ops."""
+    """Within it, a trace of the program notes the region in the location of each forward op."""
     start = 0
 
     def begin() -> None:
         nonlocal start
         start = len(current_recorder().graph.nodes)
 
-    def end(region: int) -> None:
+    def end(region: Hashable) -> None:
         for node in current_recorder().graph.nodes[start:]:
             node.location = _InRegion(node.location.module_path, node.location.file, node.location.line, region)
 
     graph, markers = program.graph, []
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    for region, members in itertools.groupby(calls, lambda node: node.meta.get("custom", {}).get(_ANNOTATION)):
+    for region, members in itertools.groupby(calls, _region_of_call):
         if region is not None:
             nodes = list(members)
             with graph.inserting_before(nodes[0]):
@@ -73,6 +75,17 @@ def tagging_checkpoints(program: ExportedProgram) -> Iterator[None]:
     finally:
         for marker in markers:
             graph.erase_node(marker)
+
+
+def _region_of_call(node: torch.fx.Node) -> Hashable:
+    """Attention without dropout is a region by itself, since eager does not keep its scores either."""
+    region = node.meta.get("custom", {}).get(_ANNOTATION)
+    if region is None and node.target is torch.ops.aten.scaled_dot_product_attention.default:
+        dropout = node.args[4] if len(node.args) > 4 else node.kwargs.get("dropout_p")
+        keys = node.args[1].meta["val"].shape[-2]
+        if not dropout and not statically_known_true(keys <= _MOST_KEYS):
+            return node.name
+    return region
 
 
 def recompute(method: TracedMethod) -> None:
@@ -99,30 +112,32 @@ class _Recomputation:
         for node in self._nodes:
             if all(value in self._weights or value.data is not None for value in node.operands()):
                 self._weights.update(_tensors(node))
-        self._copies: dict[tuple[int | None, TensorValue], TensorValue] = {}
-        self._gates: dict[int | None, TensorValue] = {}
+        self._copies: dict[tuple[Hashable, TensorValue], TensorValue] = {}
+        self._gates: dict[Hashable, TensorValue] = {}
 
     def _can_repeat(self, node: OpCall) -> bool:
         binds_size = any(map(torch_internals.depends_on_data, self._tracer.symbols.mentioned_in(node.results)))
         return _region(node) is not None and not (node.subgraphs or node.refusal or binds_size)
 
     def run(self) -> None:
-        outputs, of_backward = set(self._graph.outputs), set()
+        outputs = set(self._graph.outputs)
+        last_use = {value: place for place, node in enumerate(self._backward) for value in node.operands()}
+        in_flight: list[TensorValue] = []  # what the backward pass has computed and may still need
         finished: list[TensorValue] = []  # gradients of weights, since the last region was begun
-        for node in self._backward:
+        for place, node in enumerate(self._backward):
             regions = {value: _region(self._dropped[value]) for value in node.operands() if value in self._dropped}
             for region in dict.fromkeys(regions.values()):
                 if region not in self._gates:
-                    incoming = [value for value in node.operands() if value in of_backward]
-                    self._gates[region] = self._apply(_always_true, [*incoming, *finished], node.location)
+                    in_flight = [value for value in in_flight if last_use.get(value, -1) >= place]
+                    self._gates[region] = self._apply(_always_true, [*in_flight, *finished], node.location)
                     finished.clear()
             copies = {value: self._copy(value, region) for value, region in regions.items()}
             self._nodes.append(node.with_operands(lambda value: copies.get(value, value)))  # noqa: B023
-            of_backward.update(_tensors(node))
-            finished += outputs.intersection(_tensors(node))
+            in_flight += _tensors(node)
+            finished += [value for value in _tensors(node) if value in outputs]
         self._graph.nodes = self._nodes
 
-    def _copy(self, wanted: TensorValue, region: int | None) -> TensorValue:
+    def _copy(self, wanted: TensorValue, region: Hashable) -> TensorValue:
         pending = [wanted]
         while pending:
             value = pending[-1]
@@ -150,7 +165,7 @@ def _tensors(node: OpCall) -> list[TensorValue]:
     return [result for result in node.results if isinstance(result, TensorValue)]
 
 
-def _region(node: OpCall) -> int | None:
+def _region(node: OpCall) -> Hashable:
     return node.location.region if isinstance(node.location, _InRegion) else None
 
 

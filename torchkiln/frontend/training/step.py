@@ -21,6 +21,8 @@ from torchkiln.frontend.training.evaluation import trace_evaluation
 from torchkiln.frontend.training.optimizers import Optimizer, listed_parameters
 from torchkiln.frontend.training.updating import Clipping, commit_method, new_tracer, update_method
 
+_OF_THE_MODEL = ("parameter", "buffer", "transient")
+
 
 def import_training(
     model: Any,
@@ -73,19 +75,20 @@ def import_training(
     if changes := backward.finish():
         methods.append(commit_method(backward.method, changes))
     plan.results = backward.results
-    plan.frozen = [
-        x.names[0] for x in held_tensors if x.role in ("parameter", "buffer") and x.is_state and not x.is_changed
-    ]
+    plan.frozen = [x.names[0] for x in held_tensors if x.role in _OF_THE_MODEL and x.is_state and not x.is_changed]
     return _with_steps(import_methods(methods, held_tensors, module_name), backward.result_count), plan
 
 
 def _hold_as_state(model: torch.nn.Module, held_tensors: HeldTensors) -> dict[Tensor, HeldTensor]:
-    """Even frozen weights can be read and replaced. Quantized ones are left to become constants of their kernels."""
+    """Even frozen weights are, so that they can be replaced, and that one copy serves forward and backward."""
     parameters = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if torch_internals.is_traceable_wrapper_subclass(tensor):
             if tensor.requires_grad:
                 raise ExportError(f"{name} is a {type(tensor).__name__}, which cannot be trained; freeze it")
+            for part in tensor.__tensor_flatten__()[0]:
+                if not torch_internals.is_traceable_wrapper_subclass(inner := getattr(tensor, part)):
+                    held_tensors.add(f"{name}.{part}", inner, "transient").is_state = True
         elif isinstance(tensor, Tensor):
             held = held_tensors.add(name, tensor, "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer")
             held.is_state = True
