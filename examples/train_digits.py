@@ -40,7 +40,9 @@ def main() -> float:
     )
     model = WithLoss(network)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
-    trainer = torchkiln.load(aot.export_training(model, images[:BATCH], labels[:BATCH], optimizer=optimizer).compile())
+    trainer = torchkiln.load(
+        aot.export_training(model, images[:BATCH], labels[:BATCH], optimizer=optimizer, evaluate=False).compile()
+    )
 
     shuffler = np.random.default_rng(0)
     for epoch in range(EPOCHS):

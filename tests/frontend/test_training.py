@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -206,6 +207,13 @@ def test_what_cannot_be_trained_is_explained():
     model.net[0].weight.register_hook(lambda gradient: gradient * 2)
     with pytest.raises(ExportError, match=r"net\.0\.weight has a backward hook"):
         aot.export_training(model, *batch, optimizer=optimizer)
+
+
+def test_workers_on_ray_end_as_one_does_though_one_is_killed(tmp_path):
+    example = Path(train_digits.__file__).with_name("train_on_ray.py")
+    done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    assert "Resuming after step 4" in done.stdout and "2 workers ended with the weights" in done.stdout
 
 
 def test_the_digits_example_learns():

@@ -62,6 +62,20 @@ def test_accumulation_is_a_step_on_the_mean_and_survives_a_refused_batch(pair):
         assert_same_update(before, trainer.state_dict(), model.state_dict())
 
 
+def test_summed_accumulations_give_the_mean_of_all_batches(pair):
+    """As after a reduction among three workers, which have had two batches, one and none."""
+    alone, data = pair[1], batches(6, 5)
+    workers = [torchkiln.load(alone.artifact) for _ in range(3)]
+    for worker, batch in zip([workers[0], workers[0], workers[1]], data, strict=True):
+        worker.accumulate(*batch), alone.accumulate(*batch)
+    total = sum(worker.accumulated for worker in workers)
+    alone.update()
+    for worker in workers:
+        worker.accumulated[...] = total
+        worker.update()
+        assert_same(worker.state_dict()["net.3.weight"], alone.state_dict()["net.3.weight"], rtol=0, atol=1e-7)
+
+
 def test_evaluation_uses_the_current_weights_and_changes_nothing(pair):
     (model, trainer), data = pair, batches(6, 5)
     assert all(module.training for module in model.modules())
