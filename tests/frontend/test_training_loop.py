@@ -2,8 +2,12 @@
 
 import copy
 import pickle
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import iree.runtime
 import pytest
 import torch
 from torch import nn
@@ -87,7 +91,9 @@ def test_evaluation_uses_the_current_weights_and_changes_nothing(pair):
 
 
 def test_a_step_is_profiled_with_its_update(pair):
-    profile = pair[1].step.profile(*batches(6, 5)[0])
+    step, batch = pair[1].step, batches(6, 5)[0]
+    assert step.signature.name == "step" and len(step.call_flat(batch)) == len(step.signature.outputs)
+    profile = step.profile(*batch)
     assert profile.method == "step" and {"net.3", "net.3.weight"} <= {each.module_path for each in profile.kernels}
 
 
@@ -192,6 +198,17 @@ def test_what_cannot_be_followed_is_refused_before_the_update(scheduled):
         with pytest.raises(ArgumentError, match=rf"param_groups\.1\.{key}"):
             trainer.step(*batch)
     assert_same(trainer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_saved_mlir_steps_under_irees_own_tools(tmp_path):
+    model, (batch,) = Quadratic((3,)), targets(1)
+    optimizer = _optimizer(model)
+    aot.export_training(model, *batch, optimizer=optimizer, evaluate=False).save_mlir(tmp_path / "model.mlir")
+    command = shlex.split((tmp_path / "model.mlir").read_text().splitlines()[0].removeprefix("//"))
+    subprocess.run([Path(sys.executable).with_name(command[0]), *command[1:]], cwd=tmp_path, check=True)
+    step = iree.runtime.load_vm_flatbuffer((tmp_path / "model.vmfb").read_bytes(), driver="local-sync")["step"]
+    for _ in range(3):
+        assert_same(torch.tensor(step(batch[0].numpy()).to_host()), eager_step(model, optimizer, batch))
 
 
 def test_other_modules_keep_methods_with_a_trainers_names():

@@ -19,9 +19,11 @@ from torchkiln.api.parameters import Marks
 from torchkiln.api.stages import Stages
 from torchkiln.common.files import StrPath, replacing, system_errors
 from torchkiln.common.options import PRECISIONS, STAGES
-from torchkiln.common.signature import Signature, state_key
+from torchkiln.common.signature import Method, Signature, state_key
+from torchkiln.common.training import ACCUMULATE
 from torchkiln.errors import ArgumentError
 from torchkiln.frontend import Imported
+from torchkiln.lowering.emit.chaining import add_chain
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import driver, flags, targets
 from torchkiln.runtime_bridge.compiling.cache import Cache
@@ -99,6 +101,9 @@ class ExportOutput:
                 file.write(self._stages.graph(resolved, precision).encode(errors="replace"))
                 return
             module = self._stages.emit(stage, resolved, precision)[0]
+            for method in self._saved_methods() if stage != "torch" else ():
+                if method.parts:
+                    add_chain(module, self.signature, method)
             if name.endswith(".mlirbc"):
                 module.operation.write_bytecode(file)
                 return
@@ -112,6 +117,10 @@ class ExportOutput:
         else:
             write(file_path, "-")
 
+    def _saved_methods(self) -> list[Method]:
+        """A trainer's sums of gradients are kept by our runtime, so saved MLIR cannot accumulate."""
+        return [each for each in self.signature.methods if not each.parts or each.name != ACCUMULATE]
+
     def _commands(self, name: str, stage: str, target: Target | None) -> str:
         """The comment at the top of saved MLIR."""
         name = name if name.isprintable() else "model.mlir"
@@ -120,7 +129,7 @@ class ExportOutput:
         cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
         commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
         scopes = sorted({weight.scope for weight in self._external})
-        for method in (each for each in self.signature.methods if not each.parts):
+        for method in self._saved_methods():
             types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
             inputs = [f"--input={type_}=0" for type_ in types]
             inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]
