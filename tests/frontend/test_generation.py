@@ -193,3 +193,20 @@ def test_what_cannot_be_a_generator_is_refused():
         aot.export_generator(transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=9, hidden_size=8)))
     with pytest.raises(ArtifactError, match="not a generator"):
         torchkiln.load_generator(aot.export(torch.nn.ReLU(), torch.ones(2)).compile())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: x if x.isfinite().all() else -x, r"(?s)branches on.*test_generation\.py"),
+        (lambda x: -x if x.shape[1] == 1 else x, "runs other code for other sizes"),
+        (lambda x: x.cumsum(1), "gives other logits on a cache"),
+    ],
+    ids=["data", "size", "past outside the cache"],
+)
+def test_a_model_that_one_trace_cannot_follow_is_refused(change, message):
+    model = small_model("llama", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda _module, _args, result: change(result))
+    with pytest.raises(ExportError, match=message):
+        aot.export_generator(model, max_length=16)
+    assert {type(each) for each in model.parameters()} == {torch.nn.Parameter}

@@ -20,6 +20,7 @@ from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.exporting import with_forward
 from torchkiln.frontend.capture.programs import FxProgramsBuilder
+from torchkiln.frontend.capture.size_tests import SizeTests
 from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.tracer import current_recorder
 
@@ -84,6 +85,8 @@ def _tracing(root: torch.nn.Module) -> Iterator[None]:
         for path, module in root.named_modules():
             stack.enter_context(module.register_forward_pre_hook(functools.partial(locating.enter, path)))
             stack.enter_context(module.register_forward_hook(locating.leave))
+            stack.callback(vars(module).update, dict(vars(module)))  # It may keep a traced tensor in an attribute.
+        stack.enter_context(SizeTests().watching())
         stack.enter_context(torch_internals.as_if_exporting())
         stack.enter_context(locating)
         try:
