@@ -109,7 +109,9 @@ class _Gradients:
     def __init__(self, trials: Sequence[_Trial]) -> None:
         model = _Losses([trial.sample for trial in trials])
         self.trials, self.start = trials, torch.zeros((), dtype=torch.float64)
-        self.exported = aot.export_training(model, self.start, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
+        self.exported = aot.export_training(
+            model, self.start, evaluate=False, optimizer=torch.optim.SGD(model.parameters(), lr=0.1)
+        )
 
     def results(self, module: Any, place: int) -> list[Any]:
         _, gradients = module.gradients(self.start)

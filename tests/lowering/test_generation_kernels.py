@@ -137,3 +137,12 @@ def test_products_with_rounded_activations(target):
 def test_other_cpus_multiply_rounded_activations_with_their_own_instruction(target, instruction, tmp_path):
     _export_rounding(Layers(), torch.randn(2, 96)).compile(target=target, keep_ir=tmp_path)
     assert instruction in (tmp_path / "3-tuned.mlir").read_text()
+
+
+def test_heads_that_are_folded_into_the_batch_keep_their_own_keys():
+    def model(q, k, v, rows):
+        k, v = (cache.index_select(0, rows).flatten(0, 1) for cache in (k, v))
+        return (q @ k.mT).softmax(-1) @ v
+
+    k, v = torch.randn(2, 3, 4, 20, 8)
+    assert_matches_eager(model, torch.randn(8, 1, 8), k, v, torch.tensor([2, 0]), atol=1e-4)

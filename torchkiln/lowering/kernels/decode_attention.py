@@ -60,9 +60,8 @@ class DecodeAttention(MatchedKernel):
             (source.scores.query, source.stored_key, source.stored_value, self.mask.score, source.scores.scale),
         )
         nest = Nest(source.axes[:-2], [self.key, self.value], [scalar(axis.index) for axis in source.axes[:-2]]).split()
-        sharing = [
-            a for a in nest.axes if a not in self.key.variables | self.value.variables and isinstance(a.extent, int)
-        ]
+        key, value = nest.values
+        sharing = [a for a in nest.axes if a not in key.variables | value.variables and isinstance(a.extent, int)]
         head = sharing[-1] if sharing else Var(1)
         self.heads = max(n for n in range(1, _MOST_HEADS + 1) if head.extent % n == 0)
         others, is_few = [axis for axis in nest.axes if axis is not head], scalar(queries <= _FEW)
