@@ -123,6 +123,7 @@ class Symbols:
     def __init__(self, shape_env: ShapeEnv | None) -> None:
         self.shape_env = shape_env or ShapeEnv()
         self._definitions: dict[Any, Any] = {}
+        self._substituted: dict[Any, Any] = {}  # SymPy is slow to rebuild a sum of many minimums.
         self._assumptions = assumptions(self.shape_env)
         if self._assumptions.exported_guards < 0:
             self._assumptions.exported_guards = len(self.shape_env.guards)
@@ -147,9 +148,10 @@ class Symbols:
         self._definitions[symbol] = expression
 
     def expression(self, size: Any) -> Any:
-        expression = size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+        given = size.node.expr if isinstance(size, SYMBOLIC) else sympy.sympify(size)
+        expression = self._substituted.get(given, given)
         while expression.free_symbols & self._definitions.keys():
-            expression = expression.xreplace(self._definitions)
+            expression = self._substituted[given] = expression.xreplace(self._definitions)
         return expression
 
     def text(self, expression: Any) -> str:
