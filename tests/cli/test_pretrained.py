@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 
-from tests.api.tiny_models import save_bert
+from conformance.tiny_models import save_bert
 from tests.cli.test_cli import torchkiln
 
 
