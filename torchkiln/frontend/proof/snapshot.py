@@ -145,9 +145,8 @@ class Snapshot:
             is_searched = len(table.saved) <= _LARGEST_TABLE and not isinstance(table.owner, set)
             entries: dict[Any, Any] = table.saved if is_searched else {"size": len(table.saved)}
             for key, item in entries.items():
-                if _is_proxy(type(item)) or (
-                    isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES
-                ):
+                kind: Any = type(item)
+                if _is_proxy(kind) or (isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES):
                     continue
                 name = label(key).removeprefix(".")
                 while name in self.places:
