@@ -34,7 +34,7 @@ def setting_name(group: int, key: str, position: int | None = None) -> str:
 
 def numeric_settings(groups: Sequence[Mapping[str, Any]]) -> dict[str, float]:
     """The numbers in an optimizer's parameter groups."""
-    found = {}
+    found: dict[str, float] = {}
     for index, group in enumerate(groups):
         for key, value in group.items():
             items = enumerate(value) if isinstance(value, tuple | list) else [(None, value)]

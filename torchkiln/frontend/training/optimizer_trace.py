@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchkiln.frontend.passes.simplify import simplify
 from torchkiln.frontend.tracing.graph import Location, OpCall, TensorValue, map_values
 from torchkiln.frontend.tracing.tracer import Tracer, current_recorder
 from torchkiln.frontend.training.numbers import Number, PositiveSetting, RunTimeNumbers, math_on_numbers
-from torchkiln.frontend.training.paths import MergedPaths, Path, Values
+from torchkiln.frontend.training.paths import Label, MergedPaths, Path, Values
 
 # A label is (PARAMETER, position), (GRADIENT, position), (STATE, position, key), (SETTING, name) or (UPDATES,).
 PARAMETER, GRADIENT, STATE, SETTING, UPDATES = "parameter", "gradient", "state", "setting", "updates"
@@ -64,9 +64,9 @@ class TracedUpdate:
     def __init__(self, optimizer: torch.optim.Optimizer, members: Sequence[Member], tracer: Tracer) -> None:
         self._optimizer, self._members, self._tracer = optimizer, members, tracer
         self._settings = changeable_settings(optimizer)
-        self._numbers: set[Hashable] = set()  # state that is a Python number
+        self._numbers: set[Label] = set()  # state that is a Python number
         self.paths = MergedPaths()
-        self.initial: dict[Hashable, Callable[[], Tensor]] = {}  # for state that starts as a constant
+        self.initial: dict[Label, Callable[[], Tensor]] = {}  # for state that starts as a constant
         self.positive: set[str] = set()
         given = {(STATE, at, key): x for at, member in enumerate(members) for key, x in member.state.items()}
         self._numbers.update(label for label, value in given.items() if not isinstance(value, Tensor))
@@ -90,7 +90,7 @@ class TracedUpdate:
         inputs = {(kind, at): x.like for at, x in enumerate(self._members) for kind in (PARAMETER, GRADIENT)} | state
         groups = {str(member.group) for member in self._members}
         inputs |= {(SETTING, x): TensorValue(torch.float64, ()) for x in self._settings if x.split(".")[1] in groups}
-        labels: list[Hashable] = []
+        labels: list[Label] = []
         created: Values = {}
         tests: list[Tensor] = []
 
@@ -161,7 +161,7 @@ class TracedUpdate:
             tensor = tensors[SETTING, name]
             return Number(tensor) if key == "lr" else PositiveSetting(tensor, lambda: self.positive.add(name))
 
-        group = _plainest(self._optimizer.param_groups[index]) | {"params": []}
+        group: dict[str, Any] = _plainest(self._optimizer.param_groups[index]) | {"params": []}
         return {key: setting(key, value) if key in _SCHEDULED else value for key, value in group.items()}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ from torchkiln.frontend.training.optimizer_trace import (
     as_tensor,
     changeable_settings,
 )
+from torchkiln.frontend.training.paths import Label
 
 HeldValues = dict[HeldTensor, TensorValue]
 
@@ -182,7 +183,7 @@ class _DependsOnData(Exception):
     pass
 
 
-def _course(label: Hashable, trace: TracedUpdate, starts: dict[Any, Tensor]) -> Any:
+def _course(label: Label, trace: TracedUpdate, starts: dict[Any, Tensor]) -> Any:
     """Where a number such as a step count starts and how it goes on, if no parameter or gradient has a say in that.
 
     Parameters for which this is equal share the number, and so all the arithmetic that follows from it.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from torchkiln.frontend.tracing.graph import Graph, OpCall, TensorValue, fingerp
 
 _MOST_PATHS = 64
 
-Values = dict[Hashable, TensorValue]  # by a label that is the same on every path
+Label = tuple[Any, ...]  # names an input or an output alike on every path
+Values = dict[Label, TensorValue]
 
 
 @dataclass

@@ -30,8 +30,9 @@ class GradientSums:
     def __init__(self, specs: Sequence[TensorSpec]) -> None:
         self._ports = [Port(spec) for spec in specs]
         dtype = np.result_type(*(np.promote_types(numpy_dtype(spec.dtype), np.float32) for spec in specs), np.float32)
+        self._shapes = [tuple(map(int, spec.shape)) for spec in specs]
         block = ALIGNMENT // dtype.itemsize
-        sizes = (math.ceil(math.prod(spec.shape) / block) * block for spec in specs)
+        sizes = (math.ceil(math.prod(shape) / block) * block for shape in self._shapes)
         self._starts = list(itertools.accumulate(sizes, initial=0))
         self.spec = TensorSpec("accumulated", dtype.name, (self._starts[-1] + 1,))
         self._array: np.ndarray | None = None
@@ -50,14 +51,14 @@ class GradientSums:
 
     def _parts(self) -> list[np.ndarray]:
         parts = []
-        for port, start in zip(self._ports, self._starts):
-            part = self.array[start : start + math.prod(port.spec.shape)].reshape(port.spec.shape)
+        for port, shape, start in zip(self._ports, self._shapes, self._starts):
+            part = self.array[start : start + math.prod(shape)].reshape(shape)
             parts.append(part if "complex" in port.spec.dtype else part.real)
         return parts
 
     def add(self, views: Sequence[rt.HalBufferView]) -> None:
         sums = [*self._parts(), self.array[-1:]]
-        terms = [*(port.array_over(view) for port, view in zip(self._ports, views, strict=True)), 1]
+        terms: list[Any] = [*(port.array_over(view) for port, view in zip(self._ports, views, strict=True)), 1]
         with np.errstate(all="ignore"):  # No Python code runs between the additions, so Ctrl-C cannot part them.
             collections.deque(map(np.add, sums, terms, sums), maxlen=0)
 
