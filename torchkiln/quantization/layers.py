@@ -28,14 +28,14 @@ def _as_linear(module: nn.Module) -> nn.Linear:
     return linear.eval()
 
 
-def _chosen(model: nn.Module, kind: type, kept: frozenset[str]) -> dict[str, nn.Module]:
+def _chosen(model: nn.Module, kind: type[nn.Module], kept: frozenset[str]) -> dict[str, nn.Module]:
     """The layers of this kind that hold a float weight."""
     # It reads its output layer's weight directly, which torchao's weights do not allow.
     hidden = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
     found = {}
     for path, module in model.named_modules():
         if isinstance(module, kind) and path not in kept and module not in hidden:
-            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
             if type(weight) is nn.Parameter and weight.numel():
                 if not weight.isfinite().all():
                     raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")

@@ -54,7 +54,7 @@ def _narrow_class(float_class: type) -> type:
     return type(f"Narrow{float_class.__name__}", (float_class, narrow), {"float_class": float_class})
 
 
-def _blank(float_class: type) -> Any:
+def _blank(float_class: Any) -> Any:
     return object.__new__(_narrow_class(float_class))
 
 
