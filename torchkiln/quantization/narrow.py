@@ -46,7 +46,7 @@ class NarrowEmbedding(_Narrow, nn.Embedding):
 
 
 @functools.cache
-def _narrow_class(float_class: type) -> type:
+def _narrow_class(float_class: Any) -> type:
     """A subclass, such as an embedding that scales its rows, keeps its own methods."""
     narrow = NarrowLinear if issubclass(float_class, nn.Linear) else NarrowEmbedding
     if float_class is narrow.float_class:
@@ -62,6 +62,6 @@ def make_narrow(layer: nn.Module, codes: Codes) -> None:
     """Replaces the weight of a linear layer or an embedding. Layers that are given the same codes share them."""
     layer.register_buffer("like", layer.weight.new_zeros(()), persistent=False)  # follows `model.to(dtype)`
     del layer.weight
-    layer.__class__ = _narrow_class(type(layer))
+    layer.__class__ = _narrow_class(layer.__class__)
     for name, tensor in codes._asdict().items():
         layer.register_buffer(name, tensor)
