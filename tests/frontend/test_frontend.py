@@ -15,6 +15,7 @@ from tests.support import assert_matches_eager, assert_same, compiled
 from torchkiln import aot
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
 from torchkiln.frontend.passes import constants
+from torchkiln.frontend.proof.snapshot import Snapshot
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -275,3 +276,16 @@ def test_branching_on_data_is_explained():
 
     with pytest.raises(ExportError, match=r"torch\.cond(.|\n)*test_frontend.py:\d+: return x if"):
         aot.export(model, torch.ones(2))
+
+
+def test_a_large_structure_among_the_globals_does_not_hold_up_an_export():
+    def wrapped(number):
+        return lambda: number
+
+    registry = [[[[[[wrapped(number) for number in range(300)] for _ in range(300)]]]]]
+
+    def model(x):
+        return x + len(registry)
+
+    assert len(Snapshot(model).places) < 5000
+    assert_matches_eager(model, torch.randn(3))

@@ -101,9 +101,8 @@ class ExportOutput:
                 file.write(self._stages.graph(resolved, precision).encode(errors="replace"))
                 return
             module = self._stages.emit(stage, resolved, precision)[0]
-            for method in self._saved_methods() if stage != "torch" else ():
-                if method.parts:
-                    add_chain(module, self.signature, method)
+            if stage != "torch":
+                self._add_chains(module)
             if name.endswith(".mlirbc"):
                 module.operation.write_bytecode(file)
                 return
@@ -118,8 +117,13 @@ class ExportOutput:
             write(file_path, "-")
 
     def _saved_methods(self) -> list[Method]:
-        """A trainer's sums of gradients are kept by our runtime, so saved MLIR cannot accumulate."""
+        """A trainer's sums of gradients are kept by our runtime, so other callers cannot accumulate."""
         return [each for each in self.signature.methods if not each.parts or each.name != ACCUMULATE]
+
+    def _add_chains(self, module: ir.Module) -> None:
+        for method in self._saved_methods():
+            if method.parts:
+                add_chain(module, self.signature, method)
 
     def _commands(self, name: str, stage: str, target: Target | None) -> str:
         """The comment at the top of saved MLIR."""
@@ -202,6 +206,7 @@ class ExportOutput:
         self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
     ) -> tuple[ir.Module, Metadata]:
         module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
+        self._add_chains(module)
         metadata = Metadata(
             self.signature,
             target,

@@ -22,6 +22,8 @@ from torchkiln.frontend.tracing.locations import is_own_file
 # A library's objects are followed this far, which reaches the layers of a cache but not all that a logger knows.
 _LIBRARY_DEPTH = 3
 _LARGEST_TABLE = 4096  # Larger ones are data, such as a vocabulary. They are restored, but not searched.
+# Steps from a module within which all is searched. Beyond them, globals could lead to a whole program's objects.
+_NEAR, _MOST_FAR_PLACES = 4, 2000
 _LARGEST_ARRAY = 1 << 20
 _SEQUENCES = (list, tuple, collections.deque)
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
@@ -116,16 +118,22 @@ class Snapshot:
         self._tables: list[_Table] = []
         self._by_owner: dict[int, _Table] = {}
         self._arrays: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._repeats: collections.Counter[str] = collections.Counter()
         seen: set[int] = set()
+        far_places = 0
         for root in roots:
-            pending: collections.deque[tuple[Place, int, Any]] = collections.deque([(Place("", root), 0, ())])
+            pending: collections.deque[tuple[Place, int, Any, int]] = collections.deque([(Place("", root), 0, (), 0)])
             while pending:
-                place, depth, names = pending.popleft()
+                place, depth, names, steps = pending.popleft()
                 # A tuple cannot change, so each place that holds it has its own items.
-                if id(place.value) not in seen or isinstance(place.value, tuple):
+                if id(place.value) in seen and not isinstance(place.value, tuple):
+                    continue
+                steps, known = 0 if issubclass(type(place.value), torch.nn.Module) else steps, len(self.places)
+                if steps <= _NEAR or far_places < _MOST_FAR_PLACES:
                     seen.add(id(place.value))
                     with contextlib.suppress(Exception):  # Any object may object to being looked at, as proxies do.
-                        pending.extend(self._search(place, depth, names))
+                        pending.extend((*found, steps + 1) for found in self._search(place, depth, names))
+                    far_places += len(self.places) - known if steps > _NEAR else 0
 
     def _search(self, place: Place, depth: int, names: Sequence[str]) -> Iterator[tuple[Place, int, Any]]:
         value = place.value
@@ -149,8 +157,9 @@ class Snapshot:
                 if _is_proxy(kind) or (isinstance(value, torch.nn.Module) and key in torch_internals.MEMBER_TABLES):
                     continue
                 name = label(key).removeprefix(".")
-                while name in self.places:
-                    name += "'"
+                if name in self.places:
+                    self._repeats[name] += 1
+                    name += f"'{self._repeats[name]}"
                 self.places[name] = Place(name, item, table if is_searched else None, key, place)
                 if not isinstance(item, (torch.Tensor, *_PLAIN)):
                     yield self.places[name], depth, names

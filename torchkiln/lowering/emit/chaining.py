@@ -1,11 +1,11 @@
-"""A function for a method that is made of others, in saved MLIR. Our runtime calls the parts itself."""
+"""A function for a method that is made of others, for IREE's own callers. Our runtime calls the parts itself."""
 
 from __future__ import annotations
 
 from iree.compiler import ir
 
 from torchkiln.common.signature import Method, Signature
-from torchkiln.lowering.emit.builder import function, make
+from torchkiln.lowering.emit.builder import function, make, text
 
 
 def add_chain(module: ir.Module, signature: Signature, method: Method) -> None:
@@ -18,8 +18,11 @@ def add_chain(module: ir.Module, signature: Signature, method: Method) -> None:
 
     def call(name: str, operands: list[ir.Value]) -> list[ir.Value]:
         # Each part was planned alone. Inlined, a write in place might overtake a read of the part before it.
-        functions[name].attributes["noinline"] = ir.UnitAttr.get()
-        callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        # A function that is not inlined copies its tensors, so the part that our runtime calls is left as it is.
+        twin = functions[name].operation.clone(ip=ir.InsertionPoint(module.body)).attributes
+        twin["sym_name"], twin["sym_visibility"] = text(f"{method.name}.calls.{name}"), text("private")
+        twin["noinline"] = ir.UnitAttr.get()
+        callee = {"callee": ir.FlatSymbolRefAttr.get(twin["sym_name"].value)}
         return list(ir.Operation.create("func.call", type_of(name).results, operands, callee).results)
 
     first, *others = (methods[name] for name in method.parts)

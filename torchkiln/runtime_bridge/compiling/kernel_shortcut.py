@@ -51,7 +51,7 @@ def has_only_our_kernels(module: Any) -> bool:
 
 def set_bodies_aside(module: Any) -> list[Any]:
     """Leaves in each kernel one op that takes all that the body did, and the body's number."""
-    bodies = []
+    bodies: list[Any] = []
     for function in _children(module, "stream.executable", "builtin.module", "func.func"):
         entry = function.regions[0].blocks[0]
         *ops, end = (view.operation for view in entry.operations)
