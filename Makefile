@@ -57,3 +57,7 @@ fuzz: $(call needs,test)
 .PHONY: generators
 generators: $(call needs,test)
 	$(RUN) -m conformance.generators $(ARGS)
+
+.PHONY: libraries
+libraries: $(call needs,test)
+	$(RUN) -m conformance.libraries $(ARGS)

@@ -200,12 +200,17 @@ def test_what_cannot_be_followed_is_refused_before_the_update(scheduled):
     assert_same(trainer.state_dict(), before, rtol=0, atol=0)
 
 
-def test_saved_mlir_steps_under_irees_own_tools(tmp_path):
+@pytest.mark.parametrize("from_mlir", [False, True])
+def test_irees_own_tools_take_a_step(tmp_path, from_mlir):
     model, (batch,) = Quadratic((3,)), targets(1)
     optimizer = _optimizer(model)
-    aot.export_training(model, *batch, optimizer=optimizer, evaluate=False).save_mlir(tmp_path / "model.mlir")
-    command = shlex.split((tmp_path / "model.mlir").read_text().splitlines()[0].removeprefix("//"))
-    subprocess.run([Path(sys.executable).with_name(command[0]), *command[1:]], cwd=tmp_path, check=True)
+    exported = aot.export_training(model, *batch, optimizer=optimizer, evaluate=False)
+    if from_mlir:
+        exported.save_mlir(tmp_path / "model.mlir")
+        command = shlex.split((tmp_path / "model.mlir").read_text().splitlines()[0].removeprefix("//"))
+        subprocess.run([Path(sys.executable).with_name(command[0]), *command[1:]], cwd=tmp_path, check=True)
+    else:
+        exported.compile(tmp_path / "model.vmfb")
     step = iree.runtime.load_vm_flatbuffer((tmp_path / "model.vmfb").read_bytes(), driver="local-sync")["step"]
     for _ in range(3):
         assert_same(torch.tensor(step(batch[0].numpy()).to_host()), eager_step(model, optimizer, batch))

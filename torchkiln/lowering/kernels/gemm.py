@@ -131,7 +131,7 @@ class Gemm(MatchedKernel):
         if len(loads) != 1 or not _FAR <= nearest < IRREGULAR or estimate(source.shape[source.column]) < _WORTH_A_COPY:
             return left
         (load,) = loads
-        if blocked := self._in_blocks_of_rows(context, left):
+        if (blocked := self._in_blocks_of_rows(context, left)) is not None:
             return blocked
         used = [variables_of(index) for index in load.sizes]
         order = sorted(range(len(used)), key=lambda axis: (bool(used[axis] & depth), used[axis] <= depth))
