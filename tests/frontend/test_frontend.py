@@ -6,6 +6,7 @@ import enum
 import inspect
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -289,3 +290,14 @@ def test_a_large_structure_among_the_globals_does_not_hold_up_an_export():
 
     assert len(Snapshot(model).places) < 5000
     assert_matches_eager(model, torch.randn(3))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_numpy_examples_are_arguments(strict):
+    class Scaled(nn.Module):
+        def forward(self, x, more, factor):
+            return (x + more["y"]) * factor
+
+    x, y = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((3, 2), np.float32).T
+    run = torchkiln.load(aot.export(Scaled(), x, {"y": y}, np.int64(3), strict_export=strict).compile())
+    assert_same(torch.from_numpy(run(x * 2, {"y": x}, 3)), torch.from_numpy(x * 9))

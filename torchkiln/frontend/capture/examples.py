@@ -31,7 +31,17 @@ def checked(entry: Entry, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict
         entry.signature.bind(*args, **kwargs)
     except TypeError as error:
         raise ExportError(misfit(entry, args, kwargs, str(error))) from None
-    return args, kwargs
+    return _with_tensors_for_arrays((args, kwargs))
+
+
+def _with_tensors_for_arrays(examples: Any) -> Any:
+    def convert(leaf: np.ndarray | np.generic) -> Any:
+        return torch.from_numpy(leaf.copy("K")) if isinstance(leaf, np.ndarray) else leaf.item()
+
+    # Rebuilding a registered class, such as a cache, can lose some of its attributes.
+    if not any(isinstance(leaf, np.ndarray | np.generic) for leaf in pytree.tree_leaves(examples)):
+        return examples
+    return pytree.tree_map_only((np.ndarray, np.generic), convert, examples)
 
 
 def misfit(entry: Entry, args: Any, kwargs: Any, reason: str) -> str:
@@ -44,10 +54,6 @@ def distinct(examples: Any, keep_layout: bool, keep_grad: bool) -> Any:
     seen: set[int] = set()
 
     def own(leaf: Any) -> Any:
-        if isinstance(leaf, np.generic):
-            return leaf.item()
-        if isinstance(leaf, np.ndarray):
-            return torch.from_numpy(leaf.copy("K" if keep_layout else "C"))
         if not isinstance(leaf, torch.Tensor) or leaf.layout != torch.strided:
             return leaf
         is_shared = storage_id(leaf) in seen or torch_internals.is_view(leaf) or leaf.storage_offset() != 0
