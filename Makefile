@@ -61,3 +61,7 @@ generators: $(call needs,test)
 .PHONY: libraries
 libraries: $(call needs,test)
 	$(RUN) -m conformance.libraries $(ARGS)
+
+.PHONY: long
+long: $(call needs,test)
+	$(RUN) -m pytest -n auto --maxprocesses 8 -m long $(ARGS)

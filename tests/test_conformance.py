@@ -76,7 +76,7 @@ def test_random_graph(seed):
     assert outcome.verdict == "right", str(outcome)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 2, pytest.param(1, marks=pytest.mark.long)])
 def test_random_network(seed):
     (outcome,) = graphs.outcomes([seed], kind=graphs.Network)
     assert outcome.verdict == "right", str(outcome)

@@ -41,7 +41,10 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     ("example", "says"),
-    [("demo.py", "Largest difference from eager"), ("score_on_ray.py", "of which 0 imported torch")],
+    [
+        ("demo.py", "Largest difference from eager"),
+        pytest.param("score_on_ray.py", "of which 0 imported torch", marks=pytest.mark.long),
+    ],
 )
 def test_an_example_runs(example, says, tmp_path):
     """Each holds its results against eager, and fails if they differ."""

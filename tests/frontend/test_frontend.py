@@ -301,3 +301,12 @@ def test_numpy_examples_are_arguments(strict):
     x, y = np.arange(6, dtype=np.float32).reshape(2, 3), np.ones((3, 2), np.float32).T
     run = torchkiln.load(aot.export(Scaled(), x, {"y": y}, np.int64(3), strict_export=strict).compile())
     assert_same(torch.from_numpy(run(x * 2, {"y": x}, 3)), torch.from_numpy(x * 9))
+
+
+def test_the_proof_takes_dtypes_that_have_few_kernels():
+    with pytest.raises(UnsupportedError, match="f8E4M3FN"):
+        aot.export(lambda x: x.mT, torch.ones(2, 3).to(torch.float8_e4m3fn))
+    x = torch.arange(6.0).view(2, 3).to(torch.complex32)
+    actual = torchkiln.load(aot.export(lambda x: x.mT, x).compile())(x)
+    assert actual.dtype == x.dtype
+    assert_same(actual.to(torch.complex64), x.mT.to(torch.complex64))

@@ -168,6 +168,7 @@ def test_cifar_convnet():
     assert_follows_eager(model, SGD(model.parameters(), lr=0.05, momentum=0.9), batches(32, 3, 32, 32, classes=10))
 
 
+@pytest.mark.long
 def test_resnet18():
     model = Classifier(torchvision.models.resnet18(num_classes=10))
     optimizer = SGD(model.parameters(), lr=0.001, momentum=0.9)

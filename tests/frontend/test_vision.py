@@ -66,7 +66,7 @@ def ssdlite(classes=3):
     return detection.ssd.SSD(Backbone(), anchors, (64, 64), classes, head=head, score_thresh=0.3)
 
 
-@pytest.mark.parametrize("build", [ssdlite, faster_rcnn])
+@pytest.mark.parametrize("build", [ssdlite, pytest.param(faster_rcnn, marks=pytest.mark.long)])
 def test_a_detector_with_its_own_postprocessing(build):
     images = [[torch.rand(3, 48, 64)] for _ in range(2)]
     assert_matches_eager(build().eval(), images[0], more_args=[(images[1],)], atol=1e-3)

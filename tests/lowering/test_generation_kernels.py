@@ -146,3 +146,9 @@ def test_heads_that_are_folded_into_the_batch_keep_their_own_keys():
 
     k, v = torch.randn(2, 3, 4, 20, 8)
     assert_matches_eager(model, torch.randn(8, 1, 8), k, v, torch.tensor([2, 0]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("features", "outputs"), [(5, 5), (1, 8), (8, 3)])
+def test_one_query_with_an_odd_number_of_features(features, outputs):
+    q, k, v = torch.randn(2, 1, features), torch.randn(2, 7, features), torch.randn(2, 7, outputs)
+    assert_matches_eager(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), q, k, v, atol=1e-5)

@@ -35,6 +35,7 @@ def assert_stock_tools_match_eager(folder, model, *args, called_with=None, atol=
     assert_same(actual, expected, atol=atol)
 
 
+@pytest.mark.long
 def test_resnet18(tmp_path):
     model = pytest.importorskip("torchvision.models").resnet18().eval()
     assert_stock_tools_match_eager(tmp_path, model, torch.randn(1, 3, 64, 64), atol=1e-4)

@@ -154,7 +154,7 @@ def small_members():
         yield timm.create_model(name, num_classes=100, embed_dim=48, depth=1, num_heads=3, img_size=size), size
 
 
-@pytest.mark.parametrize("reference", [False, True], ids=["qdq", "reference"])
+@pytest.mark.parametrize("reference", [False, pytest.param(True, marks=pytest.mark.long)], ids=["qdq", "reference"])
 def test_timm_families_are_as_accurate_as_in_pytorch(reference):
     members, sizes = zip(*small_members())
     inputs = [torch.randn(4, 3, size, size) for size in sizes]

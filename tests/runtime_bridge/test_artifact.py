@@ -84,7 +84,8 @@ def test_a_compiler_crash_leaves_a_reproducer(case, tmp_path, monkeypatch):
     with pytest.raises(torchkiln.CompileError, match=r"crashed \(Aborted") as raised:
         case[0].compile(cache=False)
     folder = Path(re.search(r"saved in (\S+)", str(raised.value))[1])
-    shutil.copy(Path(driver.__file__).with_name("worker.py"), crash)
+    worker = str(Path(driver.__file__).with_name("worker.py"))
+    crash.write_text(f"import runpy; runpy.run_path({worker!r}, run_name='__main__')")
     subprocess.run(["sh", folder / "compile.sh"], check=True)
     assert (folder / "output.vmfb").stat().st_size > 1000
 

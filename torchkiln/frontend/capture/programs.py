@@ -16,6 +16,7 @@ from torchkiln.common.files import replacing
 from torchkiln.errors import ExportError
 from torchkiln.frontend.capture.entry import Entry
 from torchkiln.frontend.capture.exporting import Siblings, capture_program
+from torchkiln.frontend.proof.differences import is_equal
 from torchkiln.frontend.tracing.structure import users_name
 
 _INDEX_VERSION = 1
@@ -55,7 +56,7 @@ class FxPrograms:
                 for target, tensor in tensors.items():
                     first = shared.setdefault(users_name(target), tensor)
                     # Constants of different methods may have the same name by chance.
-                    if target in members or (first.dtype == tensor.dtype and torch.equal(first, tensor)):
+                    if target in members or (first.dtype == tensor.dtype and is_equal(first, tensor)):
                         tensors[target] = first
         return loaded
 

@@ -28,6 +28,11 @@ class Difference:
         return f"{self.name}: {verdict}, largest error {self.max_error:.3g} ({self.relative_error:.3g} relative)"
 
 
+def is_equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """`torch.equal` has no kernel for 8-bit floats or complex32."""
+    return a.shape == b.shape and bool((a == b).all())
+
+
 def usual_tolerance(expected: Any) -> float:
     return (
         _TOLERANCES.get(dtype_name(expected), _F32_TOLERANCE) if isinstance(expected, torch.Tensor) else _F32_TOLERANCE
@@ -47,7 +52,7 @@ def difference(name: str, actual: Any, expected: Any, tolerance: float | None = 
     is_exact = not (expected.is_floating_point() or expected.is_complex())
     if tolerance is None or is_exact:
         tolerance = 0 if is_exact else usual_tolerance(expected)
-    if not expected.numel() or torch.equal(actual, expected):
+    if not expected.numel() or is_equal(actual, expected):
         return Difference(name, 0.0, 0.0, True)
     wide = torch.complex128 if expected.is_complex() else torch.float64
     actual, expected = actual.to(wide), expected.to(wide)

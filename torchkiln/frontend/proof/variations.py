@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchkiln.frontend.proof.differences import is_equal
 from torchkiln.frontend.proof.sandbox import has_memory
 from torchkiln.frontend.torch_internals import pytree
 
@@ -19,15 +20,19 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LONG_HISTORY = 2000
 
 
+def _lacks_arithmetic(x: torch.Tensor) -> bool:
+    return x.dtype is torch.complex32 or (x.dtype.itemsize == 1 and x.is_floating_point())
+
+
 def varied(arguments: Any, turn: int, boldness: int) -> Any:
     """At a boldness of 2 values change within their sign and range, at 1 they change places, at 0 they stay."""
     generator = torch.Generator().manual_seed(turn)
 
     def vary(x: torch.Tensor) -> torch.Tensor:
-        if not (boldness and has_memory(x) and x.numel()) or x.dtype.itemsize == 1 and x.is_floating_point():
+        if not (boldness and has_memory(x) and x.numel()) or _lacks_arithmetic(x):
             return x
         new = x.detach().flatten().roll(turn).view(x.shape)
-        is_uniform = torch.equal(new, x)
+        is_uniform = is_equal(new, x)
         if boldness > 1 and (x.is_floating_point() or x.is_complex()):
             noise = torch.rand(x.shape, generator=generator) / 2
             new = x.detach() * (1 - noise) if x.any() else noise

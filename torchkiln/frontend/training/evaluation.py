@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.common.training import EVALUATE
 from torchkiln.errors import ExportError
+from torchkiln.frontend.proof.differences import is_equal
 from torchkiln.frontend.tracing.methods import HeldTensors, TracedMethod, trace_method
 
 
@@ -40,7 +41,7 @@ def _in_eval_mode(model: nn.Module, held_tensors: HeldTensors) -> Iterator[None]
     changed = []
     try:
         model.eval()
-        changed = [held for held, copy in before.items() if not torch.equal(held.tensor, copy)]
+        changed = [held for held, copy in before.items() if not is_equal(held.tensor, copy)]
         if changed:
             raise ExportError(f"the model's eval() changes {changed[0].names[0]}")
         before.clear()

@@ -238,7 +238,8 @@ class _Kernel(Expressions):
         memory, (address,), dtype = self.memory[tensor_of(place)], place.sizes, self._in_memory(place.dtype)
         value = value if dtype is place.dtype else self.math.cast(value, place.dtype, dtype)
         if self._is_uniform(address):
-            assert not value.lanes, "lanes store to one address"
+            assert value.lanes <= 1, "lanes store to one address"
+            value = self.math.lane(value, dtype, 0) if value.lanes else value
             make("memref.store", [value.ir, memory, self._index(address)])
         elif (linear := self.linear_in_lanes(address)) and linear[1] == 1:
             make("vector.store", [self.math.widened(value, dtype, linear[2]).ir, memory, self._index(linear[0])])
