@@ -18,7 +18,14 @@ def _name(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if _BLOCK.search(page.read_text())], ids=_name)
+def _pages_with_code():
+    for page in PAGES:
+        if _BLOCK.search(page.read_text()):
+            # The recipes compile three real models.
+            yield pytest.param(page, marks=[pytest.mark.long] if page.name == "optimize.md" else [])
+
+
+@pytest.mark.parametrize("page", list(_pages_with_code()), ids=_name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)

@@ -36,6 +36,7 @@ def gradients_and_bytes(model, x):
     return trainer.gradients(x), allocator.statistics["device_bytes_allocated"] - before
 
 
+@pytest.mark.long
 def test_checkpoint_gives_the_same_gradients_in_less_memory():
     model, x = Blocks(lambda block, x, _: block(x)), torch.randn(512, 8)
     expected, plain = gradients_and_bytes(model, x)

@@ -210,6 +210,7 @@ def test_what_cannot_be_trained_is_explained():
         aot.export_training(model, *batch, optimizer=optimizer)
 
 
+@pytest.mark.long
 def test_workers_on_ray_end_as_one_does_though_one_is_killed(tmp_path):
     example = Path(train_digits.__file__).with_name("train_on_ray.py")
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True, timeout=900)
