@@ -129,9 +129,11 @@ def _cpu_seconds() -> float:
 def _row(name: str, threads: int, rounds: int, folder: Path) -> list[str]:
     torch.manual_seed(0)
     task, path = TASKS[name](), folder / f"{name}.vmfb"
+    torch.set_num_threads(1)  # A thread that spins while it waits would count as work.
     start = _cpu_seconds()
     aot.export_training(task.model, kwargs=task.batch, optimizer=task.optimizer).compile(path, cache=False)
     build = _cpu_seconds() - start
+    torch.set_num_threads(threads)
     trainer = torchkiln.load(path, threads=threads)
     calls = {"eager": task.eager_step, "ours": partial(trainer.step, **task.batch)}
     for call in [*calls.values()] * 3:

@@ -207,3 +207,17 @@ def test_state_that_starts_as_zeros_is_neither_stored_nor_resident(case):
     """
     _passes(case, script)
     _passes(case, script, MALLOC_PERTURB_="1")  # with which any memory but calloc's holds other bytes than zeros
+
+
+def test_a_trainer_holds_its_first_weights_once(case):
+    model = nn.Sequential(nn.Linear(4096, 2048), nn.AdaptiveAvgPool1d(1), nn.Flatten(0))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    exported = aot.export_training(model, torch.ones(1, 4096), optimizer=optimizer, evaluate=False)
+    exported.compile(case[0] / "trainer.vmfb")
+    script = """
+        before = pages(1)
+        run = torchkiln.load("trainer.vmfb")
+        assert 32 << 20 <= pages(1) - before < 56 << 20
+        assert run.step(np.ones((1, 4096), np.float32)) > run.step(np.ones((1, 4096), np.float32))
+    """
+    _passes(case, script)

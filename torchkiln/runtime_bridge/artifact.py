@@ -60,6 +60,11 @@ class Artifact:
         """The same, from where the module for this CPU starts."""
         return self.map_memory()[self._offsets[self.metadata.target] :]
 
+    def _unmap_read_pages(self) -> None:
+        """They come back when they are read again: the mapping is shared, so nothing is lost."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._data.madvise(mmap.MADV_DONTNEED)
+
     def verify(self) -> None:
         """Reads the whole file, and raises ArtifactError unless it matches its checksum. Opening checks its ends."""
         try:

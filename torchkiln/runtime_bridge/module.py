@@ -117,6 +117,8 @@ class LoadedModule(Trainer):
         self._live_state = State(metadata, placement.home)
         self._session = placement.home
         self._start_training(placement)
+        if metadata.has_state:  # whose first values have been copied out of the file
+            self.artifact._unmap_read_pages()
 
     def _restart_after_fork(self) -> None:
         if self.artifact.metadata.has_state:
