@@ -6,7 +6,7 @@ import ast
 import re
 
 from torchkiln.common.signature import Method, Size
-from torchkiln.common.size_expressions import evaluate, symbols_in
+from torchkiln.common.size_expressions import linear_form, symbols_in
 
 _UNNAMED = re.compile(r"\bs\d+\b")  # PyTorch's own symbols. Any other name is that of the user's Dim.
 
@@ -25,8 +25,8 @@ def _as_axis(symbol: str, method: Method) -> str:
         if symbols_in(size) == {symbol}
     ]
     for axis, size in sorted(axes, key=lambda pair: pair[1] != symbol):
-        offset, one, two = (evaluate(size, {symbol: value}) for value in range(3))
-        if two - one == one - offset > 0:
+        if form := linear_form(size):
+            _, factor, offset = form
             shifted = f"({axis} {'-' if offset > 0 else '+'} {abs(offset)})" if offset else axis
-            return shifted if one - offset == 1 else f"({shifted} // {one - offset})"
+            return shifted if factor == 1 else f"({shifted} // {factor})"
     return symbol

@@ -28,6 +28,11 @@ from torchkiln.runtime_bridge.training import Trainer
 from torchkiln.runtime_bridge.weights import Weights, find_weights
 
 
+def check_threads(threads: Any) -> None:
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+
+
 def load(
     artifact: Artifact | StrPath | bytes | memoryview,
     *,
@@ -41,8 +46,7 @@ def load(
     `weights` is for an artifact with external weights: an .irpa or safetensors file, shards, or a state dict.
     `verify` reads all of the artifact and of a weights file, and checks them against their checksums.
     """
-    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= threads <= MAX_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+    check_threads(threads)
     if isinstance(artifact, str | os.PathLike):
         artifact = Artifact.open(artifact)
     elif isinstance(artifact, bytes | bytearray | memoryview):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchkiln.api.optimize.methods import CompiledMethod
 from torchkiln.api.optimize.source import Source, plain_copy
 from torchkiln.common.options import PRECISIONS
 from torchkiln.errors import ArgumentError
-from torchkiln.runtime_bridge.execution.devices import MAX_THREADS
+from torchkiln.runtime_bridge.module import check_threads
 
 __all__ = ["optimize"]
 
@@ -97,8 +96,7 @@ def _check_options(quantize: Any, threads: Any, options: dict[str, Any]) -> None
         raise ArgumentError(
             f"quantize must be None or one of {', '.join(map(repr, _QUANTIZE_MODES))}, not {quantize!r}"
         )
-    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+    check_threads(threads)
     known = [name for name in inspect.signature(ExportOutput.compile).parameters if name not in ("self", "save_to")]
     if unknown := sorted(options.keys() - set(known)):
         raise ArgumentError(f"optimize has no keyword {unknown[0]!r}; it takes quantize, threads, {', '.join(known)}")

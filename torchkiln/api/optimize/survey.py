@@ -35,6 +35,7 @@ from torchkiln.api import fingerprint
 from torchkiln.api.optimize.replacement import Replacement
 from torchkiln.api.optimize.watch import Watch
 from torchkiln.common.arrays import to_numpy
+from torchkiln.frontend.torch_internals import OpOverload
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device, torch.layout)
 
@@ -166,7 +167,7 @@ class Survey:
             self._array(np.ascontiguousarray(value), f"array{value.shape}")
         elif isinstance(value, torch.nn.Module):
             self._expand("module", (kind, vars(value)))
-        elif kind.__module__ == "torch._ops":
+        elif kind.__module__ == OpOverload.__module__:
             self.obstacle = "it calls an operator through torch.ops"
         elif isinstance(value, types.FunctionType):
             self._function(value)

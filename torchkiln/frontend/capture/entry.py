@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchkiln.common.arrays import dtype_name
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import containers
@@ -61,7 +62,7 @@ class Entry:
 
 def describe(value: Any) -> str:
     if isinstance(value, torch.Tensor | np.ndarray):
-        return f"{str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+        return f"{dtype_name(value)} tensor of shape {tuple(value.shape)}"
     if isinstance(value, tuple | list):
         return f"({', '.join(map(describe, value))})"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

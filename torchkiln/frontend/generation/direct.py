@@ -19,6 +19,7 @@ from torch.export.graph_signature import InputKind
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.exporting import with_forward
+from torchkiln.frontend.capture.failures import needs_data
 from torchkiln.frontend.capture.programs import FxProgramsBuilder
 from torchkiln.frontend.capture.size_tests import SizeTests
 from torchkiln.frontend.tracing.locations import users_location
@@ -93,7 +94,7 @@ def _tracing(root: torch.nn.Module) -> Iterator[None]:
             yield
         except Exception as error:
             where, reason = current_recorder().location, str(error).strip().partition("\n")[0]
-            if "DataDependent" in type(error).__name__:
+            if needs_data(error):
                 reason = "its Python code branches on, or needs the value of, a tensor's data"
             raise ExportError(
                 f"the model cannot be traced: {reason}\n  in {where.module_path}, at {where.file}:{where.line}"
