@@ -18,10 +18,11 @@ import click
 from benchmarks import race, report
 from benchmarks.engines import ENGINES, PEERS, Job
 from benchmarks.race import Result
-from benchmarks.workloads import HELD_OUT, MAIN, WORKLOADS
+from benchmarks.workloads import HELD_OUT, MAIN, OTHER_KINDS, WORKLOADS
 from torchkiln.common.progress import step
 from torchkiln.runtime_bridge.cpu import default_threads
 
+_QUICK_PEERS = ["eager", "onnxruntime", "openvino"]
 _TIME_LOAD = """
 import sys, time, torchkiln
 start = time.perf_counter()
@@ -70,8 +71,8 @@ class Settings:
 
 def _against_peers(settings: Settings, models: Sequence[str], peers: Sequence[str], chart: bool) -> str:
     engines = settings.engines or [*peers, "torchkiln"]
-    if settings.avx2:  # ONNX Runtime cannot be held to it.
-        engines = [engine for engine in engines if engine != "onnxruntime"]
+    if settings.avx2:  # These cannot be held to it.
+        engines = [engine for engine in engines if engine not in ("onnxruntime", "executorch")]
     entrants = {engine: (engine, settings.threads) for engine in engines}
     results = {model: settings.race(model, entrants) for model in settings.models or models}
     packages = ["torch", *filter(None, (ENGINES[engine].package for engine in engines))]
@@ -175,7 +176,8 @@ def _own_suite(module: str) -> Callable[[Settings], str]:
 
 SUITES: dict[str, Callable[[Settings], str]] = {
     "main": lambda settings: _against_peers(settings, list(MAIN), list(PEERS), chart=True),
-    "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), ["eager", "onnxruntime", "openvino"], False),
+    "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), _QUICK_PEERS, False),
+    "other-kinds": lambda settings: _against_peers(settings, list(OTHER_KINDS), _QUICK_PEERS, False),
     "dynamic": _dynamic,
     "threads": _threads,
     "ways-in": _ways_in,

@@ -111,6 +111,26 @@ def _load_openvino(job: Job, inputs: list[np.ndarray]) -> Variants:
         yield path.name, lambda request=request: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
 
+def _prepare_executorch(job: Job, workload: Workload) -> None:
+    import torch
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    program = torch.export.export(workload.model, workload.inputs)
+    lowered = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+    (job.folder / "model.pte").write_bytes(lowered.to_executorch().buffer)
+
+
+def _load_executorch(job: Job, inputs: list[np.ndarray]) -> Variants:
+    import torch
+    from executorch.extension.pybindings import portable_lib
+
+    portable_lib._unsafe_reset_threadpool(job.threads)
+    module = portable_lib._load_for_executorch(str(job.folder / "model.pte"))
+    tensors = [*map(torch.from_numpy, inputs)]
+    yield "xnnpack", lambda: module.forward(tensors)[0]
+
+
 _DATA_TILING = ["--iree-opt-level=O2", "--iree-opt-data-tiling"]
 _IREE_FLAGS = {
     "O3": ["--iree-opt-level=O3"],
@@ -167,7 +187,9 @@ def _prepare_ours(job: Job, workload: Workload, name: str) -> None:
 
     from torchkiln import aot
 
-    dynamic = (dict.fromkeys(workload.free_axes, torch.export.Dim.DYNAMIC),) if name == "dynamic" else None
+    dynamic = torch.export.ShapesCollection() if name == "dynamic" else None
+    if dynamic is not None:
+        dynamic[workload.inputs[0]] = dict.fromkeys(workload.free_axes, torch.export.Dim.DYNAMIC)
     with memory.Peak() as peak:
         start = time.perf_counter()
         exported = aot.export(
@@ -209,6 +231,7 @@ PEERS = {
     "torch.compile": Engine(partial(_load_torch, compiled=True)),
     "onnxruntime": Engine(_load_onnxruntime, _prepare_onnxruntime, "onnxruntime"),
     "openvino": Engine(_load_openvino, _prepare_openvino, "openvino"),
+    "executorch": Engine(_load_executorch, _prepare_executorch, "executorch"),
     "iree": Engine(_load_iree, _prepare_iree, "iree-base-compiler"),
 }
 ENGINES = {

@@ -72,7 +72,9 @@ def draw_chart(results: Results, caption: str) -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.hashsalt": "torchkiln", "svg.fonttype": "none"})
-    colours = dict(zip([*PEERS, "torchkiln"], ["#c9c9c9", "#8f8f8f", "#7fb2d9", "#2f6fa8", "#a6cf9b", "#d9541e"]))
+    colours = dict(
+        zip([*PEERS, "torchkiln"], ["#c9c9c9", "#8f8f8f", "#7fb2d9", "#2f6fa8", "#b79fd1", "#a6cf9b", "#d9541e"])
+    )
     engines = [engine for engine in next(iter(results.values())) if engine in colours]
     figure = Figure(figsize=(9.5, 3.6), layout="constrained")
     axes, width = figure.subplots(), 0.84 / len(engines)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,20 +14,6 @@ class Workload:
     model: Any
     inputs: tuple[Any, ...]
     free_axes: tuple[int, ...] = (0,)  # of the first input, for the dynamic export
-
-
-def _first_result(model: Any) -> Any:
-    import torch
-
-    class FirstResult(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return self.model(x)[0]
-
-    return FirstResult().eval()
 
 
 def _with_statistics(model: Any, x: Any) -> Any:
@@ -69,28 +56,125 @@ def _transformer(class_name: str, **settings: Any) -> Any:
 def _text(class_name: str, length: int, batch: int = 1, **settings: Any) -> Workload:
     import torch
 
-    model = _first_result(_transformer(class_name, use_cache=False, **settings))
-    return Workload(model, (torch.randint(5, 1000, (batch, length)),), free_axes=(0, 1))
+    model = _transformer(class_name, use_cache=False, **settings)
+    return replace(_first_result(model, torch.randint(5, 1000, (batch, length))), free_axes=(0, 1))
 
 
 def _vit() -> Workload:
     import torch
 
-    return Workload(
-        _first_result(_transformer("ViTForImageClassification", num_labels=1000)), (torch.randn(1, 3, 224, 224),)
-    )
+    return _first_result(_transformer("ViTForImageClassification", num_labels=1000), torch.randn(1, 3, 224, 224))
 
 
 def _whisper_encoder() -> Workload:
     import torch
 
-    return Workload(_first_result(_transformer("WhisperModel").encoder), (torch.randn(1, 80, 3000),))
+    return _first_result(_transformer("WhisperModel").encoder, torch.randn(1, 80, 3000))
 
 
 def _wav2vec2() -> Workload:
     import torch
 
-    return Workload(_first_result(_transformer("Wav2Vec2Model", num_hidden_layers=6)), (torch.randn(1, 24000),))
+    return _first_result(_transformer("Wav2Vec2Model", num_hidden_layers=6), torch.randn(1, 24000))
+
+
+def _around(model: Any, call: Callable[..., Any], *inputs: Any) -> Workload:
+    """`call(model, *inputs)` gives the one tensor that is compared."""
+    import torch
+
+    class Called(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, *given: torch.Tensor) -> torch.Tensor:
+            return call(self.model, *given)
+
+    return Workload(Called().eval(), inputs)
+
+
+def _first_result(model: Any, x: Any) -> Workload:
+    return _around(model, lambda model, x: model(x)[0], x)
+
+
+def _diffusion_unet() -> Workload:
+    import diffusers
+    import torch
+
+    blocks = {
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    }
+    sizes = {"block_out_channels": (64, 128), "layers_per_block": 1, "cross_attention_dim": 128}
+    unet = diffusers.UNet2DConditionModel(32, attention_head_dim=2, **blocks, **sizes)
+    inputs = torch.randn(2, 4, 32, 32), torch.tensor([500.0, 20.0]), torch.randn(2, 77, 128)
+    return _around(unet, lambda model, *given: model(*given).sample, *inputs)
+
+
+def _segmentation() -> Workload:
+    import torch
+    import torchvision
+
+    x, model = (
+        torch.randn(1, 3, 320, 320),
+        torchvision.models.get_model("lraspp_mobilenet_v3_large", weights_backbone=None),
+    )
+    return _around(_with_statistics(model, x), lambda model, image: model(image)["out"], x)
+
+
+def _video() -> Workload:
+    import torch
+    import torchvision
+
+    x = torch.randn(1, 3, 8, 56, 56)
+    return Workload(_with_statistics(torchvision.models.get_model("r3d_18"), x), (x,))
+
+
+def _vocoder() -> Workload:
+    import torch
+
+    model = _transformer(
+        "SpeechT5HifiGan", upsample_initial_channel=128, normalize_before=False, initializer_range=0.05
+    )
+    return Workload(model.eval(), (torch.randn(1, 50, 80),))
+
+
+def _bilstm() -> Workload:
+    import torch
+
+    return _first_result(torch.nn.LSTM(512, 512, 2, bidirectional=True), torch.randn(50, 4, 512))
+
+
+def _mlp(*widths: int) -> Any:
+    from torch import nn
+
+    return nn.Sequential(*[each for pair in itertools.pairwise(widths) for each in (nn.Linear(*pair), nn.ReLU())][:-1])
+
+
+def _recommender() -> Workload:
+    """Looks up 26 features, and scores their pairwise products."""
+    import torch
+
+    def score(model: Any, dense: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        table, bottom, top = model
+        vectors = torch.cat([(own := bottom(dense))[:, None], table(features)], 1)
+        return top(torch.cat([own, (vectors @ vectors.mT).flatten(1)], 1))
+
+    parts = torch.nn.Embedding(200_000, 64), _mlp(13, 512, 256, 64), _mlp(64 + 27 * 27, 512, 256, 1)
+    return _around(torch.nn.ModuleList(parts), score, torch.randn(256, 13), torch.randint(200_000, (256, 26)))
+
+
+def _graph_network() -> Workload:
+    import torch
+
+    def propagate(layers: Any, nodes: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        for layer in layers:
+            sent = layer(nodes)
+            nodes = sent.scatter_add(0, edges[1, :, None].expand(-1, sent.shape[1]), sent[edges[0]]).relu()
+        return nodes
+
+    layers = torch.nn.ModuleList(torch.nn.Linear(128, 128) for _ in range(3))
+    return _around(layers, propagate, torch.randn(5000, 128), torch.randint(5000, (2, 25000)))
 
 
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
@@ -129,7 +213,17 @@ HELD_OUT: dict[str, Callable[[], Workload]] = {
     "wav2vec2": _wav2vec2,
 }
 
-WORKLOADS = {**MAIN, **HELD_OUT}
+OTHER_KINDS: dict[str, Callable[[], Workload]] = {
+    "diffusion_unet": _diffusion_unet,
+    "lraspp_320": _segmentation,
+    "r3d_18": _video,
+    "hifigan": _vocoder,
+    "bilstm_2x512": _bilstm,
+    "recommender": _recommender,
+    "graph_network": _graph_network,
+}
+
+WORKLOADS = {**MAIN, **HELD_OUT, **OTHER_KINDS, "swin_t": partial(_torchvision, "swin_t")}
 
 
 def build(name: str) -> Workload:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torchvision
 import transformers
 
 import torchkiln
@@ -83,9 +84,42 @@ def encoder_decoder() -> None:
     assert_generates_alike(fast, model, PROMPTS["input_ids"][:1, :3], max_new_tokens=8, do_sample=True)
 
 
-CHECKS = {
-    each.__name__: each for each in (cross_encoder_and_pipeline, diffusers_pipeline, returned_cache, encoder_decoder)
-}
+def _check_detector(name: str, shapes: list[tuple[int, int]], **settings: Any) -> None:
+    """The whole stock model, with COCO's 91 classes and random weights."""
+    model = torchvision.models.get_model(name, weights_backbone=None, **settings).eval()
+    for module in model.modules():  # As they are made, some give one score everywhere, and leave the order to rounding.
+        if isinstance(module, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight, a=0.5)
+        elif isinstance(module, torch.nn.BatchNorm2d):
+            module.train().momentum = 1.0
+    with torch.no_grad():  # Without statistics, activations would shrink to nothing or grow without bound.
+        model([torch.rand(3, *shapes[0]) for _ in range(4 if name.startswith("ssd") else 1)])
+    fast = torchkiln.optimize(model.eval())
+    for shape in shapes:
+        images = [torch.rand(3, *shape)]
+        with torch.no_grad():
+            (ours,), (theirs,) = fast(images), model(images)
+        assert len(theirs["scores"].unique()) > 10, "too few detections to tell anything"
+        torch.testing.assert_close(ours["scores"], theirs["scores"], rtol=0, atol=1e-4)
+        # Scores that are closer than rounding may swap places, so boxes are matched by position and label.
+        rows = [torch.cat([each["boxes"], each["labels"][:, None]], 1).double() for each in (ours, theirs)]
+        assert torch.cdist(*rows).amin(0).max() < 0.1
+
+
+def ssdlite() -> None:
+    _check_detector("ssdlite320_mobilenet_v3_large", [(480, 640), (500, 333)])
+
+
+def retinanet() -> None:
+    _check_detector("retinanet_resnet50_fpn", [(480, 640), (500, 333)], score_thresh=0.02)
+
+
+def faster_rcnn() -> None:
+    _check_detector("fasterrcnn_resnet50_fpn", [(480, 640), (500, 333)], box_score_thresh=0.01)
+
+
+_ALL = cross_encoder_and_pipeline, diffusers_pipeline, returned_cache, encoder_decoder, ssdlite, retinanet, faster_rcnn
+CHECKS = {each.__name__: each for each in _ALL}
 
 
 def main() -> None:

@@ -211,6 +211,7 @@ def _verdict(seeds: Sequence[int]) -> tuple[str, str]:
 
 def outcomes(seeds: Sequence[int]) -> Iterator[Outcome]:
     """When a family fails, its members are tried alone. If none of them then fails, they all count as failed."""
+    torch.set_num_threads(1)  # After a fork, autograd's threads would race to make PyTorch's pool again, and abort.
     for family in _families(seeds):
         together = _verdict(family)
         alone = {seed: _verdict([seed]) for seed in family if together[0] != "right" and len(family) > 1}

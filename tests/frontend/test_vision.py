@@ -33,6 +33,7 @@ def test_suppression_after_a_score_filter_takes_any_number_of_boxes():
 
     corners = torch.rand(1200, 2) * 50
     given = torch.cat([corners, corners + 5 + torch.rand(1200, 2) * 9], 1), torch.rand(1200), torch.randint(3, (1200,))
+    given[0][:40] *= 1e-12  # Moved apart in any precision, these would have no area.
     none, few, many = ((*given, torch.tensor(least)) for least in (2.0, 0.9, 0.01))
     assert_matches_eager(detect, *few, more_args=[none, many])
 
@@ -58,12 +59,12 @@ def faster_rcnn():
     )
 
 
-def ssdlite(classes=3):
+def ssdlite(classes=91):
     anchors = detection.anchor_utils.DefaultBoxGenerator([[2], [2]])
     head = detection.ssdlite.SSDLiteHead([4, 4], anchors.num_anchors_per_location(), classes, nn.BatchNorm2d)
     for parameter in head.parameters():  # Equal scores would leave the order to rounding.
         nn.init.normal_(parameter, std=0.5)
-    return detection.ssd.SSD(Backbone(), anchors, (64, 64), classes, head=head, score_thresh=0.3)
+    return detection.ssd.SSD(Backbone(), anchors, (64, 64), classes, head=head, score_thresh=0.02, topk_candidates=9)
 
 
 @pytest.mark.parametrize("build", [ssdlite, pytest.param(faster_rcnn, marks=pytest.mark.long)])

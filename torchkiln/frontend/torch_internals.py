@@ -535,6 +535,7 @@ def torchvision_replaced(builtins: Mapping[str, Any], **replacements: Callable[.
 
     owners = [(sys.modules.get(f"torchvision.{module}"), attribute, name) for module, attribute, name in places]
     owners.append((sys.modules["torchvision.models.detection._utils"].BoxCoder, "decode", "decode"))
+    owners.append((sys.modules["torchvision.models.detection.ssd"].SSD, "postprocess_detections", "ssd_detections"))
     with contextlib.ExitStack() as stack:
         for owner, attribute, name in owners:
             if hasattr(owner, attribute):

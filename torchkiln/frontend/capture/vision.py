@@ -41,6 +41,7 @@ def without_branches() -> Iterator[None]:
         crop=_crop,
         center_crop=_center_crop,
         decode=_decode,
+        ssd_detections=_ssd_detections,
         builtins=SYMBOLIC_BUILTINS,
     ):
         yield
@@ -50,20 +51,32 @@ def _is_static(*sizes: Any) -> bool:
     return not any(isinstance(size, torch.SymInt) for size in sizes)
 
 
-def _nms_by_class(_: Any, boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
-    def apart(corners: Tensor, span: Tensor) -> Tensor:
-        largest = torch.cat([span.flatten(), span.new_full((1,), -torch.inf)]).amax()
-        return corners + (classes.to(corners.dtype) * (largest + 1))[:, None]
+torch.library.define("torchkiln::nms_in_groups", "(Tensor boxes, Tensor scores, Tensor groups, float most) -> Tensor")
 
-    nms, count = torch.ops.torchvision.nms, boxes.shape[0]
-    if statically_known_true(count <= _FEW_BOXES):
-        return nms(apart(boxes, boxes), scores, threshold)
-    # More boxes are suppressed class by class, which moving them apart equals in twice the precision.
-    is_few = torch.full((count,), count) <= _FEW_BOXES
-    wide = boxes.double()
-    few = nms(apart(boxes, boxes)[places := is_few.nonzero()[:, 0]], scores[places], threshold)
-    many = nms(apart(wide, 2 * wide.abs())[places := (~is_few).nonzero()[:, 0]], scores[places].double(), threshold)
-    return torch.cat([few, many])
+
+@torch.library.impl("torchkiln::nms_in_groups", "cpu")
+def _nms_in_groups(boxes: Tensor, scores: Tensor, groups: Tensor, threshold: float) -> Tensor:
+    stays = torch.zeros_like(scores, dtype=torch.bool)
+    for group in groups.unique():
+        (members,) = (groups == group).nonzero(as_tuple=True)
+        stays[members[torch.ops.torchvision.nms(boxes[members], scores[members], threshold)]] = True
+    order = scores.argsort(stable=True, descending=True)
+    return order[stays[order]]
+
+
+@torch.library.register_fake("torchkiln::nms_in_groups")
+def _(boxes: Tensor, *_: Any) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def _nms_by_class(_: Any, boxes: Tensor, scores: Tensor, classes: Tensor, threshold: float) -> Tensor:
+    boxes, scores = boxes.detach(), scores.detach()
+    largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -torch.inf)]).amax()
+    apart = boxes + (classes.to(boxes.dtype) * (largest + 1))[:, None]
+    if statically_known_true(boxes.shape[0] <= _FEW_BOXES):
+        return torch.ops.torchvision.nms(apart, scores, threshold)
+    is_many = torch.full((), boxes.shape[0]) > _FEW_BOXES  # which are suppressed class by class
+    return torch.ops.torchkiln.nms_in_groups(boxes.where(is_many, apart), scores, classes * is_many, threshold)
 
 
 def _resized_size(original: Any, image_size: Any, size: Any, max_size: Any = None, **options: Any) -> list[Any]:
@@ -114,3 +127,22 @@ def _decode(original: Any, coder: Any, codes: Tensor, boxes: list[Tensor]) -> Te
     references = torch.cat(boxes)
     width = codes.shape[-1] if codes.dim() == 2 else codes.numel() // references.shape[0]
     return coder.decode_single(codes.reshape(references.shape[0], width), references).unflatten(1, (width // 4, 4))
+
+
+def _ssd_detections(
+    _: Any, model: Any, outputs: dict[str, Tensor], anchors: list[Tensor], shapes: list[Any]
+) -> list[dict[str, Tensor]]:
+    """All classes at once. The original's loop gives each class sizes of its own, and takes minutes to trace."""
+    box_ops = sys.modules["torchvision.ops.boxes"]
+
+    def detect(codes: Tensor, scores: Tensor, references: Tensor, shape: Any) -> dict[str, Tensor]:
+        boxes = box_ops.clip_boxes_to_image(model.box_coder.decode_single(codes, references), shape)
+        by_class = scores[:, 1:].T
+        passing = by_class.where(by_class > model.score_thresh, -torch.inf)
+        best, places = passing.topk(torch.sym_min(model.topk_candidates, passing.shape[1]))
+        classes, ranks = (best > model.score_thresh).nonzero().unbind(1)
+        found = {"boxes": boxes[places[classes, ranks]], "scores": best[classes, ranks], "labels": classes + 1}
+        kept = box_ops.batched_nms(*found.values(), model.nms_thresh)[: model.detections_per_img]
+        return {name: values[kept] for name, values in found.items()}
+
+    return list(map(detect, outputs["bbox_regression"], outputs["cls_logits"].softmax(-1), anchors, shapes))

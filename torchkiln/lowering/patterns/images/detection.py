@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchkiln.lowering.functions.floats import ceil, floor, trunc
@@ -16,7 +16,7 @@ from torchkiln.lowering.ir.tensor import Tensor, compute, permute
 from torchkiln.lowering.patterns.lines import counted, stored_once
 from torchkiln.lowering.patterns.matrices import Work
 from torchkiln.lowering.patterns.movement.selection import count_true, true_places
-from torchkiln.lowering.patterns.ordering.sorting import by_value, sorted_places
+from torchkiln.lowering.patterns.ordering.sorting import bisect, by_value, sorted_places
 from torchkiln.lowering.registry import Op, pattern
 
 _LARGEST_BIN = 1 << 14  # pixels; the work grows with its square
@@ -25,7 +25,38 @@ _LARGEST_FLOAT = 3.4028234663852886e38
 
 @pattern("torchvision.nms")
 def nms(op: Op, boxes: Tensor, scores: Tensor, threshold: Any) -> Tensor:
+    order = sorted_places(by_value(scores, descending=True))
+    return _chosen(op, order, _survivors(boxes, order, threshold, lambda _: scores.numel))
+
+
+@pattern("torchkiln.nms_in_groups")
+def nms_in_groups(op: Op, boxes: Tensor, scores: Tensor, groups: Tensor, threshold: Any) -> Tensor:
     count, order = scores.numel, sorted_places(by_value(scores, descending=True))
+    ranks = sorted_places(by_value(_taken(groups, order)))
+    by_group = stored_once(_taken(order, ranks))
+    sorted_groups = stored_once(_taken(groups, by_group))
+
+    def end(i: Size) -> Scalar:
+        return bisect(count, lambda j: sorted_groups.at(j) > sorted_groups.at(i))
+
+    survives = _survivors(boxes, by_group, threshold, end)
+    with Routine([count]) as routine:
+        by_score = routine.output([count], dtypes.bool_)
+        routine.write(by_score, [ranks.at(*routine.position)], survives.at(*routine.position))
+    return _chosen(op, order, by_score)
+
+
+def _taken(values: Tensor, places: Tensor) -> Tensor:
+    return compute(places.shape, values.dtype, lambda i: values.stored(places.at(i)))
+
+
+def _chosen(op: Op, values: Tensor, flags: Tensor) -> Tensor:
+    return _taken(values, true_places(flags, counted(count_true(flags), op.shape[0])))
+
+
+def _survivors(boxes: Tensor, order: Tensor, threshold: Any, end_of: Callable[[Size], Any]) -> Tensor:
+    """For each place of `order`, whether its box stays. A box suppresses later ones up to `end_of` its place."""
+    count = order.numel
     corners = stored_once(compute([4, count], boxes.dtype.arithmetic, lambda side, i: boxes.at(order.at(i), side)))
 
     def overlap(i: Size, j: Size) -> Scalar:
@@ -38,9 +69,9 @@ def nms(op: Op, boxes: Tensor, scores: Tensor, threshold: Any) -> Tensor:
     with Routine() as routine:
         kept = Work(routine, [count], dtypes.bool_, lambda _: True)
         with routine.loop(count) as i, routine.when(kept[i]):
-            kept.assign((), i + 1, count, lambda j: kept[j] & ~(overlap(i, j).to(dtypes.float64) > threshold))
-    places = true_places(kept.tensor, counted(count_true(kept.tensor), op.shape[0]))
-    return compute(places.shape, dtypes.int64, lambda i: order.at(places.at(i)))
+            end = routine.bind(scalar(end_of(i))).as_index()
+            kept.assign((), i + 1, end, lambda j: kept[j] & ~(overlap(i, j).to(dtypes.float64) > threshold))
+    return kept.tensor
 
 
 def _images_of(regions: Tensor, count: Size) -> Tensor:
