@@ -2,37 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from iree.compiler import ir
 
 from torchkiln.common.signature import Method, Signature
-from torchkiln.lowering.emit.builder import function, make, text
+from torchkiln.lowering.emit.builder import function, index_constant, make, one, segments, text
+
+
+def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -> list[ir.Value]:
+    return list(make("func.call", operands, results, callee=ir.FlatSymbolRefAttr.get(name)).results)
+
+
+def _entry_on_views(name: str, inputs: int, outputs: int) -> ir.Block:
+    """Each part was planned alone. Inlined, a write in place might overtake a read of the part before it."""
+    view, unit = ir.Type.parse("!hal.buffer_view"), ir.UnitAttr.get()
+    reflection = ir.DictAttr.get({"iree.abi.declaration": text(f"sync func @{name}")})
+    attributes = {"iree.abi.stub": unit, "iree.reflection": reflection, "noinline": unit}
+    return function(name, [view] * inputs, [view] * outputs, **attributes)
+
+
+def _dynamic_axes(tensor: ir.Type) -> list[int]:
+    shaped = ir.RankedTensorType(tensor)
+    return [axis for axis in range(shaped.rank) if shaped.is_dynamic_dim(axis)]
+
+
+def _wrap(part: Any) -> int:
+    """Gives `part` the entry point that IREE would, but one that other functions can call. Returns its result count."""
+    types, name = ir.FunctionType(part.attributes["function_type"].value), part.attributes["sym_name"].value
+    part.attributes["sym_name"], part.attributes["sym_visibility"] = text(f"{name}.body"), text("private")
+    index, view_type = ir.IndexType.get(), ir.Type.parse("!hal.buffer_view")
+
+    def imported(view: ir.Value, tensor: ir.Type) -> ir.Value:
+        axes = (ir.IntegerAttr.get(index, axis) for axis in _dynamic_axes(tensor))
+        sizes = [one("hal.buffer_view.dim", index, view, index=axis) for axis in axes]
+        given = {"target_encoding": ir.TypeAttr.get(tensor), "operandSegmentSizes": segments(1, len(sizes), 0, 0)}
+        return one("hal.tensor.import", tensor, view, *sizes, **given)
+
+    def exported(value: ir.Value) -> ir.Value:
+        sizes = [one("tensor.dim", index, value, index_constant(axis)) for axis in _dynamic_axes(value.type)]
+        return one("hal.tensor.export", view_type, value, *sizes, source_encoding=ir.TypeAttr.get(value.type))
+
+    with ir.InsertionPoint(entry := _entry_on_views(name, len(types.inputs), len(types.results))):
+        results = _call(f"{name}.body", types.results, list(map(imported, entry.arguments, types.inputs)))
+        make("func.return", list(map(exported, results)))
+    return len(types.results)
 
 
 def add_chain(module: ir.Module, signature: Signature, method: Method) -> None:
     """The first part takes the method's inputs, and the others take its outputs by name."""
     methods = {each.name: each for each in signature.methods}
     functions = {op.attributes["sym_name"].value: op for op in module.body.operations if "sym_name" in op.attributes}
-
-    def type_of(name: str) -> ir.FunctionType:
-        return ir.FunctionType(ir.TypeAttr(functions[name].attributes["function_type"]).value)
-
-    def call(name: str, operands: list[ir.Value]) -> list[ir.Value]:
-        # Each part was planned alone. Inlined, a write in place might overtake a read of the part before it.
-        # A function that is not inlined copies its tensors, so the part that our runtime calls is left as it is.
-        twin = functions[name].operation.clone(ip=ir.InsertionPoint(module.body)).attributes
-        twin["sym_name"], twin["sym_visibility"] = text(f"{method.name}.calls.{name}"), text("private")
-        twin["noinline"] = ir.UnitAttr.get()
-        callee = {"callee": ir.FlatSymbolRefAttr.get(twin["sym_name"].value)}
-        return list(ir.Operation.create("func.call", type_of(name).results, operands, callee).results)
-
     first, *others = (methods[name] for name in method.parts)
-    types = type_of(first.name).results
-    returned = [*range(len(method.outputs)), *range(len(first.outputs), len(types))]  # the changed inputs come last
     with module.context, ir.Location.unknown(), ir.InsertionPoint(module.body):
-        entry = function(method.name, type_of(first.name).inputs, [types[place] for place in returned])
-        with ir.InsertionPoint(entry):
-            results = call(first.name, list(entry.arguments))
+        types = {name: [ir.Type.parse("!hal.buffer_view")] * _wrap(functions[name]) for name in method.parts}
+        # The changed inputs come last.
+        returned = [*range(len(method.outputs)), *range(len(first.outputs), len(types[first.name]))]
+        with ir.InsertionPoint(entry := _entry_on_views(method.name, len(first.inputs), len(returned))):
+            results = _call(first.name, types[first.name], list(entry.arguments))
             named = {spec.name: value for spec, value in zip(first.outputs, results)}
             for part in others:
-                call(part.name, [named[spec.name] for spec in part.inputs])
+                _call(part.name, types[part.name], [named[spec.name] for spec in part.inputs])
             make("func.return", [results[place] for place in returned])
