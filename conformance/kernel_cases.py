@@ -102,6 +102,17 @@ def products():
 
 
 @case
+def changing_weights():
+    return _each(
+        (lambda x, w, b: F.linear(x, w / 9, b).relu(), (21, 70), (530, 70), (530,)),
+        (lambda x, w: x @ w / 40, (19, 1700), (1700, 400)),
+        (lambda x, w: x @ w.mT / 40, (3, 530, 1621), (3, 100, 1621)),
+        (lambda x, w: x.double() @ w.double().T, (9, 33), (301, 33)),
+        (lambda x, gradient: x.T @ gradient / 9, (90, 200), (90, 8)),
+    )
+
+
+@case
 def attention():
     attend = F.scaled_dot_product_attention
     return _each(

@@ -53,6 +53,19 @@ def test_dynamic_images():
     assert_matches_eager(model, torch.randn(2, 3, 64, 48), dynamic_shapes=shapes, more_args=more, **SUMS)
 
 
+def test_changing_weights_with_dynamic_rows_and_depth():
+    def product(x, w, v):
+        return x @ w / 30, x[:, :20] @ v.T
+
+    def arguments(rows, depth):
+        return torch.randn(rows, depth), torch.randn(depth, 410), torch.randn(420, 20)
+
+    shapes = ({0: Dim("rows"), 1: (depth := Dim("depth", min=21))}, {0: depth}, None)
+    more = [arguments(*sizes) for sizes in [(1, 21), (1100, 23), (7, 1900), (0, 30)]]
+    assert "pack" not in kinds(product, *arguments(30, 40))
+    assert_matches_eager(product, *arguments(30, 40), dynamic_shapes=shapes, more_args=more, **SUMS)
+
+
 def test_dynamic_sequences():
     class Model(nn.Module):
         def __init__(self):

@@ -131,12 +131,15 @@ class Arithmetic:
             return Value(combined)
         while value.lanes > 1:
             half = value.lanes // 2
-            halves = [
-                one("vector.shuffle", self.type(dtype, half), value.ir, value.ir, mask=ir.DenseI64ArrayAttr.get(m))
-                for m in (list(range(half)), list(range(half, 2 * half)))
-            ]
-            value = self.apply(kind, dtype, *(Value(part, half) for part in halves))
+            value = self.apply(kind, dtype, *(self.shuffle(value, value, range(at, at + half)) for at in (0, half)))
         return self.lane(value, dtype, 0)
+
+    def shuffle(self, first: Value, second: Value, mask: Sequence[int]) -> Value:
+        """`mask` counts through the lanes of `first`, and then of `second`."""
+        result = ir.VectorType.get([len(mask)], ir.VectorType(first.ir.type).element_type)
+        return Value(
+            one("vector.shuffle", result, first.ir, second.ir, mask=ir.DenseI64ArrayAttr.get(list(mask))), len(mask)
+        )
 
     def lane(self, value: Value, dtype: DType, lane: int) -> Value:
         if not value.lanes:

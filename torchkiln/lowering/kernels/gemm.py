@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, fla
 from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
-from torchkiln.lowering.ir.rewrite import loads_in, replace_all, substitute
+from torchkiln.lowering.ir.rewrite import has_loop, loads_in, replace_all, substitute
 from torchkiln.lowering.ir.scalar import Scalar, reduction
 from torchkiln.lowering.ir.steps import Buffer, Layout
 from torchkiln.lowering.ir.tensor import Constant, Node, tensor_of
@@ -21,6 +21,7 @@ from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import InPanels, constant_view, matrix_axes, pack_panels
+from torchkiln.lowering.kernels.parts.packing_multiplier import PackingMultiplier, private_panel
 from torchkiln.lowering.kernels.parts.reductions import IRREGULAR, distance
 from torchkiln.lowering.kernels.parts.tiles import Tile, choose_tile
 
@@ -78,11 +79,13 @@ class Gemm(MatchedKernel):
         return kind_of(self.product)
 
     def build(self, context: KernelContext, output: Output) -> None:
-        problem = self.problem(context, output)
-        parts = _parts_of_depth(problem)
+        problem, source = self._problem(context, output, None, may_pack_inside=True)
+        parts = 1 if source is not None else _parts_of_depth(problem)
         if parts > 1:
             problem, sums = _with_depth_split(problem, parts)
-        multiplier = Multiplier(problem, context.cpu)
+        multiplier = (
+            Multiplier(problem, context.cpu) if source is None else PackingMultiplier(problem, context.cpu, source)
+        )
         context.dispatch(
             multiplier.routine(),
             [problem.output.buffer],
@@ -94,15 +97,25 @@ class Gemm(MatchedKernel):
             context.fill([*problem.batch[:-1], *problem.rows, problem.column], *sums, "sum of parts")
 
     def problem(self, context: KernelContext, output: Output, tile: Tile | None = None) -> Problem:
+        return self._problem(context, output, tile, may_pack_inside=False)[0]
+
+    def _problem(
+        self, context: KernelContext, output: Output, tile: Tile | None, may_pack_inside: bool
+    ) -> tuple[Problem, Scalar | None]:
+        """With the right operand, if the multiplier is to pack it."""
         axes = Arrangement(self.product, self._left(context), [context.resolved(self.product.right)], output)
         batch, rows, column = axes.batch, axes.rows, axes.column
         depth = Nest(self.product.depth, [axes.left], axes.rights).split()
         (left,), (right,) = depth.values, depth.followers
         depth.axes.sort(key=lambda axis: -distance(left, axis))
         tile = tile or self.tile_for(context.cpu, column.extent)
+        if may_pack_inside and not is_frozen(right) and not has_loop(right):
+            both = Nest(depth.axes, [left, context.addressed(right)]).merge()
+            if panel := private_panel(both.values[1], (batch, rows, [column], both.axes), tile, context.cpu):
+                return Problem(batch, rows, column, both.axes, both.values[0], panel, tile, axes.output), both.values[1]
         panels = self.panels(context, right, batch, column, depth.axes, tile.width)
         merged = Nest(depth.axes, [left]).merge()
-        return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, axes.output)
+        return Problem(batch, rows, column, merged.axes, merged.values[0], panels, tile, axes.output), None
 
     def packed_weights(self, context: KernelContext) -> tuple[Constant, Callable[[], Layout | None]] | None:
         right, column = context.resolved(self.product.right), self.product.axes[self.product.column]

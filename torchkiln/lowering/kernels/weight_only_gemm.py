@@ -20,7 +20,7 @@ from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_columns, kind_of
 from torchkiln.lowering.kernels.parts.axes import Nest
-from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
+from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Place, Problem, extents
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import InPanels, constant_view, matrix_axes, narrowest, pack_panels
 from torchkiln.lowering.kernels.parts.reductions import distance
@@ -64,8 +64,8 @@ class _Unpacker(Multiplier):
             return fma(code, scale, offset.stored(place))
         return fma(code, scale, scale * offset) if offset else code * scale
 
-    def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
-        width, per_byte = self.problem.tile.width, 8 // self.decoding.bits
+    def _prefetch(self, routine: Routine, at: Place, span: Size, k: Size, steps: int) -> None:
+        width, per_byte, start = self.problem.tile.width, 8 // self.decoding.bits, self._start(at, span)
         for offset in range(0, steps * width // per_byte if self.streams == 1 else 0, LINE):
             prefetch(routine, self.problem.panels, (start + k) // per_byte * width + _AHEAD + offset)
 

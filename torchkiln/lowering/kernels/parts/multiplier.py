@@ -26,8 +26,7 @@ from torchkiln.lowering.ir.index import (
 from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma
-from torchkiln.lowering.ir.steps import Buffer
-from torchkiln.lowering.ir.tensor import tensor_of
+from torchkiln.lowering.ir.tensor import Tensor, tensor_of
 from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.reductions import distance
@@ -63,13 +62,13 @@ class Problem:
     column: Var
     depth: list[Var]
     left: Scalar
-    panels: Buffer
+    panels: Tensor
     tile: Tile
     output: Output
     parts: int = 1  # if more, the last batch axis counts parts of the panels' depth
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     batch: Sequence[Size]
     panel: Size
     chunk: Size
@@ -188,7 +187,7 @@ class Multiplier:
         with routine.loop(self.chunks) as chunk:
 
             def run(turn: Size, rows: list[Size]) -> None:
-                self._tile(routine, _Place(batch, panel, chunk, turn, part * group + turn), rows)
+                self._tile(routine, Place(batch, panel, chunk, turn, part * group + turn), rows)
 
             self._each_tile(routine, run, first, count)
         return routine
@@ -199,7 +198,7 @@ class Multiplier:
         self.block_tiles, height = self.tiles, min(self.problem.tile.height, fixed(self.problem.rows[-1].extent))
 
         def run(turn: Size, rows: list[Size]) -> None:
-            self._tile(routine, _Place([], panel, 0, 0, turn), rows)
+            self._tile(routine, Place([], panel, 0, 0, turn), rows)
 
         if self.line:
             self._each_tile(routine, run, *(size // self.line * ceildiv(self.line, height) for size in (first, count)))
@@ -209,11 +208,11 @@ class Multiplier:
             start = routine.index(first + smaller(turn * height, count - height))
             run(turn, [start + row for row in range(height)])
 
-    def _position(self, at: _Place, row: Size) -> dict[Var, Size]:
+    def _position(self, at: Place, row: Size) -> dict[Var, Size]:
         indices = [*at.batch, *unflatten(row, extents(self.problem.rows))]
         return dict(zip([*self.problem.batch, *self.problem.rows], indices, strict=True))
 
-    def _tile(self, routine: Routine, at: _Place, rows: list[Size]) -> None:
+    def _tile(self, routine: Routine, at: Place, rows: list[Size]) -> None:
         problem, tile = self.problem, self.problem.tile
 
         def partial(row: Size, column: Size) -> Size:
@@ -236,16 +235,20 @@ class Multiplier:
             with routine.otherwise():
                 self._write(routine, totals, at, rows)
 
-    def _multiply(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
+    def _start(self, at: Place, span: Size) -> Size:
+        """The step of all panels at which a chunk of `span` steps begins."""
+        place, sizes = list(at.batch), extents(self.problem.batch)
+        before_panel = len(place) - (self.problem.parts > 1)
+        place.insert(before_panel, at.panel)
+        sizes.insert(before_panel, self.panels)
+        return flatten(place, sizes) * self.depth + at.chunk * span
+
+    def _multiply(self, routine: Routine, totals: Accumulators, at: Place, rows: list[Size]) -> None:
         problem, width = self.problem, self.problem.tile.width
         axes = problem.depth or [Var(1)]
         counts = [smaller(self.chunk, axes[0].extent - at.chunk * self.chunk), *extents(axes[1:])]
         span = self.chunk * product(counts[1:])
-        place, sizes = list(at.batch), extents(problem.batch)
-        before_panel = len(place) - (problem.parts > 1)
-        place.insert(before_panel, at.panel)
-        sizes.insert(before_panel, self.panels)
-        start = flatten(place, sizes) * self.depth + at.chunk * span
+        start = self._start(at, span)
         lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
 
         def innermost(slow: Sequence[Size]) -> None:
@@ -256,8 +259,8 @@ class Multiplier:
                 return substitute(lefts[row], dict(zip(axes, [at.chunk * self.chunk + first, *rest], strict=True)))
 
             def ahead(k: Size, steps: int) -> None:
-                self._prefetch(routine, start, span, at.turn, done + k, steps)
-                self._prefetch_rows(routine, lefts[0], len(rows), k, steps)
+                self._prefetch(routine, at, span, done + k, steps)
+                self._prefetch_rows(routine, lefts[0], len(rows), at.chunk * self.chunk, k, steps)
 
             def right(k: Size, column: Size) -> Scalar:
                 return self.right((start + done + k) * width + column)
@@ -280,7 +283,7 @@ class Multiplier:
 
         nest([])
 
-    def _write(self, routine: Routine, totals: Accumulators, at: _Place, rows: list[Size]) -> None:
+    def _write(self, routine: Routine, totals: Accumulators, at: Place, rows: list[Size]) -> None:
         problem, tile, columns = self.problem, self.problem.tile, self.problem.column.extent
         first, is_whole = at.panel * tile.width, isinstance(columns, int) and columns >= tile.width
 
@@ -309,24 +312,26 @@ class Multiplier:
 
         totals.finish(write, unrolled=problem.output.is_light and is_whole)
 
-    def _prefetch_rows(self, routine: Routine, left: Scalar, height: int, k: Size, steps: int) -> None:
-        """Where rows follow one another in memory, a tile fetches the next tile's."""
+    def _prefetch_rows(self, routine: Routine, left: Scalar, height: int, first: Size, k: Size, steps: int) -> None:
+        """Where rows follow one another in memory, a tile fetches the next tile's, from step `first` on."""
         problem, loads, rows = self.problem, loads_in([left]), self.problem.rows
-        if len(loads) != 1 or not rows or len(problem.depth) != 1 or self.chunks != 1:
+        if len(loads) != 1 or not rows or len(problem.depth) != 1:
             return
         load, general = loads[0], loads_in([problem.left])[0].sizes[0]
         step, line = stride_of(general, problem.depth[0]), LINE // load.dtype.bytes
         if isinstance(step, int) and step > 0 and stride_of(general, rows[-1]) == step * self.depth:
-            ahead = Rewriter({problem.depth[0]: 0}).size(load.sizes[0]) + (self.depth + k) * height * step
-            for offset in range(0, steps * height * step, line):
-                prefetch(routine, tensor_of(load), ahead + offset, 3)
+            ahead = Rewriter({problem.depth[0]: first}).size(load.sizes[0]) + self.depth * height * step
+            count = ceildiv(steps * height * step, line)
+            for number in range(count):
+                in_turns = ((k // steps * count + number) % height * self.depth + k) * step
+                offset = k * height * step + number * line if self.chunks == 1 else in_turns
+                prefetch(routine, tensor_of(load), ahead + offset, 3 if self.chunks == 1 else 2)
 
-    def _prefetch(self, routine: Routine, start: Size, span: Size, turn: Size, k: Size, steps: int) -> None:
+    def _prefetch(self, routine: Routine, at: Place, span: Size, k: Size, steps: int) -> None:
         """Each tile of a block fetches its share of the next `span` steps, so that memory is read at an even pace."""
         panels, width = self.problem.panels, self.problem.tile.width
         tiles = min(estimate(self.block_tiles), estimate(self.tiles))
         # A single tile reads plain streams, which the hardware fetches faster when left alone.
         if tiles > 1 and estimate(panels.numel) * panels.dtype.bytes > FIRST_CACHE:
-            prefetch_share(
-                routine, panels, (start + span) * width, turn * span + k, steps, span * tiles, ceildiv(width, tiles)
-            )
+            following = (self._start(at, span) + span) * width
+            prefetch_share(routine, panels, following, at.turn * span + k, steps, span * tiles, ceildiv(width, tiles))

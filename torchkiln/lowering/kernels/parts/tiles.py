@@ -119,6 +119,25 @@ def across_lanes(combiner: Opcode, value: Scalar) -> Scalar:
     return node(Opcode.INTRINSIC, value.dtype, (value,), detail=_AcrossLanes(combiner, value.dtype))
 
 
+@dataclass(frozen=True)
+class _Interleaved:
+    half: int
+
+    def __call__(self, math: Arithmetic, first: Value, second: Value) -> Value:
+        count = first.lanes // 2
+        return math.shuffle(first, second, [self.half * count + n // 2 + n % 2 * first.lanes for n in range(2 * count)])
+
+
+def transposed(vectors: Sequence[Scalar]) -> Sequence[Scalar]:
+    """A square of as many vectors as each has lanes, which is a power of two."""
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = zip(vectors, vectors[len(vectors) // 2 :])
+        vectors = [
+            node(Opcode.INTRINSIC, a.dtype, (a, b), detail=_Interleaved(half)) for a, b in pairs for half in (0, 1)
+        ]
+    return vectors
+
+
 class Accumulators:
     """A tile's running sums, inside `routine.lanes(tile.lanes) as lane`. LLVM keeps these cells in registers."""
 

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.index import Size, estimate
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import contract
 from torchkiln.lowering.ir.scalar import convert
-from torchkiln.lowering.ir.tensor import Tensor, compute, permute
+from torchkiln.lowering.ir.tensor import Computed, Tensor, compute, permute
 from torchkiln.lowering.registry import Op, pattern
+
+_FEW_COLUMNS = 16
 
 
 def matrix_product(a: Tensor, b: Tensor, shape: Sequence[Size], dtype: DType) -> Tensor:
@@ -22,7 +25,16 @@ def matrix_product(a: Tensor, b: Tensor, shape: Sequence[Size], dtype: DType) ->
         row = [batch.pop()] if a.rank > 1 else []
         return a.broadcast_at(*batch, *row, *inner), b.broadcast_at(*batch, *inner, *column)
 
+    if _is_transposed(a) and b.rank > 1 and estimate(shape[-1]) <= _FEW_COLUMNS < estimate(shape[-2]) // 4:
+        # As in the gradient of a low-rank adapter. The lanes then run along the rows, which lie side by side.
+        return contract(shape, dtype, [a.shape[-1]], lambda *at: factors(*at)[::-1], column=-2)
     return contract(shape, dtype, [a.shape[-1]], factors)
+
+
+def _is_transposed(matrix: Tensor) -> bool:
+    if not isinstance(matrix, Computed) or matrix.rank < 2 or matrix.body.op is not Opcode.LOAD:
+        return False
+    return matrix.body.sizes[-1:] == (matrix.position[-2],)
 
 
 @pattern("aten.mm.default", "aten.bmm.default", "aten.matmul", "aten.mv", "aten.dot", "aten._int_mm")
