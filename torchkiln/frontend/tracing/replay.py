@@ -18,6 +18,7 @@ from torchkiln.frontend.tracing import control_flow, markers, strides
 from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
 from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
 from torchkiln.frontend.tracing.locations import node_location
+from torchkiln.frontend.tracing.rows import SingleRows
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
@@ -30,6 +31,7 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
     outer = recorder.location
     remaining = iter(inputs)
     values: dict[torch.fx.Node, Any] = {}
+    rows = SingleRows(module.graph)
     for node in module.graph.nodes:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
@@ -42,7 +44,7 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
         elif node.op == "call_function":
             recorder.location = node_location(node, outer)
             first = torch_internals.next_autograd_number()
-            values[node] = _run(node, args, kwargs)
+            values[node] = _run(node, *rows.arguments(node, args, kwargs))
             for number in range(first, torch_internals.next_autograd_number()):
                 recorder.forward_locations.setdefault(number, recorder.location)
         elif node.op == "output":
