@@ -164,6 +164,12 @@ def _overheads(settings: Settings) -> str:
         return overheads.measure()
 
 
+def _quantized(settings: Settings) -> str:
+    from benchmarks import quantized
+
+    return quantized.measure(settings.threads, settings.rounds, settings.models, settings.avx2)
+
+
 def _own_suite(module: str) -> Callable[[Settings], str]:
     """A suite with models of its own, whose module has `measure(threads, rounds, names)`."""
 
@@ -189,7 +195,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "layers": _own_suite("layers"),
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
-    "quantized": _own_suite("quantized"),
+    "quantized": _quantized,
 }
 
 

@@ -21,7 +21,7 @@ from benchmarks.workloads import Workload
 from torchkiln import aot
 from torchkiln.common.progress import step
 
-NETWORKS = ("resnet50", "mobilenet_v2", "bert")
+NETWORKS = ("resnet50", "mobilenet_v2", "minilm", "bert")
 _WORST_ERROR = 0.75  # a peer's variant that is further from float than this does not count
 
 Variants = Iterator[tuple[str, Callable[[], Any]]]
@@ -54,7 +54,7 @@ def _onnx_files(workload: Workload, folder: Path) -> list[Path]:
     return [static, dynamic]
 
 
-def _peers(workload: Workload, folder: Path, threads: int) -> Variants:
+def _peers(workload: Workload, folder: Path, threads: int, avx2: bool) -> Variants:
     import onnxruntime
     import openvino
 
@@ -62,7 +62,7 @@ def _peers(workload: Workload, folder: Path, threads: int) -> Variants:
     files = _onnx_files(workload, folder)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
-    for path in files:
+    for path in [] if avx2 else files:  # It cannot be held to AVX2.
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         yield f"onnxruntime {path.stem}", lambda session=session: session.run(None, {"x": x})[0]
     models = {"from ONNX": core.read_model(files[0])}
@@ -84,13 +84,13 @@ def _ours(model: Any, workload: Workload, threads: int, **options: Any) -> tuple
     return partial(torchkiln.load(artifact, threads=threads), *workload.inputs), len(artifact.map_memory())
 
 
-def _int8_row(name: str, threads: int, rounds: int) -> tuple[list[str], float]:
+def _int8_row(name: str, threads: int, rounds: int, avx2: bool) -> tuple[list[str], float]:
     """The row, and our time over the faster peer's."""
-    workload = workloads.build(name)
-    floats, float_size = _ours(workload.model, workload, threads)
-    integers, size = _ours(torchkiln.quantize(workload.model, [workload.inputs]), workload, threads)
+    workload, target = workloads.build(name), "x86-64-v3" if avx2 else "host"
+    floats, float_size = _ours(workload.model, workload, threads, target=target)
+    integers, size = _ours(torchkiln.quantize(workload.model, [workload.inputs]), workload, threads, target=target)
     with tempfile.TemporaryDirectory() as folder:
-        calls = {"f32": floats, "int8": integers, **dict(_peers(workload, Path(folder), threads))}
+        calls = {"f32": floats, "int8": integers, **dict(_peers(workload, Path(folder), threads, avx2))}
     errors = {label: _error(call(), floats()) for label, call in calls.items()}
     times = median_milliseconds({label: calls[label] for label in calls if errors[label] <= _WORST_ERROR}, rounds)
     peers = [
@@ -98,13 +98,13 @@ def _int8_row(name: str, threads: int, rounds: int) -> tuple[list[str], float]:
         for peer in ("onnxruntime", "openvino")
     ]
     ratio = times["int8"] / min(times[label] for label in peers if label)
-    cells = [f"{times[label]:.2f} ({errors[label]:.3f})" if label else "fails" for label in ("int8", *peers)]
+    cells = [f"{times[label]:.2f} ({errors[label]:.3f})" if label else "" for label in ("int8", *peers)]
     gains = f"{times['f32'] / times['int8']:.2f}", f"{ratio:.2f}", f"{size / float_size:.0%}"
     return [name, f"{times['f32']:.2f}", *cells, *gains], ratio
 
 
-def _int8(names: Sequence[str], threads: int, rounds: int) -> str:
-    rows, ratios = zip(*(_int8_row(name, threads, rounds) for name in names))
+def _int8(names: Sequence[str], threads: int, rounds: int, avx2: bool) -> str:
+    rows, ratios = zip(*(_int8_row(name, threads, rounds, avx2) for name in names))
     header = ["ms (error)", "f32", "int8", "onnxruntime int8", "openvino int8", "speed-up", "over best peer", "size"]
     mean = statistics.geometric_mean(ratios)
     return f"{report.table(header, rows)}\n\nOur int8 time over the faster peer's is {mean:.2f} in geometric mean."
@@ -124,17 +124,18 @@ def _bfloat16(threads: int, rounds: int) -> str:
     )
 
 
-def measure(threads: int, rounds: int, names: Sequence[str] = ()) -> str:
-    """`names` may hold workloads and "bf16"."""
+def measure(threads: int, rounds: int, names: Sequence[str] = (), avx2: bool = False) -> str:
+    """`names` may hold workloads and "bf16". With `avx2`, no engine uses VNNI."""
     names, parts = names or [*NETWORKS, "bf16"], []
     if networks := [name for name in names if name in workloads.WORKLOADS]:
         with step("Measuring int8"):
-            parts.append(_int8(networks, threads, rounds))
-    if "bf16" in names:
+            parts.append(_int8(networks, threads, rounds, avx2))
+    if "bf16" in names and not avx2:
         with step("Measuring bf16"):
             parts.append(_bfloat16(threads, rounds))
     method = (
         "An error is the norm of the difference from our f32 result over that result's norm. The int8 networks have "
         "random weights, and every engine's are calibrated on the timed input."
     )
-    return "\n\n".join([*parts, f"{method} {report.machine(threads, ['torchao', 'onnxruntime', 'openvino'])}"])
+    machine = report.machine(threads, ["torchao", "onnxruntime", "openvino"])
+    return "\n\n".join([*parts, f"{machine} Held to AVX2." if avx2 else f"{method} {machine}"])
