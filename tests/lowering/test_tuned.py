@@ -88,6 +88,28 @@ def test_winograd_keeps_nan_and_infinity_where_eager_has_them():
     assert_matches_eager(model, x, **SUMS)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv3d(32, 64, 3, (2, 1, 1), (2, 1, 0), (2, 1, 1)), (2, 32, 5, 13, 18)),
+        (lambda: nn.Conv2d(20, 64, (5, 3), padding=(3, 2), dilation=(2, 3)), (1, 20, 29, 44)),
+        (lambda: nn.Conv2d(32, 160, (2, 9), padding=(1, 4), dilation=(3, 1)), (1, 32, 19, 40)),
+        (lambda: nn.Conv1d(96, 96, 3, padding=5, dilation=5), (2, 96, 303)),
+    ],
+    ids=["frames", "dilated", "wide", "signal"],
+)
+@pytest.mark.filterwarnings("ignore:the export holds only")
+def test_winograd_takes_larger_dilated_and_3d_filters(layer, shape):
+    model, x = layer(), torch.randn(shape)
+    spoiled, larger = x.clone(), torch.randn(*shape[:2], *(size + 3 for size in shape[2:]))
+    spoiled.view(-1)[[77, 4000]] = torch.tensor([float("nan"), float("inf")])
+    shapes = (dict.fromkeys(range(2, len(shape)), Dim.DYNAMIC),)
+    run = torchkiln.load(aot.export(model, x, dynamic_shapes=shapes).compile())
+    assert any("winograd" in kernel.kind for kernel in run.artifact.metadata.kernels["main"])
+    for image in (x, spoiled, larger):
+        assert_same(run(image), model(image), **SUMS)
+
+
 def test_batch_norm_activation_and_residual_need_no_kernels_of_their_own():
     class Block(nn.Module):
         def __init__(self):

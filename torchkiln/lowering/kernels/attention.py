@@ -29,7 +29,7 @@ from torchkiln.lowering.kernels.loops import vector_loop
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.reductions import distance
-from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch
+from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch, transposed
 
 _KEYS_AT_ONCE = 256
 _MOST_FEATURES = 512
@@ -47,7 +47,7 @@ def _read_along(context: KernelContext, value: Scalar, axes: list[Var], padded: 
     The copies are read at `padded` for that axis, and repeat its end if `padded` is longer.
     """
 
-    def transposed(load: Scalar) -> Scalar:
+    def contiguous(load: Scalar) -> Scalar:
         if load not in unguarded or distance(context.addressed(load), axes[-1]) <= 1:
             return load
         *used, last = (axis for axis in axes if axis in load.variables)
@@ -70,7 +70,7 @@ def _read_along(context: KernelContext, value: Scalar, axes: list[Var], padded: 
 
     value = context.resolved(value)
     unguarded = {x for x in walk([value], certain_children) if x.op is Opcode.LOAD and {*axes[-2:]} <= x.variables}
-    return Rewriter({}, transposed)(value)
+    return Rewriter({}, contiguous)(value)
 
 
 class FusedAttention(MatchedKernel):
@@ -132,19 +132,30 @@ class FusedAttention(MatchedKernel):
         self._finish(output)
 
     def _turn_queries(self, query: Scalar) -> None:
-        """The transposition takes single loads or single stores, whichever are fewer."""
-        routine, width, count = self.routine, self.width, self.features.extent
+        routine, width, lanes, count = self.routine, self.width, self.lanes, fixed(self.features.extent)
+
+        def element(number: Size, feature: Size) -> Scalar:
+            return substitute(query, {self.source.axes[-2]: self._query(number), self.features: feature})
 
         def turn(number: Size, feature: Size) -> None:
-            at = {self.source.axes[-2]: self._query(number), self.features: feature}
-            routine.write(self.turned, [feature * width + number], substitute(query, at))
+            routine.write(self.turned, [feature * width + number], element(number, feature))
 
-        if self.whole and len(loads_in([query])) == 1:
+        if self.whole and distance(query, self.source.axes[-2]) == 1:
             with routine.lanes(width) as lane, routine.loop(count) as feature:
                 turn(lane, feature)
-        else:
+        elif count < lanes:
             with routine.loop(width) as number:
-                vector_loop(routine, 0, count, self.lanes, lambda feature: turn(number, feature), repeatable=True)
+                vector_loop(routine, 0, count, lanes, lambda feature: turn(number, feature), repeatable=True)
+        else:
+            square = Private([lanes * lanes], float32)
+            with routine.loop(width // lanes) as down, routine.loop(ceildiv(count, lanes)) as across:
+                first = routine.index(smaller(across * lanes, count - lanes))
+                with routine.lanes(lanes) as lane:
+                    with routine.loop(lanes) as row:
+                        routine.write(square, [row * lanes + lane], element(down * lanes + row, first + lane))
+                    rows = [routine.read(square, row * lanes + lane) for row in range(lanes)]
+                    for feature, values in enumerate(transposed(rows)):
+                        routine.write(self.turned, [(first + feature) * width + down * lanes + lane], values)
 
     def _keys(self, rows: list[Size]) -> Callable[[int, Size], Scalar]:
         """Narrow keys are widened a vector at a time, and not one by one."""

@@ -51,7 +51,7 @@ class IntegerDepthwise(Depthwise):
 
     def _weights(self, context: KernelContext) -> Buffer:
         def weight(row: Size, column: Size, channel: Size) -> Scalar:
-            return self.window.filters.stored(channel, 0, *(row, column)[self.missing :])
+            return self.window.filters.stored(channel, 0, *(row, column)[-self.axes :])
 
         shape = [*self.taps, self.channels]
         axes, position = loop_variables(shape)

@@ -1,14 +1,17 @@
-"""3x3 convolutions with up to four times fewer multiplications.
+"""Convolutions of stride 1 with up to four times fewer multiplications.
 
 Tiles of the image are transformed, multiplied with the transformed filters by one small matrix product for each
 position in a tile, and transformed back. The transforms would spread a NaN, an infinity or the rounding error of a
 huge value over its whole tile, so the outputs that may be affected are computed again directly.
+
+A larger or 3-d filter is cut into slices of 3x3 taps, which count as more channels. Under a dilation, tiles interleave.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
+import math
 from typing import Any
 
 from torchkiln.common.cpus import Cpu
@@ -24,6 +27,7 @@ from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, Tensor, tensor_of
 from torchkiln.lowering.kernels.bases.planar import Planar, window_of
 from torchkiln.lowering.kernels.interface import KernelContext
+from torchkiln.lowering.kernels.parts.arrangement import kind_of
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.tiles import (
     LINE,
@@ -44,6 +48,7 @@ _LEAST_BLOCK, _MOST_BLOCK = 12, 60  # tiles
 _LARGE = 64.0**2  # a tile's energy, the sum of its products' squares; below it, rounding errors stay under 1e-4
 _DWARFED = 512.0**2  # a pixel whose own energy is this much smaller could lose more than three digits
 _AHEAD = 64  # values
+_MOST_SLICED = 16 << 20  # transformed values; each slice of a filter needs the whole image transformed again
 _FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own input
 
 
@@ -52,34 +57,43 @@ class Winograd(Planar):
 
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> Winograd | None:
-        window = window_of(node)
-        if not window or window.groups != 1 or {*window.stride, *window.dilation} != {1}:
+        window = window_of(node, most_axes=3)
+        if not window or window.groups != 1 or {*window.stride[-2:]} != {1}:
             return None
         assert isinstance(node, Contraction)
         made = cls(node, window)
-        if not set(made.taps) <= {1, 3} or min(made.outputs, made.channels) < 16:
+        if min(made.outputs, made.channels) < 16:
             return None
-        choices = itertools.product(*((BY_FOUR, BY_TWO) if taps == 3 else (NONE,) for taps in made.taps))
+        choices = itertools.product(*((BY_FOUR, BY_TWO) if taps >= 3 else (NONE,) for taps in made.taps))
         made.transforms = min(choices, key=made._time)  # type: ignore[assignment,arg-type]
-        weights = made.channels * made.outputs * made.taps[0] * made.taps[1]
+        weights = made.channels * made.outputs * made.frame_taps * made.taps[0] * made.taps[1]
         direct = weights * max(estimate(made.batch * made.pixels[0] * made.pixels[1]), 4 * _BYTE_OF_WEIGHTS)
-        return made if made._time(made.transforms) < 0.9 * direct else None
+        # Slices lengthen the transformed tiles, which then fall out of the caches that the cost model counts on.
+        margin = 0.9 if math.prod(made._slices(made.transforms)) == 1 else 0.6
+        return made if made._time(made.transforms) < margin * direct else None
 
     def __str__(self) -> str:
         return f"Winograd {' by '.join(f'F({each.outputs},3)' for each in self.transforms if each.points)}"
 
     def _grid(self, transforms: tuple[Transform, Transform]) -> list[Size]:
-        return [self.batch, *(ceildiv(size, t.outputs) for size, t in zip(self.pixels, transforms, strict=True))]
+        axes = zip(self.pixels, transforms, self.dilation, strict=True)
+        return [self.batch, *(ceildiv(size, t.outputs * gap) * gap if t.points else size for size, t, gap in axes)]
+
+    def _slices(self, transforms: tuple[Transform, Transform]) -> list[int]:
+        return [self.frame_taps, *(ceildiv(taps, t.taps) for taps, t in zip(self.taps, transforms, strict=True))]
 
     def _time(self, transforms: tuple[Transform, Transform]) -> float:
         batch, rows, columns = map(estimate, self._grid(transforms))
         tiles, positions = batch * rows * columns, transforms[0].size * transforms[1].size
+        depth = self.channels * math.prod(self._slices(transforms))
+        if depth > self.channels and tiles * positions * depth > _MOST_SLICED:
+            return math.inf
         multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
         each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
-        transforming = tiles * (self.channels + self.outputs) * _TRANSFORMED_VALUE
+        transforming = tiles * (depth + self.outputs) * _TRANSFORMED_VALUE
         if not is_frozen(self.reads_once[0]):
             each_weight += 2 * reading  # they are transformed and written on each call
-        return positions * (self.channels * self.outputs * each_weight + transforming)
+        return positions * (depth * self.outputs * each_weight + transforming)
 
     def _choose_block(self, tiles: Size) -> tuple[int, bool]:
         """How many tiles share a pass over the filters, and whether their workgroup transforms its own input."""
@@ -98,7 +112,9 @@ class Winograd(Planar):
         self.context, self.lanes = context, context.cpu.lanes
         self.tile, self.grid = choose_tile(context.cpu, self.outputs, widest=32), self._grid(self.transforms)
         self.positions = self.transforms[0].size * self.transforms[1].size
-        self.pitch = ceildiv(self.channels, 16) * 16 + (self.channels % 256 == 0) * 16  # spreads rows over cache sets
+        self.slices = self._slices(self.transforms)
+        self.depth = self.channels * math.prod(self.slices)
+        self.pitch = ceildiv(self.depth, 16) * 16 + (self.depth % 256 == 0) * 16  # spreads rows over cache sets
         tiles, panels = product(self.grid), ceildiv(self.outputs, self.tile.width)
         self.weights = self._weights(panels)
         self.block, fused = self._choose_block(tiles)
@@ -118,35 +134,50 @@ class Winograd(Planar):
             self._multiply(routine, inputs, 0 if fused else routine.position[0] * per_block, count, panel, products)
             with routine.loop(count) as tile:
                 self._transform_output(routine, first + tile, panel, products, tile, output)
-        flops = 2 * tiles * self.positions * self.channels * self.outputs
-        context.dispatch(routine, [output.buffer], f"conv {self.taps[0]}x{self.taps[1]} winograd", flops)
+        flops = 2 * tiles * self.positions * self.depth * self.outputs
+        context.dispatch(routine, [output.buffer], f"{kind_of(self.product)} winograd", flops)
 
     def _weights(self, panels: int) -> Buffer:
         (down, across), width = self.transforms, self.tile.width
-        shape = [panels, down.size, across.size, self.channels, width]
+        shape = [panels, down.size, across.size, self.depth, width]
         # Frozen filters are transformed once, at load, where precision is worth more than time.
         wide = float64 if is_frozen(self.reads_once[0]) else float32
         buffer, routine = Buffer(shape, float32), Routine([panels])
         (panel,) = routine.position
-        with routine.loop(self.channels) as channel, routine.lanes(width) as lane:
-            column = smaller(panel * width, self.outputs - width) + lane
-            rows = [
-                across.of_filter(
-                    [self.context.addressed(self.weight(column, channel, i, j)).to(wide) for j in range(self.taps[1])]
+        with routine.loop(self.depth) as k, routine.lanes(width) as lane:
+            column, channel = smaller(panel * width, self.outputs - width) + lane, routine.index(k % self.channels)
+            frame_tap, top, left = self._first_taps(routine, k // self.channels)
+
+            def tap(i: Size, j: Size) -> Scalar:
+                exists = (self.taps[0] % down.taps == 0 or i < self.taps[0]) & (
+                    self.taps[1] % across.taps == 0 or j < self.taps[1]
                 )
-                for i in range(self.taps[0])
+                return guard(exists, self.context.addressed(self.weight(column, channel, i, j, frame_tap)), 0.0)
+
+            rows = [
+                across.of_filter([tap(top + i, left + j).to(wide) for j in range(across.taps)])
+                for i in range(down.taps)
             ]
             for j, taps in enumerate(zip(*rows, strict=True)):
                 for i, value in enumerate(down.of_filter(taps)):
                     place = (panel * down.size + i) * across.size + j
-                    routine.write(buffer, [(place * self.channels + channel) * width + lane], value)
+                    routine.write(buffer, [(place * self.depth + k) * width + lane], value)
         self.context.dispatch(routine, [buffer], "winograd filters")
         return buffer
 
     def _corner(self, routine: Routine, tile: Size) -> list[Size]:
         """A tile's batch, first output row and first output column."""
         batch, row, column = map(routine.index, unflatten(tile, self.grid))
-        return [batch, row * self.transforms[0].outputs, column * self.transforms[1].outputs]
+        axes = zip((row, column), self.transforms, self.dilation, strict=True)
+        return [batch, *(routine.index(n // gap * gap * t.outputs + n % gap) for n, t, gap in axes)]
+
+    def _first_taps(self, routine: Routine, part: Size) -> list[Size]:
+        """Where a slice begins in the filter: in frames, rows and columns."""
+        frame, row, column = map(routine.index, unflatten(part, self.slices))
+        return [frame, row * self.transforms[0].taps, column * self.transforms[1].taps]
+
+    def _source(self, axis: int, pixel: Size, tap: Size) -> Size:
+        return pixel + tap * self.dilation[axis] - self.padding[axis]
 
     def _transformed_image(self, tiles: Size) -> Buffer:
         buffer, routine = Buffer([ceildiv(tiles, self.block), self.positions, self.plane], float32), Routine([tiles])
@@ -160,18 +191,20 @@ class Winograd(Planar):
         (down, across), lanes = self.transforms, self.lanes
         batch, top, left = self._corner(routine, tile)
         half = Private([self.positions * lanes], float32)
-        with routine.loop(ceildiv(self.channels, lanes)) as block, routine.lanes(lanes) as lane:
+        parts, blocks = math.prod(self.slices), ceildiv(self.channels, lanes)
+        with routine.loop(parts) as part, routine.loop(blocks) as block, routine.lanes(lanes) as lane:
             channel = smaller(block * lanes, self.channels - lanes) + lane
+            frame_tap, row_tap, column_tap = self._first_taps(routine, part)
             with routine.loop(down.size) as i:
-                row, places = (
-                    top + i - self.padding[0],
-                    [(i * across.size + j) * lanes + lane for j in range(across.size)],
-                )
-                with routine.when(self.inside(0, row)):
-                    columns = [left + j - self.padding[1] for j in range(across.size)]
-                    pixels = [guard(self.inside(1, x), self.pixel(batch, channel, row, x), 0.0) for x in columns]
+                row = self._source(0, top, row_tap + i)
+                places = [(i * across.size + j) * lanes + lane for j in range(across.size)]
+                with routine.when(self.has_frame(batch, frame_tap) & self.inside(0, row)):
+                    columns = [self._source(1, left, column_tap + j) for j in range(across.size)]
+                    pixels = [
+                        guard(self.inside(1, x), self.pixel(batch, channel, row, x, frame_tap), 0.0) for x in columns
+                    ]
                     for x in columns[-across.outputs :]:
-                        (load,) = loads_in([self.pixel(batch, channel - lane, row, x)])
+                        (load,) = loads_in([self.pixel(batch, channel - lane, row, x, frame_tap)])
                         prefetch(routine, tensor_of(load), load.sizes[0] + _AHEAD, 3)
                     for place, value in zip(places, across.of_input(pixels), strict=True):
                         routine.write(half, [place], value)
@@ -181,7 +214,7 @@ class Winograd(Planar):
             with routine.loop(across.size) as j:
                 values = [routine.read(half, (i * across.size + j) * lanes + lane) for i in range(down.size)]
                 for i, value in enumerate(down.of_input(values)):
-                    place = start + (i * across.size + j) * self.plane + channel
+                    place = start + (i * across.size + j) * self.plane + part * self.channels + channel
                     routine.write(target, [place], value)
                     if isinstance(target, Buffer):
                         prefetch(routine, target, place - lane + _AHEAD, 3, to_write=True)
@@ -192,23 +225,21 @@ class Winograd(Planar):
         width, line = self.tile.width, LINE // 4
         tiles = ceildiv(self.block, self.tile.height)
         with routine.loop(self.positions) as position:
-            start = (panel * self.positions + position) * self.channels
+            start = (panel * self.positions + position) * self.depth
 
             def run(turn: Size, rows: list[Size]) -> None:
                 starts = [first + position * self.plane + row * self.pitch for row in rows]
 
                 def ahead(k: Size, steps: int) -> None:
-                    later, step = (start + max(self.channels, 128)) * width, turn * self.channels + k
-                    prefetch_share(
-                        routine, self.weights, later, step, steps, tiles * self.channels, ceildiv(width, tiles)
-                    )
+                    later, step = (start + max(self.depth, 128)) * width, turn * self.depth + k
+                    prefetch_share(routine, self.weights, later, step, steps, tiles * self.depth, ceildiv(width, tiles))
                     for offset in range(0, steps * len(rows) * isinstance(inputs, Buffer), line):
                         prefetch(routine, inputs, starts[0] + len(rows) * (self.pitch + k) + offset, 3)
 
                 with routine.lanes(self.tile.lanes) as lane:
                     totals = Accumulators(routine, lane, self.tile, len(rows))
                     totals.add_products(
-                        self.channels,
+                        self.depth,
                         lambda row, k: routine.read(inputs, starts[row] + k),
                         lambda k, column: self.weights.stored((start + k) * width + column),
                         ahead,
@@ -228,6 +259,7 @@ class Winograd(Planar):
     ) -> None:
         (down, across), width, lanes = self.transforms, self.tile.width, self.lanes
         batch, top, left = self._corner(routine, tile)
+        row_gap, gap = self.dilation
         half, line = Private([down.outputs * across.size * lanes], float32), Private([across.outputs * lanes], float32)
         with routine.loop(ceildiv(width, lanes)) as block, routine.lanes(lanes) as lane:
             offset = smaller(block * lanes, width - lanes) + lane
@@ -243,29 +275,30 @@ class Winograd(Planar):
                     routine.write(half, [(i * across.size + j) * lanes + lane], value)
             energy = routine.read(energies, lane)
             is_suspect = routine.bind(across_lanes(Opcode.MAX, ~(energy < _LARGE)))
-            with routine.loop(smaller(down.outputs, self.pixels[0] - top)) as row:
-                next_tile = range(across.outputs, 2 * across.outputs)
-                ahead = [self.position(batch, channel - lane, top + row, left + j) for j in next_tile]
+            with routine.loop(smaller(down.outputs, ceildiv(self.pixels[0] - top, row_gap))) as row:
+                y, next_tile = top + row * row_gap, range(across.outputs, 2 * across.outputs)
+                ahead = [self.position(batch, channel - lane, y, left + j * gap) for j in next_tile]
                 output.prefetch(routine, ahead, self.product.axes[1])
                 values = across.of_output(
                     [routine.read(half, (row * across.size + j) * lanes + lane) for j in range(across.size)]
                 )
                 for j, value in enumerate(values):
                     routine.write(line, [j * lanes + lane], value)
-                columns = smaller(across.outputs, self.pixels[1] - left)
+                columns = smaller(across.outputs, ceildiv(self.pixels[1] - left, gap))
                 with routine.when(is_suspect), routine.loop(columns) as j:
                     value = routine.read(line, j * lanes + lane)
                     own = routine.bind(across_lanes(Opcode.FAST_MAX, value * value))
                     with routine.when(across_lanes(Opcode.MAX, ~(energy < own * _DWARFED))):
-                        routine.write(line, [j * lanes + lane], self._direct(batch, channel, top + row, left + j))
+                        routine.write(line, [j * lanes + lane], self._direct(batch, channel, y, left + j * gap))
                 with routine.loop(columns) as j:
-                    position = self.position(batch, channel, top + row, left + j)
+                    position = self.position(batch, channel, y, left + j * gap)
                     output.write(routine, position, routine.read(line, j * lanes + lane))
 
     def _direct(self, batch: Size, output: Size, row: Size, column: Size) -> Scalar:
-        def term(i: Size, j: Size, channel: Size) -> Any:
-            y, x = row + i - self.padding[0], column + j - self.padding[1]
-            pixel = guard(self.inside(0, y) & self.inside(1, x), self.pixel(batch, channel, y, x), 0.0)
-            return pixel * self.context.addressed(self.weight(output, channel, i, j))
+        def term(frame_tap: Size, i: Size, j: Size, channel: Size) -> Any:
+            y, x = self._source(0, row, i), self._source(1, column, j)
+            is_inside = self.has_frame(batch, frame_tap) & self.inside(0, y) & self.inside(1, x)
+            pixel = guard(is_inside, self.pixel(batch, channel, y, x, frame_tap), 0.0)
+            return pixel * self.context.addressed(self.weight(output, channel, i, j, frame_tap))
 
-        return reduce(Opcode.ADD, [*self.taps, self.channels], term)
+        return reduce(Opcode.ADD, [self.frame_taps, *self.taps, self.channels], term)

@@ -1,4 +1,4 @@
-"""What the kernels for small convolution windows share: a view of any 1-d or 2-d convolution as a 2-d one."""
+"""What the kernels for small convolution windows share: a view of a 1-d, 2-d or 3-d convolution as a 2-d one."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from torchkiln.lowering.kernels.parts.reductions import distance
 _Length = TypeVar("_Length", bound=Size)
 
 
-def window_of(node: Node) -> Window | None:
-    usable = isinstance(node, Contraction) and node.dtype is dtypes.float32 and node.rank in (3, 4)
+def window_of(node: Node, most_axes: int = 2) -> Window | None:
+    usable = isinstance(node, Contraction) and node.dtype is dtypes.float32 and 3 <= node.rank <= 2 + most_axes
     window = node.window if isinstance(node, Contraction) and usable else None
     return (
         window
@@ -27,12 +27,13 @@ def window_of(node: Node) -> Window | None:
 
 
 class Planar(MatchedKernel):
-    """A convolution with rows and columns. A 1-d one has a single row."""
+    """A convolution with rows and columns. A 1-d one has a single row, and a 3-d one's frames count as its batch."""
 
     def __init__(self, product: Contraction, window: Window) -> None:
-        self.product, self.window, self.missing = product, window, 4 - product.rank
+        self.product, self.window, self.axes = product, window, product.rank - 2
+        self.frames, self.frame_taps = (product.shape[2], fixed(window.filters.shape[2])) if self.axes == 3 else (1, 1)
         self.batch, self.outputs, self.channels = (
-            product.shape[0],
+            product.shape[0] * self.frames,
             fixed(window.filters.shape[0]),
             fixed(window.image.shape[1]),
         )
@@ -47,7 +48,7 @@ class Planar(MatchedKernel):
         self._image: Callable[..., Scalar] = window.image.at
 
     def _pair(self, sizes: Sequence[_Length], filler: _Length) -> tuple[_Length, ...]:
-        return (filler,) * self.missing + tuple(sizes)
+        return (filler, *sizes)[-2:]
 
     def prepare(self, context: KernelContext) -> None:
         """Makes sure that the image's channels lie side by side."""
@@ -61,14 +62,24 @@ class Planar(MatchedKernel):
             )
             self._image = lambda n, channel, *at: copy.at([n, *at, channel])
 
-    def pixel(self, batch: Size, channel: Size, row: Size, column: Size) -> Scalar:
-        return self._image(batch, channel, *(row, column)[self.missing :]).to(dtypes.float32)
+    def pixel(self, batch: Size, channel: Size, row: Size, column: Size, frame_tap: Size = 0) -> Scalar:
+        place = (self._frame(batch, frame_tap), row, column)[-self.axes :]
+        return self._image(batch // self.frames, channel, *place).to(dtypes.float32)
 
-    def weight(self, output: Size, channel: Size, row: Size, column: Size) -> Scalar:
-        return self.window.filters.at(output, channel, *(row, column)[self.missing :]).to(dtypes.float32)
+    def weight(self, output: Size, channel: Size, row: Size, column: Size, frame_tap: Size = 0) -> Scalar:
+        return self.window.filters.at(output, channel, *(frame_tap, row, column)[-self.axes :]).to(dtypes.float32)
 
     def position(self, batch: Size, output: Size, row: Size, column: Size) -> dict[Var, Size]:
-        return dict(zip(self.product.axes, (batch, output, *(row, column)[self.missing :]), strict=True))
+        place = (batch % self.frames, row, column)[-self.axes :]
+        return dict(zip(self.product.axes, (batch // self.frames, output, *place), strict=True))
+
+    def _frame(self, batch: Size, tap: Size) -> Size:
+        window = self.window
+        return batch % self.frames * window.stride[0] + tap * window.dilation[0] - window.padding[0]
+
+    def has_frame(self, batch: Size, tap: Size) -> Any:
+        frame = self._frame(batch, tap)
+        return self.axes < 3 or (frame >= 0) & (frame < self.window.image.shape[2])
 
     def inside(self, axis: int, index: Size) -> Any:
         return (index >= 0) & (index < self.extent[axis])

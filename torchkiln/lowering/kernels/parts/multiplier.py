@@ -333,5 +333,7 @@ class Multiplier:
         tiles = min(estimate(self.block_tiles), estimate(self.tiles))
         # A single tile reads plain streams, which the hardware fetches faster when left alone.
         if tiles > 1 and estimate(panels.numel) * panels.dtype.bytes > FIRST_CACHE:
-            following = (self._start(at, span) + span) * width
+            # The next task takes the same part of the next panel.
+            skipped = (at.chunk + 1) // self.chunks * (self.problem.parts - 1) * self.depth
+            following = (self._start(at, span) + span + skipped) * width
             prefetch_share(routine, panels, following, at.turn * span + k, steps, span * tiles, ceildiv(width, tiles))

@@ -31,8 +31,12 @@ class Transform:
         return 2 * len(self.points) or 1
 
     @property
+    def taps(self) -> int:
+        return 3 if self.points else 1
+
+    @property
     def size(self) -> int:
-        return self.outputs + 2 if self.points else 1
+        return self.outputs + self.taps - 1
 
     @property
     def _roots(self) -> list[float]:
