@@ -66,6 +66,15 @@ def test_changing_weights_with_dynamic_rows_and_depth():
     assert_matches_eager(product, *arguments(30, 40), dynamic_shapes=shapes, more_args=more, **SUMS)
 
 
+def test_changing_weights_with_a_long_depth_go_in_parts():
+    def product(x, w, v):
+        return x @ w / 100, x @ v.T / 100
+
+    arguments = torch.randn(19, 8220), torch.randn(8220, 410), torch.randn(420, 8220)
+    assert kinds(product, *arguments) == {"matmul", "sum of parts"}
+    assert_matches_eager(product, *arguments, **SUMS)
+
+
 def test_dynamic_sequences():
     class Model(nn.Module):
         def __init__(self):

@@ -1,7 +1,8 @@
 """Sharing a routine's positions among however many workers the runtime has.
 
-The work goes out in rounds, each a quarter of the one before and cut into one run of positions for each worker.
-Long runs keep prefetching useful, and the short last ones let all workers reach the barrier together.
+The work goes out in rounds, each a quarter of the one before and cut into an equal run of positions for each worker.
+The last takes what is left over. Long runs keep prefetching useful, and the short last ones let all workers reach
+the barrier together.
 """
 
 from __future__ import annotations
@@ -69,8 +70,11 @@ def in_workgroups(source: Routine, cycles: Size) -> Routine:
         rounds += 1
     routine = Routine([rounds, workers])
     (turn, worker), workers = routine.position, routine.shape[1]
-    left = routine.index((scalar(count) >> scalar(2 * turn)).as_index()) if rounds > 1 else count
-    share = routine.index(left - where(turn < rounds - 1, left // 4, 0).as_index())
+    share = left = count
+    if rounds > 1:
+        each = routine.index((scalar(count // workers) >> scalar(2 * turn)).as_index())
+        left = routine.index(each * workers + count % workers)
+        share = routine.index(where(turn < rounds - 1, (each - each // 4) * workers, left).as_index())
     first = routine.index(share * worker // workers)
     with routine.loop(share * (worker + 1) // workers - first) as step:
         for axis, index in zip(

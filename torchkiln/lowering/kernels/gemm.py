@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, fla
 from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
-from torchkiln.lowering.ir.rewrite import has_loop, loads_in, replace_all, substitute
+from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in, replace_all, substitute
 from torchkiln.lowering.ir.scalar import Scalar, reduction
 from torchkiln.lowering.ir.steps import Buffer, Layout
 from torchkiln.lowering.ir.tensor import Constant, Node, tensor_of
@@ -44,19 +44,36 @@ def _parts_of_depth(problem: Problem) -> int:
     return max(parts for parts in range(1, wanted + 1) if problem.depth[0].extent % parts == 0)
 
 
-def _with_depth_split(problem: Problem, parts: int) -> tuple[Problem, tuple[Scalar, Scalar]]:
-    """The problem with a batch axis for the parts, and the place and value that add them up."""
+def _parts_for_packing(problem: Problem) -> int:
+    """Each panel reads the whole left operand, so a long one goes in parts that stay in a cache meanwhile."""
+    depth = problem.depth[0].extent
+    if not isinstance(depth, int) or depth < 4 * _LONG_DEPTH:
+        return 1
+    chunk = estimate(problem.panels.numel) // problem.tile.width
+    fitting = (n for n in range(1, depth // _LONG_DEPTH + 1) if depth % n == 0)
+    return max(n for n in fitting if n == 1 or (depth // n - 1) % chunk + 1 >= problem.tile.lanes)
+
+
+def _with_depth_split(
+    problem: Problem, source: Scalar | None, parts: int
+) -> tuple[Problem, Scalar | None, tuple[Scalar, Scalar]]:
+    """The problem and its unpacked operand with a batch axis for the parts, and the place and value that add them."""
     slowest, *faster = problem.depth
     part, rest, output = Var(parts), Var(slowest.extent // parts), problem.output
-    left = substitute(problem.left, {slowest: part.index * rest.extent + rest.index})
+    moved = Rewriter({slowest: part.index * rest.extent + rest.index})
     axes = [part, *problem.batch, *problem.rows, problem.column]
     place = Buffer(extents(axes), output.element.dtype).stored(flatten([axis.index for axis in axes], extents(axes)))
     value = output.after(reduction(Opcode.ADD, [part], [parts], place)).value
     partial = Output(place, output.element, output.element)
     split = dataclasses.replace(
-        problem, batch=[*problem.batch, part], depth=[rest, *faster], left=left, output=partial, parts=parts
+        problem,
+        batch=[*problem.batch, part],
+        depth=[rest, *faster],
+        left=moved(problem.left),
+        output=partial,
+        parts=parts,
     )
-    return split, (output.place, value)
+    return split, None if source is None else moved(source), (output.place, value)
 
 
 class Gemm(MatchedKernel):
@@ -80,9 +97,9 @@ class Gemm(MatchedKernel):
 
     def build(self, context: KernelContext, output: Output) -> None:
         problem, source = self._problem(context, output, None, may_pack_inside=True)
-        parts = 1 if source is not None else _parts_of_depth(problem)
+        parts = _parts_of_depth(problem) if source is None else _parts_for_packing(problem)
         if parts > 1:
-            problem, sums = _with_depth_split(problem, parts)
+            problem, source, sums = _with_depth_split(problem, source, parts)
         multiplier = (
             Multiplier(problem, context.cpu) if source is None else PackingMultiplier(problem, context.cpu, source)
         )
