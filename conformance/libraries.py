@@ -87,8 +87,10 @@ def encoder_decoder() -> None:
 def _check_detector(name: str, shapes: list[tuple[int, int]], **settings: Any) -> None:
     """The whole stock model, with COCO's 91 classes and random weights."""
     model = torchvision.models.get_model(name, weights_backbone=None, **settings).eval()
-    for module in model.modules():  # As they are made, some give one score everywhere, and leave the order to rounding.
-        if isinstance(module, torch.nn.Conv2d):
+    # As they are made, some give one score everywhere, and leave the order to rounding. The layers that move boxes stay
+    # small: their results go into an exponential, which would magnify rounding to a part of a pixel.
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.Conv2d) and "bbox" not in path:
             torch.nn.init.kaiming_normal_(module.weight, a=0.5)
         elif isinstance(module, torch.nn.BatchNorm2d):
             module.train().momentum = 1.0
@@ -100,10 +102,13 @@ def _check_detector(name: str, shapes: list[tuple[int, int]], **settings: Any) -
         with torch.no_grad():
             (ours,), (theirs,) = fast(images), model(images)
         assert len(theirs["scores"].unique()) > 10, "too few detections to tell anything"
-        torch.testing.assert_close(ours["scores"], theirs["scores"], rtol=0, atol=1e-4)
-        # Scores that are closer than rounding may swap places, so boxes are matched by position and label.
-        rows = [torch.cat([each["boxes"], each["labels"][:, None]], 1).double() for each in (ours, theirs)]
-        assert torch.cdist(*rows).amin(0).max() < 0.1
+        # Scores that are closer than rounding may swap places, so detections are matched to a tenth of a pixel and
+        # 1e-4 of a score. Where such a swap crosses a top-k's cut or decides a suppression, one detection is another.
+        rows = [
+            torch.cat([each["boxes"], each["labels"][:, None], each["scores"][:, None] * 1e3], 1).double()
+            for each in (ours, theirs)
+        ]
+        assert rows[0].shape == rows[1].shape and (torch.cdist(*rows).amin(0) > 0.1).sum() <= 2
 
 
 def ssdlite() -> None:
@@ -111,11 +116,11 @@ def ssdlite() -> None:
 
 
 def retinanet() -> None:
-    _check_detector("retinanet_resnet50_fpn", [(480, 640), (500, 333)], score_thresh=0.02)
+    _check_detector("retinanet_resnet50_fpn", [(480, 640), (500, 333), (360, 640)], score_thresh=0.02)
 
 
 def faster_rcnn() -> None:
-    _check_detector("fasterrcnn_resnet50_fpn", [(480, 640), (500, 333)], box_score_thresh=0.01)
+    _check_detector("fasterrcnn_resnet50_fpn", [(480, 640), (500, 333), (360, 640)], box_score_thresh=0.01)
 
 
 _ALL = cross_encoder_and_pipeline, diffusers_pipeline, returned_cache, encoder_decoder, ssdlite, retinanet, faster_rcnn

@@ -71,3 +71,17 @@ def ssdlite(classes=91):
 def test_a_detector_with_its_own_postprocessing(build):
     images = [[torch.rand(3, 48, 64)] for _ in range(2)]
     assert_matches_eager(build().eval(), images[0], more_args=[(images[1],)], atol=1e-3)
+
+
+def test_a_detectors_preprocessing_takes_photos_of_any_usual_shape():
+    transform = detection.transform.GeneralizedRCNNTransform(160, 280, [0.5] * 3, [0.2] * 3).eval()
+    layers = nn.Sequential(nn.Conv2d(3, 4, 7, 4, 3), nn.MaxPool2d(3, 2, 1))
+    with pytest.warns(UserWarning, match=">= 129"):
+        run = assert_matches_eager(
+            lambda image: layers(transform([image])[0].tensors).permute(0, 2, 3, 1).reshape(-1, 2),
+            torch.rand(3, 48, 64),
+            dynamic_shapes=({1: Dim.DYNAMIC, 2: Dim.DYNAMIC},),
+            more_args=[(torch.rand(3, *size),) for size in [(64, 48), (90, 160), (50, 50), (49, 98), (300, 201)]],
+            atol=1e-4,
+        )
+    assert len(run.main.signature.guards) == 2  # that neither side is resized to a sliver

@@ -17,6 +17,7 @@ from torchkiln.cli.hub import Inputs, Pretrained
 from torchkiln.cli.text import KEY, describe_tokenizer
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
+from torchkiln.frontend.proof.differences import difference
 from torchkiln.quantization import quantize as quantized
 from torchkiln.runtime_bridge.generation import Generator
 from torchkiln.runtime_bridge.module import LoadedModule
@@ -75,10 +76,8 @@ def _export_dynamic(model: torch.nn.Module, example: Inputs, external_weights: b
 
 
 def _difference(ours: Any, eager: torch.Tensor) -> dict[str, float]:
-    ours, eager = torch.as_tensor(ours).double(), eager.double()
-    is_same = (ours == eager) | (ours.isnan() & eager.isnan())
-    largest = torch.where(is_same, 0, ours - eager).abs().max().item()
-    return {"largest": largest, "share": largest / (eager.nan_to_num(0, 0, 0).abs().max().item() or 1)}
+    found = difference("", torch.as_tensor(ours).double(), eager.double())
+    return {"largest": found.max_error, "share": found.relative_error}
 
 
 @torch.no_grad()

@@ -277,11 +277,11 @@ def sizes_of_one_kept_open() -> contextlib.AbstractContextManager[Any]:
     return shape_config.patch(backed_size_oblivious=True)
 
 
-def holds_within(condition: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> bool:
-    """Whether interval arithmetic shows it, even for sizes of 0 and 1."""
-    free = {symbol: sympy.Dummy(integer=True) for symbol in condition.free_symbols}
+def least_within(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
+    """A bound by interval arithmetic, even for sizes of 0 and 1. That of a condition which always holds is true."""
+    free = {symbol: sympy.Dummy(integer=True) for symbol in expression.free_symbols}
     bounds = {free[s]: ValueRanges(ranges[s][0], int_oo if ranges[s][1] is None else ranges[s][1]) for s in free}
-    return bound_sympy(condition.xreplace(free), bounds).lower is sympy.true
+    return bound_sympy(expression.xreplace(free), bounds).lower
 
 
 def implies(shape_env: Any, condition: Any, other: Any) -> bool:
@@ -528,14 +528,19 @@ def torchvision_replaced(builtins: Mapping[str, Any], **replacements: Callable[.
         ("transforms.functional", "_compute_resized_output_size", "resized_size"),
         ("transforms.v2.functional._geometry", "__compute_resized_output_size", "resized_size"),
         ("transforms._functional_tensor", "crop", "crop"),
+        ("models.detection.transform", "_resize_image_and_masks", "detector_resize"),
     ]
 
     def replacing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: replacements[name](original, *args, **kwargs)
 
     owners = [(sys.modules.get(f"torchvision.{module}"), attribute, name) for module, attribute, name in places]
-    owners.append((sys.modules["torchvision.models.detection._utils"].BoxCoder, "decode", "decode"))
-    owners.append((sys.modules["torchvision.models.detection.ssd"].SSD, "postprocess_detections", "ssd_detections"))
+    detection = sys.modules["torchvision.models.detection"]
+    owners += [
+        (detection._utils.BoxCoder, "decode", "decode"),
+        (detection.ssd.SSD, "postprocess_detections", "ssd_detections"),
+        (detection.transform.GeneralizedRCNNTransform, "batch_images", "detector_batch"),
+    ]
     with contextlib.ExitStack() as stack:
         for owner, attribute, name in owners:
             if hasattr(owner, attribute):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +11,13 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
 
 _FEW_BOXES = 1000  # Up to this many, torchvision moves the classes apart in the boxes' own precision.
+_LEAST_SIDE = 129  # A detector's coarsest level, of stride 128, then has two pixels.
 # Tests whose two branches give the same, and for which the one taken on False holds at every size.
 _SHORTCUTS = {
     ("torchvision.ops.boxes", "batched_nms"): sympy.Rel,
@@ -40,6 +42,8 @@ def without_branches() -> Iterator[None]:
         resized_size=_resized_size,
         crop=_crop,
         center_crop=_center_crop,
+        detector_resize=_detector_resize,
+        detector_batch=_detector_batch,
         decode=_decode,
         ssd_detections=_ssd_detections,
         builtins=SYMBOLIC_BUILTINS,
@@ -119,6 +123,28 @@ def _center_crop(original: Any, image: Tensor, output_size: Any) -> Tensor:
         return (spare + spare // 2 % 2) // 2 - lacking // 2  # Halves are rounded to even.
 
     return _crop(None, image, start(image.shape[-2], wanted[0]), start(image.shape[-1], wanted[1]), *wanted)
+
+
+def _detector_resize(original: Any, image: Tensor, least: int, most: int, target: Any, fixed_size: Any) -> Any:
+    if fixed_size is None and not _is_static(*(sides := image.shape[-2:])):
+        scale = torch.sym_min(least / torch.sym_min(*sides), most / torch.sym_max(*sides))
+        fixed_size = [_at_least(torch.sym_int(side * scale), _LEAST_SIDE) for side in reversed(sides)]
+    return original(image, least, most, target, fixed_size)
+
+
+def _at_least(side: Any, least: int) -> Any:
+    """One guard, from which those of every later layer follow. An example that is smaller sets the bound itself."""
+    least = min(least, optimization_hint(side))
+    torch._check(side >= least)
+    return torch.sym_max(side, least)
+
+
+def _detector_batch(original: Any, transform: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
+    if _is_static(*(side for image in images for side in image.shape)):
+        return original(transform, images, size_divisible)
+    largest = (functools.reduce(torch.sym_max, [image.shape[axis] for image in images]) for axis in (-2, -1))
+    height, width = ((side + size_divisible - 1) // size_divisible * size_divisible for side in largest)
+    return torch.stack([_crop(None, image, 0, 0, height, width) for image in images])
 
 
 def _decode(original: Any, coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:

@@ -12,6 +12,7 @@ from torchkiln.common.signature import Method
 from torchkiln.common.size_expressions import evaluate
 from torchkiln.common.size_wording import in_users_terms
 from torchkiln.frontend import torch_internals
+from torchkiln.frontend.passes.tautologies import Tautologies
 from torchkiln.frontend.tracing.locations import warn
 from torchkiln.frontend.tracing.symbols import Symbols
 
@@ -40,7 +41,9 @@ def simplified(guards: list[Any], ranges: dict[Any, Range], symbols: Symbols) ->
             if holds[guard][others].all():
                 del holds[guard]
         kept += holds
-    guards = [guard for guard in guards if not torch_internals.holds_within(guard, ranges)]
+    guards = [guard for guard in guards if torch_internals.least_within(guard, ranges) is not sympy.true]
+    tautologies = Tautologies(ranges)
+    guards = [guard for guard in guards if guard not in tautologies]
     for guard in list(guards):
         if any(torch_internals.implies(symbols.shape_env, other, guard) for other in guards if other is not guard):
             guards.remove(guard)
