@@ -87,10 +87,11 @@ def encoder_decoder() -> None:
 def _check_detector(name: str, shapes: list[tuple[int, int]], **settings: Any) -> None:
     """The whole stock model, with COCO's 91 classes and random weights."""
     model = torchvision.models.get_model(name, weights_backbone=None, **settings).eval()
-    # As they are made, some give one score everywhere, and leave the order to rounding. The layers that move boxes stay
-    # small: their results go into an exponential, which would magnify rounding to a part of a pixel.
+    # As they are made, some give one score everywhere, and leave the order to rounding. Others stay small: those before
+    # an exponential, which would magnify rounding to a part of a pixel, and before a sigmoid, which would tie at 1.
+    small = "bbox", "regression_head.conv", "classification_head.cls_logits"
     for path, module in model.named_modules():
-        if isinstance(module, torch.nn.Conv2d) and "bbox" not in path:
+        if isinstance(module, torch.nn.Conv2d) and not any(part in path for part in small):
             torch.nn.init.kaiming_normal_(module.weight, a=0.5)
         elif isinstance(module, torch.nn.BatchNorm2d):
             module.train().momentum = 1.0

@@ -1,5 +1,8 @@
 """Dynamic sizes, sizes that depend on data, and control flow."""
 
+import math
+import warnings
+
 import pytest
 import torch
 from torch._higher_order_ops import associative_scan, scan
@@ -222,3 +225,30 @@ def test_a_test_for_an_empty_selection_takes_the_other_branch_and_is_checked():
         run = assert_matches_eager(model, torch.tensor([1.0, -2, 3]), more_args=[(torch.tensor([-1.0, 5, -3]),)])
     with pytest.raises(ExecutionError, match=r"is empty.*test_dynamic.py:\d+"):
         run(-torch.ones(3))
+
+
+@pytest.mark.filterwarnings("ignore:the export holds only")
+def test_padding_that_is_computed_from_the_size():
+    def same(x, taps, rounded_up):
+        total = max((rounded_up(x.shape[-1]) - 1) * 2 + taps - x.shape[-1], 0)
+        return torch.nn.functional.avg_pool1d(torch.nn.functional.pad(x, (total // 2, total - total // 2)), taps, 2)
+
+    def model(x):
+        deep = x
+        for rounded_up in [lambda size: math.ceil(size / 2), lambda size: (size + 1) // 2] * 2:
+            deep = same(deep, 3, rounded_up)
+        return deep, same(x, 1, lambda size: math.ceil(size / 2))  # which needs its maximum
+
+    more = [(torch.randn(2, size),) for size in (64, 97, 130)]
+    shapes = ({1: torch.export.Dim.DYNAMIC},)
+    run = assert_matches_eager(model, torch.randn(2, 200), dynamic_shapes=shapes, more_args=more)
+    assert ["max" in output.shape[1] for output in run.main.signature.outputs] == [False, True]
+
+
+def test_a_slice_of_a_table_bounds_the_length_in_plain_terms():
+    table, shapes = torch.randn(12), ({0: torch.export.Dim.DYNAMIC},)
+    with warnings.catch_warnings(action="ignore"):
+        run = assert_matches_eager(lambda x: x + table[: x.shape[0]], torch.randn(5), dynamic_shapes=shapes)
+    with pytest.raises(torchkiln.ArgumentError, match="12") as refusal:
+        run(torch.randn(13))
+    assert "min(" not in str(refusal.value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import click
@@ -17,7 +18,9 @@ from torchkiln.version import __version__
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
-            return super().invoke(context)
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: click.echo(f"\nWarning: {message}", err=True)
+                return super().invoke(context)
         except BrokenPipeError:
             raise
         except (TorchkilnError, OSError, MemoryError) as error:

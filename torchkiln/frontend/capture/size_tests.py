@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import vision
 from torchkiln.frontend.capture.examples import traced_inputs
+from torchkiln.frontend.capture.paddings import is_never_negative
 from torchkiln.frontend.proof.checks import Proof
 from torchkiln.frontend.torch_internals import depends_on_data, pytree
 from torchkiln.frontend.tracing.graph import Location
@@ -68,6 +69,9 @@ class SizeTests:
 
     def extreme(self, func: Any, a: Any, b: Any) -> Any:
         """`max(rows, 1)` is traced as `rows`."""
+        for size, other in ((a, b), (b, a)):
+            if func is torch.sym_max and type(other) is int and other <= 0 and is_never_negative(size):
+                return size
         result = func(a, b)
         choose = operator.gt if func is torch.sym_max else operator.lt
 

@@ -25,7 +25,7 @@ _LINEAR = {"Add", "Mul", "FloorDiv", "CleanDiv", "Mod", "PythonMod", "Symbol"}
 
 def simplified(guards: list[Any], ranges: dict[Any, Range], symbols: Symbols) -> tuple[list[Any], dict[Any, Range]]:
     """Without those that follow from the ranges or from others. One that only sets a least size becomes that range."""
-    ranges = dict(ranges)
+    guards, ranges = [*map(_as_a_bound, guards)], dict(ranges)
     kept: list[Any] = []
     for symbol, (lower, upper) in ranges.items():
         sizes = np.arange(
@@ -48,6 +48,14 @@ def simplified(guards: list[Any], ranges: dict[Any, Range], symbols: Symbols) ->
         if any(torch_internals.implies(symbols.shape_env, other, guard) for other in guards if other is not guard):
             guards.remove(guard)
     return kept + guards, ranges
+
+
+def _as_a_bound(guard: Any) -> Any:
+    """A slice of a table of positions leaves `n == min(512, n)`."""
+    for size, other in (guard.args, guard.args[::-1]) if isinstance(guard, sympy.Eq) else ():
+        if type(other).__name__ == "Min" and size in other.args and len(other.args) == 2:
+            return sympy.Le(size, next(each for each in other.args if each != size), evaluate=False)
+    return guard
 
 
 def _repeats_soon(guard: Any) -> bool:
