@@ -59,6 +59,13 @@ def test_other_ways_to_read_rows():
     assert_matches_eager(lambda *given: [model(*given) for model in models], *arguments())
 
 
+def test_a_row_under_vmap():
+    def first_row(x, weight):
+        return (x @ weight).relu()[0] + (x * 2).add_(1)[1]
+
+    assert_matches_eager(torch.vmap(first_row, (0, None)), torch.randn(3, 5, 8), torch.randn(8, 8))
+
+
 def test_gradients_through_one_row():
     model, given = Encoder(lambda x: x[:, 0].square().mean()), arguments()
     exported = aot.export_training(model, *given, optimizer=torch.optim.SGD(model.parameters()), evaluate=False)

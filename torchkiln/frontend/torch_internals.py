@@ -113,7 +113,7 @@ def run_auto_functionalized(name: str, op: OpOverload, **kwargs: Any) -> Any:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory. Unlike an address, fake and empty tensors have one."""
-    return tensor.untyped_storage()._cdata
+    return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # A tensor under `vmap` has none of its own.
 
 
 def is_view(tensor: torch.Tensor) -> bool:
