@@ -51,6 +51,33 @@ def winograd():
     )
 
 
+class Joined(nn.Module):
+    def __init__(self, *branches, axis=1):
+        super().__init__()
+        self.branches, self.axis = nn.ModuleList(branches), axis
+
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self.branches], self.axis)
+
+
+@case
+def assembled():
+    """Products that write into a concatenation, a padded image, or both at once."""
+    branches = Joined(
+        nn.Conv2d(16, 21, 1),
+        nn.MaxPool2d(3, 1, 1),
+        nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU()),
+        nn.Conv2d(16, 16, 3, padding=1, groups=16),
+    )
+    padded = nn.Sequential(nn.Conv2d(4, 40, 1), nn.Tanh(), nn.ConstantPad2d((2, 0, 1, 3), 0.5), nn.Conv2d(40, 8, 2, 2))
+    return _each(
+        (nn.Sequential(branches, nn.BatchNorm2d(85), nn.SiLU(), nn.Conv2d(85, 9, 3, 2, 1)), (2, 16, 23, 26)),
+        (padded, (2, 4, 25, 30)),
+        (Joined(nn.Linear(30, 70), nn.Tanh(), nn.Linear(30, 5), axis=-1), (90, 30)),
+        (lambda x, w: torch.cat([x @ w, x, (x @ w.T).relu()]) * x[0], (80, 40), (40, 40)),
+    )
+
+
 @case
 def depthwise():
     def bottleneck(inputs, hidden, taps, stride):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchkiln
+from conformance.kernel_cases import Joined
 from conformance.quantized_cases import Layer, codes
 from tests.support import assert_same
 from torchkiln import aot
@@ -80,6 +81,18 @@ def test_images_are_channels_last_between_layers_and_row_major_as_results():
         ("8", "14", "(0, 2, 3, 1)"),
         ("8", "14", "(0, 1, 2, 3)"),
     ]
+
+
+def test_products_write_straight_into_a_concatenation_or_a_padded_image():
+    joined = Joined(nn.Conv2d(32, 48, 1), nn.Sequential(nn.Conv2d(32, 48, 1), nn.ReLU()))
+
+    def steps_before(last):
+        steps = steps_in(graph_of(nn.Sequential(joined, last), IMAGE))
+        return [step for step in steps if step != "transpose"][:-2]
+
+    assert steps_before(nn.Conv2d(96, 8, 1)) == ["conv 1x1"] * 2
+    # One row and one column of zeros are all that is left to fill.
+    assert steps_before(nn.Conv2d(96, 8, 3, 2, 1)) == ["conv 1x1"] * 2 + ["convolution"] * 2
 
 
 def test_the_graph_is_kept_after_each_pass(tmp_path):

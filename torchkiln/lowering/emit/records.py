@@ -30,7 +30,7 @@ def _written(size: Size) -> int | str:
 
 def _traffic(step: Dispatch) -> Size:
     """The bytes of its operands and results. A table indexed by data counts as no longer than the longest other."""
-    if step.reads_a_part:
+    if step.touches_a_part:
         return 0
     whole = {tensor_of(load) for load in step.loads if not loads_in(load.below)}
     buffers = [*step.loaded, *step.writes]

@@ -76,7 +76,7 @@ class Dispatch(Step):
     flops: Size = 0
     dtype: str = "float32"
     pieces: Size = 1  # that workers can share
-    reads_a_part: bool = False  # of its operands, and only the call knows how much
+    touches_a_part: bool = False  # of its buffers, so their sizes say nothing of its traffic
     could_replace: Mapping[Tensor, Buffer] = field(default_factory=dict)  # as an Update's `replaces`
     mark: int | None = None  # an operand that keeps IREE from merging it with an equal dispatch
     waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers

@@ -85,7 +85,7 @@ class DecodeAttention(MatchedKernel):
                 self.many.run(routine, output, batch(task % self.heads), task // self.heads)
         # How many keys are seen is known only in the call, so the profile gets no count of operations.
         work = product(source.shape[:-1]) * source.keys.extent * (source.scores.features.extent + source.shape[-1])
-        context.dispatch(routine, [output.buffer], "attention", cycles=work // self.cpu.lanes).reads_a_part = True
+        context.dispatch(routine, [output.buffer], "attention", cycles=work // self.cpu.lanes).touches_a_part = True
 
     def _lanes_for(self, count: Size) -> int:
         return math.gcd(fixed(count), self.cpu.lanes)

@@ -15,19 +15,28 @@ from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, 
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps, Update
-from torchkiln.lowering.ir.tensor import Computed, Constant, Tensor, tensor_of
+from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor, tensor_of
 from torchkiln.lowering.ir.workgroups import in_workgroups, pieces_of, routine_cycles
 from torchkiln.lowering.kernels import loops
 from torchkiln.lowering.kernels.interface import Derived, KernelContext
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import ConstantView
+from torchkiln.lowering.passes.assembly import Assembly, Box, InBox, assembly_of
 from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
 from torchkiln.lowering.passes.planning import Constants, Planner
 
 _SMALLEST_SHARED = 4096  # elements; a smaller matrix is cheaper to keep twice
 _FEW_OUTPUTS = 16
 _LONGEST_CHAIN = 512  # additions into one accumulator
+
+
+def _kind(tensor: Computed) -> str:
+    return tensor.origin.op.removeprefix("aten.") or "copy"
+
+
+def _innermost(tensor: Computed, order: Sequence[int]) -> list[int]:
+    return [axis for axis in order if tensor.shape[axis] != 1][-1:]
 
 
 class TunedPlanner(Planner, KernelContext):
@@ -37,6 +46,8 @@ class TunedPlanner(Planner, KernelContext):
         self.shares_weights = constants.are_shared
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
+        self._assemblies: dict[Node | None, Assembly | None] = {}
+        self._partly_written: dict[Tensor, Tensor | None] = {}  # each with the buffer that it continues, in place
 
     def share_packed_weights(self) -> None:
         """A matrix with several readers, such as a tied embedding, is stored as the first of them packs it."""
@@ -94,10 +105,12 @@ class TunedPlanner(Planner, KernelContext):
     def _dispatch(
         self, routine: Routine, outputs: Sequence[Tensor], kind: str, flops: Size, dtype: str, cycles: Size
     ) -> Dispatch:
-        routine.origin, routine.outputs = self.origin, {**dict.fromkeys(outputs), **routine.outputs}
-        written = total(buffer.numel for buffer in outputs)
+        initials = {buffer: self._partly_written.get(buffer) for buffer in outputs}
+        routine.origin, routine.outputs = self.origin, {**initials, **routine.outputs}
+        is_part = any(buffer in self._partly_written for buffer in outputs)
+        written = 0 if is_part else total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
-        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype, pieces_of(routine, cycles))
+        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype, pieces_of(routine, cycles), is_part)
 
     def copier(self, buffer: Buffer) -> Dispatch:
         target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
@@ -124,24 +137,68 @@ class TunedPlanner(Planner, KernelContext):
         return layout
 
     def store(self, tensor: Computed) -> None:
+        reader = self.fusion.sole_reader(tensor)
         if tensor in self.fusion.between:
             self.layouts[tensor] = self.fusion.between[tensor].layout
-            return
-        epilogue = self.fusion.epilogues.get(tensor)
-        source = epilogue.product if epilogue else tensor
-        if source not in self.graph.kernels:
-            self._store_by_loops(tensor)
-            return
-        order = epilogue.order if epilogue else natural_order(tensor)
+        elif self._product_of(tensor) not in self.graph.kernels:
+            self._assemble(found) if (found := self._assembly(tensor)) else self._store_by_loops(tensor)
+        elif not ((found := self._assembly(reader)) and tensor in found.parts):  # else it waits for the whole
+            self._run_kernel(tensor, self.output(tensor, self.allocate(tensor, self._kernel_order(tensor, tensor))))
+
+    def _product_of(self, tensor: Computed) -> Computed:
+        return self.fusion.epilogues[tensor].product if tensor in self.fusion.epilogues else tensor
+
+    def _run_kernel(self, tensor: Computed, output: Output) -> None:
+        self.origin = (source := self._product_of(tensor)).origin
+        self.graph.kernels[source].build(self, output)
+
+    def _kernel_order(self, tensor: Computed, whole: Computed) -> list[int]:
+        """The layout of `whole`, into which a kernel writes `tensor`."""
+        order = self.fusion.epilogues[tensor].order if tensor in self.fusion.epilogues else natural_order(tensor)
         moving = [axis for axis in order if tensor.shape[axis] != 1]
-        if tensor in self.wanted_row_major and moving and moving[-1] == max(moving):
-            order = sorted(order)
-        self.origin = source.origin
-        self.graph.kernels[source].build(self, self.output(tensor, self.allocate(tensor, order)))
+        return sorted(order) if whole in self.wanted_row_major and moving and moving[-1] == max(moving) else list(order)
+
+    def _assembly(self, whole: Node | None) -> Assembly | None:
+        if type(whole) is not Computed or self._product_of(whole) in self.graph.kernels or whole in self._replaces:
+            return None
+        orders = [list(whole.order)] if whole.order else []
+        if whole in self.wanted_row_major or self._is_enlarged_to_a_result(whole):
+            orders = [list(range(whole.rank))]
+
+        def can_be_part(part: Computed) -> bool:
+            has_kernel = self._product_of(part) in self.graph.kernels and part not in self.fusion.between
+            if not has_kernel or self.fusion.sole_reader(part) is not whole or part.nesting != whole.nesting:
+                return False
+            orders.append(self._kernel_order(part, whole))
+            return _innermost(whole, orders[-1]) == _innermost(whole, orders[0])
+
+        if whole not in self._assemblies:
+            self._assemblies[whole] = assembly_of(whole, self.resolved(whole.body), can_be_part)
+        return self._assemblies[whole]
+
+    def _assemble(self, assembly: Assembly) -> None:
+        whole = assembly.whole
+        order = self._kernel_order(next(iter(assembly.parts)), whole)
+
+        def continued(box: Box) -> Layout:
+            before = self.layouts[whole].buffer if whole in self.layouts else None
+            layout = self.allocate(whole, order)
+            self._partly_written[layout.buffer] = before
+            return InBox(layout.buffer, layout.order, box)
+
+        for part, box in assembly.parts.items():
+            output, epilogue = self.output(part, continued(box)), self.fusion.epilogues.get(part)
+            value, element = assembly.value_in(box, epilogue.position if epilogue else part.position), local(part.dtype)
+            value = replace_all(value, {load: element for load in loads_in([value]) if tensor_of(load) is part})
+            self._run_kernel(part, replace(output, value=replace_all(self.addressed(value), {element: output.value})))
+        self.origin = whole.origin
+        for box in assembly.rest:
+            axes, position = loop_variables(box.shape)
+            self.fill(axes, continued(box).at(position), self.addressed(assembly.value_in(box, position)), _kind(whole))
 
     def _store_by_loops(self, tensor: Computed) -> None:
         place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
-        value, kind = self.addressed(tensor.body), tensor.origin.op.removeprefix("aten.") or "copy"
+        value, kind = self.addressed(tensor.body), _kind(tensor)
         if old := self.replaceable_state(tensor):
             self.steps.append(Update(tensor.axes, {place: value}, {tensor_of(place): old}, tensor.origin))
         else:
