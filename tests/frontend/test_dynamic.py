@@ -252,3 +252,13 @@ def test_a_slice_of_a_table_bounds_the_length_in_plain_terms():
     with pytest.raises(torchkiln.ArgumentError, match="12") as refusal:
         run(torch.randn(13))
     assert "min(" not in str(refusal.value)
+
+
+def test_a_collection_of_shapes_takes_a_size_of_one_and_a_view():
+    x, shapes = torch.randn(3, 4)[:1], torch.export.ShapesCollection()
+    shapes[x] = {0: Dim.DYNAMIC}
+    exported = aot.export(lambda *given: given[0] * given[1], x, torch.ones(4), dynamic_shapes=shapes)
+    run = torchkiln.load(exported.compile())
+    for rows in (1, 5):
+        x, scale = torch.randn(rows, 4), torch.randn(4)
+        assert_same(run(x, scale), x * scale)

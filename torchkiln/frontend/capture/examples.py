@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind
 
 from torchkiln.errors import ExportError
@@ -70,32 +70,43 @@ def layouts(examples: Any) -> list[Any]:
     return [(x.stride(), x.storage_offset()) for x in pytree.tree_leaves(examples) if has_memory(x)]
 
 
-def enlarged(entry: Entry, examples: Any, dynamic_shapes: Any) -> Any:
-    """torch.export cannot vary a size that is 1 in the example, as a batch often is, so such a size is made 2."""
+def enlarged(entry: Entry, examples: Any, dynamic_shapes: Any, originals: Any) -> tuple[Any, Any]:
+    """torch.export cannot vary a size that is 1 in the example, as a batch often is, so such a size is made 2.
 
-    def enlarge(example: Any, spec: Any) -> Any:
-        if not isinstance(spec, dict | tuple | list):
-            return example
-        specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
-        if isinstance(example, torch.Tensor):
-            for axis, size in specs.items():
-                must_vary = type(size) is Dim or getattr(size, "type", None) is Dim.DYNAMIC.type
-                if must_vary and axis in range(-example.dim(), example.dim()) and example.shape[axis] == 1:
-                    example = torch.cat([example, example], axis)
-        elif type(example) is dict:
-            example = {key: enlarge(item, specs.get(key)) for key, item in example.items()}
-        elif type(example) in (tuple, list):
-            example = type(example)(enlarge(item, specs.get(index)) for index, item in enumerate(example))
-        return example
-
+    Returns the examples and their shapes. A collection knows tensors by identity, so `originals` are the user's own.
+    """
+    if isinstance(dynamic_shapes, ShapesCollection):
+        specs = dynamic_shapes.dynamic_shapes(lambda leaves: None, (pytree.tree_leaves(originals),))["leaves"]
+        (leaves, nesting), shapes = pytree.tree_flatten(examples), ShapesCollection()
+        leaves = _enlarge(leaves, specs)
+        for leaf, spec in zip(leaves, specs, strict=True):
+            if spec is not None:
+                shapes[leaf] = spec
+        return pytree.tree_unflatten(leaves, nesting), shapes
     args, kwargs = examples
     if not isinstance(dynamic_shapes, dict | tuple | list):
-        return args, kwargs
+        return examples, dynamic_shapes
     bound = entry.signature.bind(*args, **kwargs)
     specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(bound.arguments, dynamic_shapes))
-    bound.arguments.update(enlarge(dict(bound.arguments), specs))
+    bound.arguments.update(_enlarge(dict(bound.arguments), specs))
     given = dict(zip(entry.signature.parameters, bound.args)) | bound.kwargs
-    return bound.args[: len(args)], {name: given[name] for name in kwargs}
+    return (bound.args[: len(args)], {name: given[name] for name in kwargs}), dynamic_shapes
+
+
+def _enlarge(example: Any, spec: Any) -> Any:
+    if not isinstance(spec, dict | tuple | list):
+        return example
+    specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
+    if isinstance(example, torch.Tensor):
+        for axis, size in specs.items():
+            must_vary = type(size) is Dim or getattr(size, "type", None) is Dim.DYNAMIC.type
+            if must_vary and axis in range(-example.dim(), example.dim()) and example.shape[axis] == 1:
+                example = torch.cat([example, example], axis)
+    elif type(example) is dict:
+        example = {key: _enlarge(item, specs.get(key)) for key, item in example.items()}
+    elif type(example) in (tuple, list):
+        example = type(example)(_enlarge(item, specs.get(index)) for index, item in enumerate(example))
+    return example
 
 
 def tune_for_given_sizes(program: ExportedProgram, examples: Any) -> None:

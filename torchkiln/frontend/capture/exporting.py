@@ -118,7 +118,7 @@ class _Capture:
     def with_dynamo(self) -> ExportedProgram | None:
         """None if Dynamo has dropped something: an assignment, or a `contiguous` before a change in place."""
         self._packed = examples.distinct(self._given, False, False)
-        self._examples = examples.enlarged(self._entry, self._packed, self._dynamic_shapes)
+        self._examples, self._shapes = examples.enlarged(self._entry, self._packed, self._dynamic_shapes, self._given)
         is_module = self._entry.function is self._entry.root and self._autocast is None
         try:
             program = self._export(self._entry.root if is_module else self._entry.as_module(self._autocasting()), True)
@@ -180,7 +180,7 @@ class _Capture:
         self._packed = examples.distinct(
             self._pack(), self._keeps_layout, self._follows_autograd and not self._gradients
         )
-        self._examples = examples.enlarged(self._entry, self._packed, self._dynamic_shapes)
+        self._examples, self._shapes = examples.enlarged(self._entry, self._packed, self._dynamic_shapes, self._pack())
         self._sizes = SizeTests()
         known = KnownValues(module, self._reads_numbers)
         self._watcher = Watcher(self._sandbox, known, self._sizes, self._follows_autograd)
@@ -210,7 +210,7 @@ class _Capture:
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
             warnings.filterwarnings("ignore", "While compiling, we found certain side effects")  # The proof decides.
             with torch_internals.quiet_failures():
-                return torch.export.export(module, *self._examples, dynamic_shapes=self._dynamic_shapes, strict=strict)
+                return torch.export.export(module, *self._examples, dynamic_shapes=self._shapes, strict=strict)
 
     def _explained(self, error: Exception) -> ExportError:
         self._refuse_misfit()
