@@ -230,3 +230,13 @@ def test_winograd_keeps_a_huge_value_from_outputs_that_do_not_see_it():
     for ours, theirs in zip(run(x, signal), (image(x), causal(signal))):
         scale = theirs.abs().amax(1, keepdim=True)  # each pixel against its own largest channel
         assert_same(ours / scale, theirs / scale, atol=1e-4)
+
+
+def test_the_innermost_loop_of_a_product_finds_no_rows(tmp_path):
+    """Its last tile overlaps the one before, and that choice belongs outside the loop."""
+    exported = aot.export(torch.nn.Linear(200, 208), torch.randn(1001, 200))
+    exported.session.set_flags(f"--iree-hal-dump-executable-intermediates-to={tmp_path}")
+    exported.compile(target="x86-64-v3")
+    blocks = [block for path in tmp_path.glob("*.s") for block in path.read_text().split("\n.LBB")]
+    loops = [block.split("\tj")[0] for block in blocks if "vfmadd" in block]
+    assert loops and not any("cmov" in loop for loop in loops)

@@ -21,6 +21,7 @@ from torchkiln.lowering.emit.builder import (
     text,
 )
 from torchkiln.lowering.emit.expressions import Expressions
+from torchkiln.lowering.emit.intrinsics import opaque
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import (
     Applied,
@@ -123,6 +124,10 @@ class _Kernel(Expressions):
         return value.op is Opcode.LOAD and (
             isinstance(tensor_of(value), Private) or tensor_of(value) in self.routine.outputs
         )
+
+    def after_division(self, quotient: Value) -> Value:
+        """Where LLVM sees such a division in an address, it computes all of that address in the innermost loop."""
+        return quotient if quotient.lanes else Value(opaque(quotient.ir))
 
     def _in_memory(self, dtype: dtypes.DType) -> dtypes.DType:
         return dtypes.uint8 if dtype is dtypes.bool_ else dtype

@@ -108,10 +108,16 @@ class Expressions(abc.ABC):
         if not isinstance(divisor, int):
             right = self.math.apply(Opcode.MAX, int64, right, self.size(1))  # an empty axis must not trap
         if interval(atom.operands[0])[0] >= 0:
-            return self.math.apply(Opcode.DIV, uint64, left, right)
+            quotient = self.math.apply(Opcode.DIV, uint64, left, right)
+            return quotient if isinstance(divisor, int) else self.after_division(quotient)
         sign = self.math.apply(Opcode.SHR, int64, left, self.size(63))  # floor(a / b) = ~(~a / b) for a negative a
         quotient = self.math.apply(Opcode.DIV, uint64, self.math.apply(Opcode.XOR, int64, left, sign), right)
-        return self.math.apply(Opcode.XOR, int64, quotient, sign)
+        quotient = self.math.apply(Opcode.XOR, int64, quotient, sign)
+        return quotient if isinstance(divisor, int) else self.after_division(quotient)
+
+    def after_division(self, quotient: Value) -> Value:
+        """Takes each quotient of sizes whose divisor is not a constant."""
+        return quotient
 
     def _emit(self, value: Scalar) -> Value:
         op, args = value.op, value.args

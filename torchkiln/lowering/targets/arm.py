@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from torchkiln.lowering.targets.intrinsics import as_bfloat16, call
+from torchkiln.lowering.emit.intrinsics import as_bfloat16, call
 
 
 def sdot(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.Value:

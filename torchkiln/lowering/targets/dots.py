@@ -11,10 +11,10 @@ from iree.compiler import ir
 from torchkiln.common.cpus import Cpu, DotInstruction
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one
+from torchkiln.lowering.emit.intrinsics import in_order
 from torchkiln.lowering.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.targets import arm, x86
-from torchkiln.lowering.targets.intrinsics import in_order
 
 
 def recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:

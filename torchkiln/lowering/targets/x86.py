@@ -6,8 +6,8 @@ from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import Arithmetic
 from torchkiln.lowering.emit.builder import one
+from torchkiln.lowering.emit.intrinsics import as_bfloat16, call, in_order
 from torchkiln.lowering.ir.dtypes import int16
-from torchkiln.lowering.targets.intrinsics import as_bfloat16, call, in_order
 
 
 def vpdpbusd(total: ir.Value, left: ir.Value, right: ir.Value, bits: int) -> ir.Value:

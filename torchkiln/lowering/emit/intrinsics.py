@@ -18,5 +18,11 @@ def in_order(total: ir.Value) -> ir.Value:
     return one("llvm.bitcast", total.type, call("arithmetic.fence", floats, one("llvm.bitcast", floats, total)))
 
 
+def opaque(index: ir.Value) -> ir.Value:
+    """The same int64, of which LLVM no longer knows how it was made."""
+    double = ir.F64Type.get()
+    return one("llvm.bitcast", index.type, call("arithmetic.fence", double, one("llvm.bitcast", double, index)))
+
+
 def as_bfloat16(bits: ir.Value) -> ir.Value:
     return one("llvm.bitcast", ir.VectorType.get(bits.type.shape, ir.BF16Type.get()), bits)
