@@ -232,11 +232,15 @@ def test_winograd_keeps_a_huge_value_from_outputs_that_do_not_see_it():
         assert_same(ours / scale, theirs / scale, atol=1e-4)
 
 
-def test_the_innermost_loop_of_a_product_finds_no_rows(tmp_path):
-    """Its last tile overlaps the one before, and that choice belongs outside the loop."""
-    exported = aot.export(torch.nn.Linear(200, 208), torch.randn(1001, 200))
+def test_the_innermost_loop_of_a_product_neither_finds_rows_nor_spills(tmp_path):
+    """The last tile of 1001 rows overlaps the one before, and each clamp has constants that want a register."""
+    convolutions = nn.Conv2d(32, 32, 1), nn.Conv2d(32, 192, 1), nn.Conv2d(192, 192, 3, padding=1, groups=192)
+    block = nn.Sequential(*(each for layer in convolutions for each in (layer, nn.ReLU6())), nn.Conv2d(192, 32, 1))
+    model = Each(nn.Linear(200, 208), block)
+    exported = aot.export(model, torch.randn(1001, 200), torch.randn(1, 32, 28, 28))
     exported.session.set_flags(f"--iree-hal-dump-executable-intermediates-to={tmp_path}")
     exported.compile(target="x86-64-v3")
-    blocks = [block for path in tmp_path.glob("*.s") for block in path.read_text().split("\n.LBB")]
-    loops = [block.split("\tj")[0] for block in blocks if "vfmadd" in block]
-    assert loops and not any("cmov" in loop for loop in loops)
+    blocks = [block.split("\tj")[0] for path in tmp_path.glob("*.s") for block in path.read_text().split("\n.LBB")]
+    loops = [block for block in blocks if block.count("vfmadd") >= 48]
+    assert len(loops) >= 2
+    assert not any("cmov" in loop or "(%rsp)" in loop for loop in loops)

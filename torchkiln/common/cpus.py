@@ -26,6 +26,7 @@ class Cpu:
     architecture: str
     needs: frozenset[str]  # features, as LLVM names them
     lanes: int  # f32 values in a vector register
+    registers: int  # vector ones
     tiles: tuple[tuple[int, int], ...]  # rows by vectors of accumulators that fit the registers, best first
     cache: int  # bytes of a core's own cache that a kernel may count on
     attention_queries: int  # that share one pass over the keys
@@ -46,6 +47,7 @@ _AVX2 = Cpu(
     architecture="x86_64",
     needs=frozenset({"avx2", "fma"}),
     lanes=8,
+    registers=16,
     tiles=((6, 2), (4, 3), (10, 1)),
     cache=512 << 10,
     attention_queries=16,
@@ -60,6 +62,7 @@ _AVX512_F = Cpu(
     architecture="x86_64",
     needs=frozenset({"avx512f"}),
     lanes=16,
+    registers=32,
     tiles=((8, 3), (6, 4), (8, 2), (10, 1)),
     cache=1 << 20,
     attention_queries=32,
@@ -73,6 +76,7 @@ _NEON = Cpu(
     architecture="aarch64",
     needs=frozenset(),
     lanes=4,
+    registers=32,
     tiles=((5, 4), (6, 3), (8, 2), (12, 1)),
     cache=512 << 10,
     attention_queries=16,

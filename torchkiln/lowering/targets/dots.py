@@ -43,6 +43,7 @@ class Dot:
     left: DType
     weight: DType
     instruction: Callable[..., ir.Value] | None
+    spare_registers: int = 0  # that it needs beside its operands
     flips: bool = False
 
     def __repr__(self) -> str:
@@ -96,8 +97,8 @@ def pairs_cannot_saturate(weights: np.ndarray) -> bool:
 DOTS = {
     DotInstruction.PLAIN_UNSIGNED: Dot(uint8, int8, None),
     DotInstruction.PLAIN_SIGNED: Dot(int8, int8, None),
-    DotInstruction.VPMADDWD: Dot(int16, int8, x86.vpmaddwd),
-    DotInstruction.VPMADDUBSW: Dot(uint8, int8, x86.vpmaddubsw),
+    DotInstruction.VPMADDWD: Dot(int16, int8, x86.vpmaddwd, spare_registers=2),
+    DotInstruction.VPMADDUBSW: Dot(uint8, int8, x86.vpmaddubsw, spare_registers=3),
     DotInstruction.VPDPBUSD: Dot(uint8, int8, x86.vpdpbusd),
     DotInstruction.VDPBF16PS: Dot(bfloat16, bfloat16, x86.vdpbf16ps),
     DotInstruction.SDOT: Dot(int8, int8, arm.sdot),

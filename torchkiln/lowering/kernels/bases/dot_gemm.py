@@ -174,6 +174,9 @@ class DotGemm(MatchedKernel):
         depth = [axis for axis in (*source.depth, words) if axis is not summed and axis.extent != 1]
         depth.sort(key=lambda axis: -distance(axes.left, axis))
         tile = choose_tile(context.cpu, axes.column.extent)
+        # Beside the sums, the registers hold a row of weights and one left word.
+        fitting = (context.cpu.registers - dot.spare_registers - 1) // len(tile.offsets) - 1
+        tile = replace(tile, height=min(tile.height, fitting))
         panels = self._panels(context, axes, depth, (summed, words), dot, tile.width)
         merged = Nest(depth, [axes.left]).merge()
         problem = Problem(axes.batch, axes.rows, axes.column, merged.axes, merged.values[0], panels, tile, axes.output)

@@ -40,6 +40,7 @@ from torchkiln.lowering.kernels.parts.tiles import (
     prefetch,
     prefetch_share,
 )
+from torchkiln.lowering.targets.registers import free_vector_registers
 
 # A step is one multiply-add for each of a tile's accumulators.
 _TASK = 384  # steps in one position of the routine: fewer share out more evenly, more hide its divisions
@@ -221,6 +222,7 @@ class Multiplier:
         lines = itertools.product(rows, range(0, tile.width, LINE // problem.output.place.dtype.bytes))
         places = [{**self._position(at, row), problem.column: at.panel * tile.width + offset} for row, offset in lines]
         problem.output.prefetch(routine, places, problem.column)
+        free_vector_registers(routine, self.cpu)
         with routine.lanes(tile.lanes) as lane:
             totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
             if self.chunks == 1:
