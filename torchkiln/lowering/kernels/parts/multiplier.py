@@ -48,6 +48,7 @@ _FINDING_ROWS = 16  # what it costs, in steps, to find rows across an image's li
 _SHORT_DEPTH = 32  # steps that are written out: it saves short inner loops, and costs code
 _MOST_STREAMS = 8  # a core reads several streams up to 1.7 times as fast as one, and gains nothing from more
 _SHORTEST_STREAM = 8 << 10  # bytes; a shorter one ends before the hardware has noticed it
+_SETS_SPAN = 4 << 10  # bytes; addresses this far apart share a set of the first cache
 
 
 def extents(axes: Sequence[Var]) -> list[Size]:
@@ -324,8 +325,11 @@ class Multiplier:
         if isinstance(step, int) and step > 0 and stride_of(general, rows[-1]) == step * self.depth:
             ahead = Rewriter({problem.depth[0]: first}).size(load.sizes[0]) + self.depth * height * step
             count = ceildiv(steps * height * step, line)
+            # Rows that share a set of the first cache are fetched out of step, or they would evict this tile's.
+            do_collide = isinstance(self.chunk, int) and self.depth * step * load.dtype.bytes % _SETS_SPAN == 0
+            column = (k + self.chunk // 2) % self.chunk if do_collide else k
             for number in range(count):
-                in_turns = ((k // steps * count + number) % height * self.depth + k) * step
+                in_turns = ((k // steps * count + number) % height * self.depth + column) * step
                 offset = k * height * step + number * line if self.chunks == 1 else in_turns
                 prefetch(routine, tensor_of(load), ahead + offset, 3 if self.chunks == 1 else 2)
 
