@@ -12,7 +12,9 @@ needs = $(if $(filter yes,$(INSTALL)),$(VENV)/.installed-$(1))
 demo: $(call needs,models)
 	$(RUN) examples/demo.py $(ARGS)
 
+# Tests start many processes, and each would compile the package again where Python may not write bytecode.
 test: lint
+	$(RUN) -m compileall -q torchkiln conformance
 	$(RUN) -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(call needs,test)

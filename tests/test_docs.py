@@ -46,12 +46,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("example", "says"),
-    [
-        ("demo.py", "Largest difference from eager"),
-        pytest.param("score_on_ray.py", "of which 0 imported torch", marks=pytest.mark.long),
-    ],
+    [("demo.py", "Largest difference from eager"), ("score_on_ray.py", "of which 0 imported torch")],
 )
 def test_an_example_runs(example, says, tmp_path):
     """Each holds its results against eager, and fails if they differ."""

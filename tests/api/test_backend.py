@@ -150,6 +150,7 @@ distributed.destroy_process_group()
 """
 
 
+@pytest.mark.long
 def test_distributed_data_parallel(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     commands = [[sys.executable, "-c", TRAINER, str(rank), tmp_path / "meeting"] for rank in range(2)]

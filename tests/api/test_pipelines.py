@@ -133,6 +133,7 @@ for name, output, shapes in [("raw", "raw", None), ("torch", "torch", None), ("d
 """
 
 
+@pytest.mark.long
 def test_torch_dialect_files_go_both_ways_with_torch_mlir(tmp_path):
     exec(_FOR_TORCH_MLIR, namespace := {"torch": torch})
     model, x = namespace["model"], namespace["x"]

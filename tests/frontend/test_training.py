@@ -152,6 +152,7 @@ def test_learning_rate_bad_labels_and_checkpoints(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "trainer.vmfb"], check=True, timeout=120)
 
 
+@pytest.mark.long
 def test_cifar_convnet():
     model = Classifier(
         *(
@@ -218,5 +219,6 @@ def test_workers_on_ray_end_as_one_does_though_one_is_killed(tmp_path):
     assert "Resuming after step 4" in done.stdout and "2 workers ended with the weights" in done.stdout
 
 
+@pytest.mark.long
 def test_the_digits_example_learns():
     assert train_digits.main() > 0.95

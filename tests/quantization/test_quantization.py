@@ -54,7 +54,9 @@ class Network(nn.Module):
     ("quantizer", "options"),
     [
         (lambda: xnnpack_quantizer(), {"reference": True}),
-        (lambda: xnnpack_quantizer(is_per_channel=True, is_qat=True), {"qat": True}),
+        pytest.param(
+            lambda: xnnpack_quantizer(is_per_channel=True, is_qat=True), {"qat": True}, marks=pytest.mark.long
+        ),
         (x86_quantizer, {}),
     ],
     ids=["per tensor, reference", "per channel, QAT", "x86"],
@@ -154,7 +156,8 @@ def small_members():
         yield timm.create_model(name, num_classes=100, embed_dim=48, depth=1, num_heads=3, img_size=size), size
 
 
-@pytest.mark.parametrize("reference", [False, pytest.param(True, marks=pytest.mark.long)], ids=["qdq", "reference"])
+@pytest.mark.long
+@pytest.mark.parametrize("reference", [False, True], ids=["qdq", "reference"])
 def test_timm_families_are_as_accurate_as_in_pytorch(reference):
     members, sizes = zip(*small_members())
     inputs = [torch.randn(4, 3, size, size) for size in sizes]

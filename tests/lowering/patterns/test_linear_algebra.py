@@ -76,7 +76,7 @@ def test_failures_raise_as_in_eager():
     assert_matches_eager(lambda a: (linalg.inv_ex(a).info, linalg.cholesky_ex(a).info, a.det()), torch.ones(3, 3))
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float64, marks=pytest.mark.long), torch.complex128])
 def test_indefinite_and_overdetermined_systems(dtype):
     def algebra(a, b):
         factors = linalg.ldl_factor(a + a.mH, hermitian=True)
