@@ -222,3 +222,25 @@ def test_workers_on_ray_end_as_one_does_though_one_is_killed(tmp_path):
 @pytest.mark.long
 def test_the_digits_example_learns():
     assert train_digits.main() > 0.95
+
+
+def test_an_argument_that_several_buffers_keep():
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.first, self.second = nn.Buffer(torch.zeros(3, 4)), nn.Buffer(torch.zeros(3, 4))
+
+        def forward(self, x):
+            loss = (super().forward(x) - self.first + 2 * self.second).square().mean()
+            self.first.copy_(x)
+            self.second.copy_(x)
+            return loss
+
+    model = Remembering()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    trainer = torchkiln.load(aot.export_training(model, torch.randn(3, 4), optimizer=optimizer).compile())
+    for x in torch.randn(3, 3, 4):
+        optimizer.zero_grad()
+        (loss := model(x)).backward()
+        optimizer.step()
+        assert_same(trainer.step(x), loss.detach())

@@ -35,6 +35,8 @@ def _wrap(part: Any) -> int:
     index, view_type = ir.IndexType.get(), ir.Type.parse("!hal.buffer_view")
 
     def imported(view: ir.Value, tensor: ir.Type) -> ir.Value:
+        if types.results:  # IREE crashes on a call that it can see returns one argument twice.
+            view = one("util.optimization_barrier", view_type, view)
         axes = (ir.IntegerAttr.get(index, axis) for axis in _dynamic_axes(tensor))
         sizes = [one("hal.buffer_view.dim", index, view, index=axis) for axis in axes]
         given = {"target_encoding": ir.TypeAttr.get(tensor), "operandSegmentSizes": segments(1, len(sizes), 0, 0)}
