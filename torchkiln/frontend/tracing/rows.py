@@ -42,7 +42,7 @@ class SingleRows:
         written = set[int]().union(*map(written_storages, graph.nodes))
         wanted: dict[Node, set[Row | None]] = defaultdict(set)  # None is the whole tensor
         for node in reversed(graph.nodes):
-            rows, read = wanted.pop(node, set()), {}
+            rows, read = wanted.pop(node, set()), dict[int | str, Row]()
             if _reads_no_elements(node):
                 continue
             if node.target is aten.select.int and isinstance(node.args[2], int):

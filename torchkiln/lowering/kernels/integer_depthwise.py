@@ -46,8 +46,8 @@ class IntegerDepthwise(Depthwise):
         is_small = window.filters.numel <= _MOST_TAPS * window.groups and window.filters.shape[-1] <= 33
         return cls(node, window) if is_depthwise and is_small and not node.zero.variables else None
 
-    def pixel(self, batch: Size, channel: Size, row: Size, column: Size) -> Scalar:
-        return super().pixel(batch, channel, row, column).args[0].to(int32) - self.zero
+    def pixel(self, batch: Size, channel: Size, row: Size, column: Size, frame_tap: Size = 0) -> Scalar:
+        return super().pixel(batch, channel, row, column, frame_tap).args[0].to(int32) - self.zero
 
     def _weights(self, context: KernelContext) -> Buffer:
         def weight(row: Size, column: Size, channel: Size) -> Scalar:

@@ -90,8 +90,8 @@ class PackingMultiplier(Multiplier):
 
         if not self.is_along_depth:
             with routine.loop(count) as k, routine.lanes(lanes) as lane:
-                for offset in range(0, width, lanes):
-                    routine.write(panel, [k * width + offset + lane], element(k, offset + lane))
+                for start in range(0, width, lanes):
+                    routine.write(panel, [k * width + start + lane], element(k, start + lane))
             return
         with routine.loop(width // lanes) as vector, routine.loop(ceildiv(count, lanes)) as square:
             first, offset = routine.index(smaller(square * lanes, count - lanes)), vector * lanes
