@@ -42,20 +42,20 @@ _STEPS = {"lstm": _lstm, "gru": _gru, "rnn_tanh": _plain(tanh), "rnn_relu": _pla
 
 
 def _packed(weights: Tensor, gates: int, lanes: int) -> Tensor:
-    """[direction, gates * units, depth] as [direction, block of units, depth, gate, lane], padded with zeros."""
+    """[direction, gates * units, depth] as [direction, block of units, gate, depth, lane], padded with zeros."""
     directions, rows, depth = weights.shape
     units = rows // gates
 
-    def element(direction: Size, block: Size, k: Size, gate: Size, lane: Size) -> Any:
+    def element(direction: Size, block: Size, gate: Size, k: Size, lane: Size) -> Any:
         unit = block * lanes + lane
         return guard(unit < units, weights.at(direction, gate * units + unit, k), 0)
 
-    return stored_once(compute([directions, ceildiv(units, lanes), depth, gates, lanes], weights.dtype, element))
+    return stored_once(compute([directions, ceildiv(units, lanes), gates, depth, lanes], weights.dtype, element))
 
 
 def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[Size, Size], Scalar], step: Size) -> Work:
     """The product of each row's `state` with the weights, as [row, gate, unit]."""
-    direction, (_, blocks, depth, gates, lanes) = routine.position[0], map(fixed, packed.shape)
+    direction, (_, blocks, gates, depth, lanes) = routine.position[0], map(fixed, packed.shape)
     products, height = (
         Work(routine, [rows, gates, blocks * lanes], packed.dtype),
         ceildiv(rows, ceildiv(rows, _TILE_ROWS)),
@@ -68,7 +68,7 @@ def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[Size
             def add(k: Size, *sums: Scalar) -> list[Scalar]:
                 terms = zip(places, sums, strict=True)
                 return [
-                    fma(state(row, k), packed.at(direction, block, k, gate, lane), old) for (row, gate), old in terms
+                    fma(state(row, k), packed.at(direction, block, gate, k, lane), old) for (row, gate), old in terms
                 ]
 
             for (row, gate), total in zip(
