@@ -58,9 +58,9 @@ def _compile_times() -> list[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, TORCHKILN_CACHE_DIR=folder, TORCHKILN_CACHE_MB="1024"):
             few = _seconds(lambda: aot.export(shallow, x).compile())
-            exports = []
-            exporting = _seconds(lambda: exports.append(aot.export(deep, x)))
-            first, second = _seconds(exports[0].compile), _seconds(aot.export(deep, x).compile)
+            exports: list[aot.ExportOutput] = []
+            exporting, _ = (_seconds(lambda: exports.append(aot.export(deep, x))) for _ in range(2))
+            first, second = (_seconds(each.compile) for each in exports)
     many = exporting + first
     return [
         [
