@@ -111,12 +111,13 @@ def test_kept_scratch_does_not_starve_a_call(case):
         allow(80 << 20)
         for rows in (16000, 32000, 65000, 32000, 65000):
             assert np.allclose(second(large[:rows])[-1], first(x)[0], atol=1e-4)
-        try:
-            first(np.broadcast_to(x[0], (200000, 64)))
-        except torchkiln.ExecutionError as error:
-            assert "out of memory" in str(error) and first(x).shape == x.shape
-        else:
-            raise AssertionError("the limit had no effect")
+        for rows in (200_000, 20_000_000):  # too many for the scratch, and even for a copy of the argument
+            try:
+                first(np.broadcast_to(x[0], (rows, 64)))
+            except torchkiln.ExecutionError as error:
+                assert "out of memory" in str(error) and first(x).shape == x.shape
+            else:
+                raise AssertionError("the limit had no effect")
     """
     _passes(case, script)
 

@@ -87,7 +87,10 @@ class Port:
             address = address_of(array)
             if not address % ALIGNMENT:
                 return array, address
-        copy = aligned_empty(array.shape, self.numpy_dtype)
+        try:
+            copy = aligned_empty(array.shape, self.numpy_dtype)
+        except MemoryError as error:
+            raise ExecutionError(f"out of memory for a dense copy of {self.spec.name}: {error}") from None
         copy[...] = array
         return copy, address_of(copy)
 
