@@ -58,7 +58,7 @@ def _compile_times() -> list[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, TORCHKILN_CACHE_DIR=folder, TORCHKILN_CACHE_MB="1024"):
             few = _seconds(lambda: aot.export(shallow, x).compile())
-            exports: list[aot.ExportOutput] = []
+            exports: list[aot.ExportOutput] = []  # both from one line, which is part of the cache's key
             exporting, _ = (_seconds(lambda: exports.append(aot.export(deep, x))) for _ in range(2))
             first, second = (_seconds(each.compile) for each in exports)
     many = exporting + first

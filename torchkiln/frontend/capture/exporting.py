@@ -177,10 +177,9 @@ class _Capture:
         else:
             module = self._entry.as_module(forward)
             module.add_module(structure.ATTRIBUTES, self._state.holder(any(self._given)))
-        self._packed = examples.distinct(
-            self._pack(), self._keeps_layout, self._follows_autograd and not self._gradients
-        )
-        self._examples, self._shapes = examples.enlarged(self._entry, self._packed, self._dynamic_shapes, self._pack())
+        originals = self._pack()
+        self._packed = examples.distinct(originals, self._keeps_layout, self._follows_autograd and not self._gradients)
+        self._examples, self._shapes = examples.enlarged(self._entry, self._packed, self._dynamic_shapes, originals)
         self._sizes = SizeTests()
         known = KnownValues(module, self._reads_numbers)
         self._watcher = Watcher(self._sandbox, known, self._sizes, self._follows_autograd)

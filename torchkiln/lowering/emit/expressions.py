@@ -109,10 +109,10 @@ class Expressions(abc.ABC):
             right = self.math.apply(Opcode.MAX, int64, right, self.size(1))  # an empty axis must not trap
         if interval(atom.operands[0])[0] >= 0:
             quotient = self.math.apply(Opcode.DIV, uint64, left, right)
-            return quotient if isinstance(divisor, int) else self.after_division(quotient)
-        sign = self.math.apply(Opcode.SHR, int64, left, self.size(63))  # floor(a / b) = ~(~a / b) for a negative a
-        quotient = self.math.apply(Opcode.DIV, uint64, self.math.apply(Opcode.XOR, int64, left, sign), right)
-        quotient = self.math.apply(Opcode.XOR, int64, quotient, sign)
+        else:
+            sign = self.math.apply(Opcode.SHR, int64, left, self.size(63))  # floor(a / b) = ~(~a / b) for a negative a
+            quotient = self.math.apply(Opcode.DIV, uint64, self.math.apply(Opcode.XOR, int64, left, sign), right)
+            quotient = self.math.apply(Opcode.XOR, int64, quotient, sign)
         return quotient if isinstance(divisor, int) else self.after_division(quotient)
 
     def after_division(self, quotient: Value) -> Value:

@@ -137,13 +137,18 @@ class TunedPlanner(Planner, KernelContext):
         return layout
 
     def store(self, tensor: Computed) -> None:
-        reader = self.fusion.sole_reader(tensor)
         if tensor in self.fusion.between:
             self.layouts[tensor] = self.fusion.between[tensor].layout
+        elif assembly := self._assembly(tensor):
+            self._assemble(assembly)
         elif self._product_of(tensor) not in self.graph.kernels:
-            self._assemble(found) if (found := self._assembly(tensor)) else self._store_by_loops(tensor)
-        elif not ((found := self._assembly(reader)) and tensor in found.parts):  # else it waits for the whole
+            self._store_by_loops(tensor)
+        elif not self._waits_for_its_whole(tensor):
             self._run_kernel(tensor, self.output(tensor, self.allocate(tensor, self._kernel_order(tensor, tensor))))
+
+    def _waits_for_its_whole(self, part: Computed) -> bool:
+        assembly = self._assembly(self.fusion.sole_reader(part))
+        return assembly is not None and part in assembly.parts
 
     def _product_of(self, tensor: Computed) -> Computed:
         return self.fusion.epilogues[tensor].product if tensor in self.fusion.epilogues else tensor
