@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,21 +15,20 @@ from torchkiln import frontend, lowering
 from torchkiln.api import fingerprint
 from torchkiln.api.comparison import Comparison, WithGradients, compare
 from torchkiln.api.parameters import Marks
+from torchkiln.api.saved_mlir import MlirSaver, add_chains
 from torchkiln.api.stages import Stages
-from torchkiln.common.files import StrPath, replacing, system_errors
+from torchkiln.common.files import StrPath, system_errors
 from torchkiln.common.options import PRECISIONS, STAGES
-from torchkiln.common.signature import Method, Signature, state_key
-from torchkiln.common.training import ACCUMULATE
+from torchkiln.common.signature import Signature, state_key
 from torchkiln.errors import ArgumentError
 from torchkiln.frontend import Imported
-from torchkiln.lowering.emit.chaining import add_chain
+from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import driver, flags, targets
 from torchkiln.runtime_bridge.compiling.cache import Cache
 from torchkiln.runtime_bridge.files.tensor_files import write_tensors
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata, Target
-from torchkiln.runtime_bridge.shapes import example_shapes
-from torchkiln.runtime_bridge.tensors import checksum, tool_type
+from torchkiln.runtime_bridge.tensors import checksum
 
 _TURBINE_PHASES = {
     "torch_ir": "torch",
@@ -58,6 +56,8 @@ class ExportOutput:
         self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
         self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata
+        # `compile` calls it with each new artifact that this machine can run. It raises if that differs from eager.
+        self.check: Callable[[Artifact], None] | None = None
 
     @property
     def signature(self) -> Signature:
@@ -95,50 +95,8 @@ class ExportOutput:
         _choice("stage", stage, STAGES)
         _choice("precision", precision, PRECISIONS)
         resolved = targets.resolve_target(self.session.split(target)[0])
-
-        def write(file: BinaryIO, name: str) -> None:
-            if stage == "graph":
-                file.write(self._stages.graph(resolved, precision).encode(errors="replace"))
-                return
-            module = self._stages.emit(stage, resolved, precision)[0]
-            if stage != "torch":
-                self._add_chains(module)
-            if name.endswith(".mlirbc"):
-                module.operation.write_bytecode(file)
-                return
-            portable_host = stage == "linalg" and target is None
-            file.write(self._commands(name, stage, None if portable_host else resolved).encode(errors="replace"))
-            module.operation.print(file=file, binary=True, enable_debug_info=True)
-
-        if isinstance(file_path, str | os.PathLike):
-            with replacing(file_path) as scratch, open(scratch, "wb") as file:
-                write(file, os.path.basename(file_path))
-        else:
-            write(file_path, "-")
-
-    def _saved_methods(self) -> list[Method]:
-        """A trainer's sums of gradients are kept by our runtime, so other callers cannot accumulate."""
-        return [each for each in self.signature.methods if not each.parts or each.name != ACCUMULATE]
-
-    def _add_chains(self, module: ir.Module) -> None:
-        for method in self._saved_methods():
-            if method.parts:
-                add_chain(module, self.signature, method)
-
-    def _commands(self, name: str, stage: str, target: Target | None) -> str:
-        """The comment at the top of saved MLIR."""
-        name = name if name.isprintable() else "model.mlir"
-        if stage == "torch":
-            return "// The torch dialect, as torchkiln imports it. Its linalg stage is the one for iree-compile.\n"
-        cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
-        commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
-        scopes = sorted({weight.scope for weight in self._external})
-        for method in self._saved_methods():
-            types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
-            inputs = [f"--input={type_}=0" for type_ in types]
-            inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]
-            commands.append(["iree-run-module", "--module=model.vmfb", f"--function={method.name}", *inputs])
-        return "".join(f"// {line}\n" for command in commands for line in shlex.join(command).splitlines())
+        saver = MlirSaver(self._stages, self.signature, self._external)
+        saver.save(file_path, stage, resolved, precision, is_target_given=target is not None)
 
     def save_weights(self, path: StrPath) -> None:
         """Writes the external weights, as .irpa if the name says so, and as safetensors otherwise."""
@@ -180,11 +138,13 @@ class ExportOutput:
             and is_repeatable
             and not fingerprint.uses_foreign_patterns(self._imported.module)
         ):
-            key = self._cache_key((resolved, precision, tuned, extra_flags))
+            key = self._cache_key((resolved, precision, tuned, extra_flags, self.check is not None))
         artifact = store.get(key) if key else None
         if artifact is None:
             lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
             artifact = driver.compile_targets(lower, resolved, extra_flags, stages)
+            if self.check and not cpu.obstacle(artifact.metadata.target):
+                self.check(artifact)
             if key:
                 store.put(key, artifact)
         if isinstance(save_to, str | os.PathLike):
@@ -206,7 +166,7 @@ class ExportOutput:
         self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
     ) -> tuple[ir.Module, Metadata]:
         module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
-        self._add_chains(module)
+        add_chains(module, self.signature)
         metadata = Metadata(
             self.signature,
             target,
