@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.errors import ExportError, UnsupportedError
 from torchkiln.frontend.capture.containers import pack
+from torchkiln.frontend.isolation import PrivateDraws, isolated
 from torchkiln.frontend.proof.differences import Difference, difference
 from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import Location
@@ -77,7 +78,7 @@ def _own_copy(model: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
 
 def _eager(model: torch.nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
     model, args, kwargs = _own_copy(model, args, kwargs)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with torch.no_grad(), isolated(), PrivateDraws():
         return model(*args, **kwargs), (args, kwargs)
 
 

@@ -11,10 +11,12 @@ from torchkiln.api.exported import ExportOutput
 from torchkiln.api.exporting import example_arguments
 from torchkiln.common.training import EXTRA
 from torchkiln.errors import UnsupportedError
+from torchkiln.frontend.isolation import isolated
 from torchkiln.frontend.training.observers import observers_sized
 from torchkiln.frontend.training.step import import_training
 
 
+@isolated()
 def export_training(
     model: Any,
     /,

@@ -11,12 +11,14 @@ from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.capture.programs import FxPrograms, FxProgramsBuilder
 from torchkiln.frontend.capture.training_mode import warn_if_training
 from torchkiln.frontend.decompositions import decomposition as register_decomposition
+from torchkiln.frontend.isolation import isolated
 from torchkiln.frontend.passes.held import drop_unread_attributes
 from torchkiln.frontend.tracing.methods import HeldTensors, trace_method
 
 __all__ = ["FxPrograms", "FxProgramsBuilder", "Imported", "import_model", "register_decomposition"]
 
 
+@isolated()
 def import_model(
     model: Any,
     args: Any = None,

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import logging
 import math
 import operator
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -163,7 +165,20 @@ def uncompiled_calls() -> contextlib.AbstractContextManager[Any]:
     """What the model has given to torch.compile runs in eager. Dynamo refuses to be told so while it is calling us."""
     import torch._dynamo.eval_frame as frames
 
-    return mock.patch.object(frames, "_stance", frames.DynamoStance("force_eager"))
+    thread, usual = threading.get_ident(), frames._stance
+
+    class Stance:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(frames.DynamoStance("force_eager") if threading.get_ident() == thread else usual, name)
+
+    return mock.patch.object(frames, "_stance", Stance())
+
+
+def compile_lock() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's own reentrant lock. An export may call Dynamo, and Dynamo an export, so a second lock could deadlock."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    return compile_lock
 
 
 def is_transforming() -> bool:
@@ -351,7 +366,47 @@ def traced_node(tensor: torch.Tensor) -> tuple[Any, torch.fx.Node | None]:
     return mode.tracer.root, slot and slot.proxy.node
 
 
-# Patches. Each lasts for one capture or trace.
+# Patches. Each lasts for one capture or trace, which holds `compile_lock`.
+
+
+def in_this_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is `own` for the thread that makes it, and `others` for any other."""
+    thread = threading.get_ident()
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo cannot trace `get_ident`, and traces only in the thread that holds the lock.
+        is_own = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+        return (own if is_own else others)(*args, **kwargs)
+
+    return chosen
+
+
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Replaces a function or a method for this thread alone."""
+    return mock.patch.object(owner, name, in_this_thread(replacement, getattr(owner, name)))
+
+
+@contextlib.contextmanager
+def default_generator_chosen_by(choose: Callable[[], torch.Generator | None]) -> Iterator[None]:
+    """Whatever seeds, saves or restores PyTorch's generator from Python gets the chosen one, if there is one."""
+    shared, missing = torch.default_generator, torch.__getattr__
+
+    class Chosen:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(choose() or shared, name)
+
+    def look_up(name: str) -> Any:
+        return choose() or shared if name == "default_generator" else missing(name)
+
+    with (
+        mock.patch.object(torch.random, "default_generator", Chosen()),
+        mock.patch.object(torch, "__getattr__", look_up),
+    ):
+        del torch.default_generator  # Python then asks the module's __getattr__.
+        try:
+            yield
+        finally:
+            torch.default_generator = shared
 
 
 @contextlib.contextmanager
@@ -383,7 +438,7 @@ def data_dependent_sizes_from_zero() -> contextlib.AbstractContextManager[Any]:
 
 def flex_attention_with_parameters() -> contextlib.AbstractContextManager[Any]:
     """On a CPU it refuses whatever requires a gradient, as all that follows a parameter does during a trace."""
-    return mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    return patched(importlib.import_module("torch.nn.attention.flex_attention"), "_validate_device", lambda *_: None)
 
 
 def recording_frames(
@@ -403,7 +458,7 @@ def deciding_size_tests(
 ) -> contextlib.AbstractContextManager[Any]:
     """No hook sees a test of sizes that PyTorch can answer. `decide` also gets PyTorch's way and the caller's frame."""
     original = torch.SymBool.__bool__
-    return mock.patch.object(torch.SymBool, "__bool__", lambda test: decide(test, original, sys._getframe(1)))
+    return patched(torch.SymBool, "__bool__", lambda test: decide(test, original, sys._getframe(2)))
 
 
 @contextlib.contextmanager
@@ -422,7 +477,8 @@ def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | No
 
         def intercept(cls: type) -> None:
             if (forward := replace(cls)) is not None:
-                stack.enter_context(mock.patch.object(cls, "forward", staticmethod(forward)))
+                chosen = functools.wraps(forward)(in_this_thread(forward, cls.forward))
+                stack.enter_context(mock.patch.object(cls, "forward", staticmethod(chosen)))
 
         for cls in set(subclasses(torch.autograd.Function)):
             intercept(cls)
@@ -432,7 +488,7 @@ def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | No
 
 def gradient_hooks_replaced(register: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
     """torch.export drops a hook that the model puts on a tensor's gradient, without a word."""
-    return mock.patch.object(torch.Tensor, "register_hook", register)
+    return patched(torch.Tensor, "register_hook", register)
 
 
 @contextlib.contextmanager
@@ -450,16 +506,17 @@ def checkpoints_exported_in(region: Callable[[], contextlib.AbstractContextManag
         with region():
             return function(*args)
 
-    with mock.patch.object(module, "_checkpoint_hook", around):
-        with mock.patch.object(module.CheckpointFunction, "apply", reentrant):
-            yield
+    with patched(module, "_checkpoint_hook", around), patched(module.CheckpointFunction, "apply", reentrant):
+        yield
 
 
 def math_functions_replaced(
     names: Sequence[str], replace: Callable[[str, Callable[..., float]], Callable[..., Any]]
 ) -> contextlib.AbstractContextManager[Any]:
     """Optimizers call `math.sqrt` on numbers that we trace, and `math` has no hook for other types."""
-    functions: dict[str, Any] = {name: replace(name, getattr(math, name)) for name in names}
+    functions: dict[str, Any] = {
+        name: in_this_thread(replace(name, getattr(math, name)), getattr(math, name)) for name in names
+    }
     return mock.patch.multiple(math, **functions)
 
 
@@ -471,10 +528,10 @@ def observing_comparisons(observe: Callable[[Callable[..., Any], tuple[Any, ...]
         original = getattr(torch.SymInt, name)
 
         def method(*operands: Any) -> Any:
-            observe(compare, operands, sys._getframe(1))
+            observe(compare, operands, sys._getframe(2))
             return original(*operands)
 
-        return method
+        return in_this_thread(method, original)
 
     tests = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
     tests["__bool__"] = lambda size: size != 0
@@ -488,7 +545,8 @@ def buffer_assignments_ignored() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(torch.export._trace, "register_buffer_assignment_hook", lambda *_: None)
 
 
-def inference_mode_as_no_grad() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def inference_mode_as_no_grad() -> Iterator[None]:
     """A trace records `no_grad`, but not `inference_mode`."""
 
     def enter(context: Any) -> None:
@@ -497,7 +555,8 @@ def inference_mode_as_no_grad() -> contextlib.AbstractContextManager[Any]:
     def leave(context: Any, *failure: Any) -> None:
         context.as_grad_mode.__exit__(*failure)
 
-    return mock.patch.multiple(torch.inference_mode, __enter__=enter, __exit__=leave)
+    with patched(torch.inference_mode, "__enter__", enter), patched(torch.inference_mode, "__exit__", leave):
+        yield
 
 
 @contextlib.contextmanager
@@ -532,7 +591,7 @@ def torchvision_replaced(builtins: Mapping[str, Any], **replacements: Callable[.
     ]
 
     def replacing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: replacements[name](original, *args, **kwargs)
+        return in_this_thread(functools.partial(replacements[name], original), original)
 
     owners = [(sys.modules.get(f"torchvision.{module}"), attribute, name) for module, attribute, name in places]
     detection = sys.modules["torchvision.models.detection"]

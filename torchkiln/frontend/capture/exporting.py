@@ -20,6 +20,7 @@ from torchkiln.frontend.capture.entry import Entry, describe
 from torchkiln.frontend.capture.known_values import KnownValues
 from torchkiln.frontend.capture.size_tests import SizeTests
 from torchkiln.frontend.capture.watcher import Watcher
+from torchkiln.frontend.isolation import isolated
 from torchkiln.frontend.proof.checks import HiddenStateError, Proof
 from torchkiln.frontend.proof.running import Captured
 from torchkiln.frontend.proof.sandbox import Sandbox
@@ -45,6 +46,7 @@ def with_forward(root: torch.nn.Module, method: Any) -> torch.nn.Module:
     return entry.as_module(entry.function)
 
 
+@isolated()
 def capture_program(
     model: Any,
     args: Any,

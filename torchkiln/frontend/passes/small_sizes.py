@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from torchkiln.common.size_expressions import evaluate
+from torchkiln.frontend.isolation import PrivateDraws
 from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.graph import (
     SYMBOLIC,
@@ -76,7 +77,7 @@ def _holds(node: OpCall, symbols: Symbols, sizes: dict[str, int], device: str) -
         return torch.device(device) if isinstance(leaf, torch.device) else leaf
 
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), PrivateDraws():
             warnings.simplefilter("ignore")
             results = leaves(node.op(*map_leaves(concrete, node.args), **map_leaves(concrete, node.kwargs)))
         pairs = zip(node.results, results, strict=True)

@@ -16,6 +16,7 @@ from torchkiln.frontend.proof.snapshot import Snapshot
 # A Mersenne Twister whose 624 words are all one of these draws nearly 0, or nearly 1, that many times.
 _EXTREME_WORDS = (0x0C099132, 0x1ED40A81)
 _OTHER_SEEDS = 8
+_SHARED = torch.default_generator  # During an export, that name gives the exporting thread's own.
 
 
 @dataclass(eq=False)
@@ -76,5 +77,5 @@ def foreign_sources(snapshot: Snapshot) -> Iterator[RandomSource]:
         elif isinstance(source, np.random.Generator):
             get, set_ = (functools.partial(each, source.bit_generator, "state") for each in (getattr, setattr))
             yield RandomSource(name, get, set_)
-        elif isinstance(source, torch.Generator) and source is not torch.default_generator:
+        elif isinstance(source, torch.Generator) and source not in (torch.default_generator, _SHARED):
             yield RandomSource(name, source.get_state, source.set_state)

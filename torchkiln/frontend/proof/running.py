@@ -191,14 +191,11 @@ def copied(arguments: Any) -> Any:
 @contextlib.contextmanager
 def as_exported(grad_mode: bool) -> Iterator[None]:
     """Eager takes the paths that a trace takes, and compiles nothing."""
-    is_fast = torch.backends.mha.get_fastpath_enabled()
-    try:
-        torch.backends.mha.set_fastpath_enabled(False)  # It leaves other values at padded positions.
-        with (
-            torch.set_grad_enabled(grad_mode),
-            warnings.catch_warnings(action="ignore"),
-            torch_internals.uncompiled_calls(),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(is_fast)
+    with (
+        # The fast path of attention leaves other values at padded positions.
+        torch_internals.patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        torch.set_grad_enabled(grad_mode),
+        warnings.catch_warnings(action="ignore"),
+        torch_internals.uncompiled_calls(),
+    ):
+        yield

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from torchkiln.frontend import torch_internals
+from torchkiln.frontend.isolation import PrivateDraws, is_random
 from torchkiln.frontend.proof.generators import foreign_sources
 from torchkiln.frontend.proof.snapshot import Snapshot
-from torchkiln.frontend.torch_internals import OpOverload, TorchDispatchMode, outside_tracing, storage_id
+from torchkiln.frontend.torch_internals import OpOverload, outside_tracing, storage_id
 from torchkiln.frontend.tracing.graph import Location, leaves
 from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.mutation import written_arguments
@@ -94,10 +95,8 @@ class Sandbox:
             torch.clear_autocast_cache()
 
 
-class OpWatch(TorchDispatchMode):
+class OpWatch(PrivateDraws):
     """Sees each op of a run on real tensors. With `jitter`, sums come out as another order of addition might."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, sandbox: Sandbox, jitter: bool = False) -> None:
         super().__init__()
@@ -115,15 +114,14 @@ class OpWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
-            return func(*args, **kwargs)
+            return self.run(func, args, kwargs)
         for tensor in written_arguments(func, args, kwargs):
             self._sandbox.about_to_write(tensor)
-        is_random = torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
-        if is_random:
+        if draws := is_random(func):
             self._last_draw = users_location()
             self._reseeded = self.reseeded_draw()
-        result = func(*args, **kwargs)
-        if is_random:
+        result = self.run(func, args, kwargs)
+        if draws:
             self._seed = torch.get_rng_state()
         name = torch_internals.base_name(func)
         if name.removeprefix("new_").startswith("empty") and has_memory(result):

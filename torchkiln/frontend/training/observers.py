@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchkiln.frontend.isolation import PrivateDraws
+
 _STARTS = {"min_val": math.inf, "max_val": -math.inf, "scale": 1, "zero_point": 0}
 
 
@@ -27,7 +29,7 @@ def observers_sized(model: Any, args: Any, kwargs: Any) -> Iterator[None]:
         if unsized:
             twin, args, kwargs = copy.deepcopy((model, args or (), kwargs or {}))
             # If the arguments do not fit, the capture explains why.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
+            with torch.no_grad(), PrivateDraws(), contextlib.suppress(Exception):
                 twin(*args, **kwargs)
         for path in unsized:
             for name, sized in twin.get_submodule(path).named_buffers(path):
