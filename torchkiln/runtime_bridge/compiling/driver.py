@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import mmap
@@ -13,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from iree.compiler import ir
@@ -53,26 +54,40 @@ def compile_module(
     lower: Callable[[], tuple[ir.Module, Metadata]], extra_flags: Sequence[str] = (), stages: Path | None = None
 ) -> Artifact:
     """Compiles what `lower` returns. IREE's own stages are written to the folder `stages`."""
-    failure = "cannot run the compiler in the temporary folder, which TMPDIR names"
-    with system_errors(failure), tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
-        source, output = Path(folder, "input.mlirbc"), Path(folder, "output.vmfb")
+    with work_folder() as folder:
+        source, output = folder / "input.mlirbc", folder / "output.vmfb"
         module, metadata = lower()
         _write_with_metadata(module, metadata, source)
         del module  # with its packed weights, before the compiler makes its own copy
-        if source.stat().st_size > _WORTH_COLLECTING_BYTES:
-            gc.collect()
         flags = compiler_flags(metadata.target, extra_flags)
-        command = [sys.executable, "-P", str(_WORKER), str(source), str(output), str(stages or "-"), *flags]
-        # The compiler may be on a path that only this process has added.
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
-        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-        if done.returncode:
-            raise _failure(source, flags, done.returncode, done.stderr.decode(errors="replace"))
+        log = run_worker([str(_WORKER)], source, output, [str(stages or "-"), *flags])
         if extra_flags:  # they may ask for something to be printed
-            sys.stderr.write(done.stderr.decode(errors="replace"))
+            sys.stderr.write(log)
         with open(output, "rb+") as file, mmap.mmap(file.fileno(), 0) as data:
             seal.apply(data)
         return Artifact.open(output, "the compiled model")
+
+
+@contextlib.contextmanager
+def work_folder() -> Iterator[Path]:
+    failure = "cannot run the compiler in the temporary folder, which TMPDIR names"
+    with system_errors(failure), tempfile.TemporaryDirectory(prefix="torchkiln-") as folder:
+        yield Path(folder)
+
+
+def run_worker(program: Sequence[str], source: Path, output: Path, arguments: Sequence[str]) -> str:
+    """Runs the Python script or module `program` on a module's bytecode, and returns what it logged."""
+    if source.stat().st_size > _WORTH_COLLECTING_BYTES:
+        gc.collect()
+    python = [sys.executable, "-P", *program]
+    # The compiler may be on a path that only this process has added.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+    command = [*python, str(source), str(output), *arguments]
+    done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    log = done.stderr.decode(errors="replace")
+    if done.returncode:
+        raise _failure(source, [*python, source.name, output.name, *arguments], done.returncode, log)
+    return log
 
 
 def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> None:
@@ -88,10 +103,9 @@ def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> N
         module.operation.write_bytecode(file)
 
 
-def _failure(source: Path, flags: list[str], status: int, log: str) -> CompileError:
+def _failure(source: Path, command: list[str], status: int, log: str) -> CompileError:
     folder = Path(tempfile.mkdtemp(prefix="torchkiln-reproducer-"))
     shutil.move(source, folder)
-    command = [sys.executable, "-P", str(_WORKER), source.name, "output.vmfb", "-", *flags]
     (folder / "compile.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(command)}\n')
     (folder / "log.txt").write_text(log)
     outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"

@@ -17,7 +17,7 @@ import os
 import runpy
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from iree.compiler import api, ir
@@ -35,13 +35,13 @@ _KEPT_PHASES = {
 }
 
 
-def _host_ops(op: Any) -> Iterator[Any]:
+def host_ops(op: Any) -> Iterator[Any]:
     for region in op.regions:
         for block in region.blocks:
             for child in list(block.operations):
                 child = child.operation
                 if child.name != "stream.cmd.execute":
-                    yield from _host_ops(child)
+                    yield from host_ops(child)
                 yield child
 
 
@@ -99,7 +99,7 @@ def _allocate_zeros(op: Any) -> None:
     resource.replace_all_uses_with(_create("stream.tensor.import", [buffer, size, size], resource.type, **attributes))
 
 
-def _zero_fills(op: Any) -> list[Any]:
+def zero_fills(op: Any) -> list[Any]:
     """The commands that clear a new allocation of state, if filling it is all that happens to it at first."""
     resource = op.results[0]
     executes = [use for use in resource.uses if use.owner.operation.name == "stream.cmd.execute"]
@@ -119,14 +119,14 @@ def _is_zero(op: Any) -> bool:
 
 
 def _make_synchronous(function: Any) -> None:
-    for op in _host_ops(function):
+    for op in host_ops(function):
         if op.name == "stream.cmd.execute":
             with op.location, ir.InsertionPoint.after(op):
                 _wait_for(op.result)
         elif op.name in ("stream.resource.alloca", "stream.resource.dealloca"):
             with op.location, ir.InsertionPoint(op):
                 if op.name == "stream.resource.alloca":
-                    fills = _zero_fills(op) if function.name == "util.initializer" else []
+                    fills = zero_fills(op) if function.name == "util.initializer" else []
                     (_allocate_zeros if fills else _allocate_directly)(op)
                     for fill in fills:
                         fill.erase()
@@ -151,7 +151,7 @@ def _is_fresh(value: Any) -> bool:
 
 
 def _mark_fresh_results(function: Any) -> None:
-    ops = list(_host_ops(function))
+    ops = list(host_ops(function))
     returns = [op for op in ops if op.name == "util.return"]
     keeps_results = any(op.name == "util.global.store" and "external" in str(op.operands[0].type) for op in ops)
     if len(returns) == 1 and not keeps_results:
@@ -206,7 +206,10 @@ def _parse(invocation: Any, path: str) -> None:
     parsed.set()
 
 
-def main(source: str, destination: str, stages: str, *flags: str) -> None:
+def compile_to(
+    final_phase: str, source: str, stages: str, flags: Sequence[str], rewrite_host_code: Callable[[Any], None]
+) -> tuple[Any, Any]:
+    """IREE's invocation, and its module at `final_phase`. The host code is rewritten after the stream phase."""
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     context = session.context
@@ -220,18 +223,24 @@ def main(source: str, destination: str, stages: str, *flags: str) -> None:
     with context:
         bodies = shortcut["set_bodies_aside"](module) if is_short and stages == "-" else []
     kept = _KEPT_PHASES if stages != "-" else {}
-    needed = {"start", "stream", "end", *kept, *(("executable-sources", "executable-targets") if is_short else ())}
-    for first, last in itertools.pairwise(phase for phase in _PHASES if phase in needed):
+    needed = {"start", "stream", final_phase, *kept, *(("executable-sources", "executable-targets") if is_short else ())}
+    phases = _PHASES[: _PHASES.index(final_phase) + 1]
+    for first, last in itertools.pairwise(phase for phase in phases if phase in needed):
         if not (is_short and first == "executable-sources"):
             _run_phases(invocation, module, first, last)
         elif not shortcut["lower_to_llvm"](invocation, module, bodies):
             os._exit(1)
         if last == "stream":
             with context:
-                _rewrite_host_code(module)
+                rewrite_host_code(module)
         if last in kept:
             with open(os.path.join(stages, kept[last]), "wb") as file:
                 module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
+    return invocation, module
+
+
+def main(source: str, destination: str, stages: str, *flags: str) -> None:
+    invocation, _ = compile_to("end", source, stages, flags, _rewrite_host_code)
     output = api.Output.open_file(destination)
     invocation.output_vm_bytecode(output)
     output.keep().close()
