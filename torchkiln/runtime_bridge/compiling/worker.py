@@ -162,7 +162,7 @@ def _mark_fresh_results(function: Any) -> None:
         function.attributes["iree.reflection"] = ir.DictAttr.get(reflection)
 
 
-def _run_phases(invocation: Any, module: Any, first: str, last: str) -> None:
+def run_phases(invocation: Any, module: Any, first: str, last: str) -> None:
     # IREE's C API has these calls, and its Python wrapper lacks them.
     library: Any = ctypes_dl._dylib
     handle = ctypes.c_void_p(invocation._inv_p)
@@ -223,11 +223,17 @@ def compile_to(
     with context:
         bodies = shortcut["set_bodies_aside"](module) if is_short and stages == "-" else []
     kept = _KEPT_PHASES if stages != "-" else {}
-    needed = {"start", "stream", final_phase, *kept, *(("executable-sources", "executable-targets") if is_short else ())}
+    needed = {
+        "start",
+        "stream",
+        final_phase,
+        *kept,
+        *(("executable-sources", "executable-targets") if is_short else ()),
+    }
     phases = _PHASES[: _PHASES.index(final_phase) + 1]
     for first, last in itertools.pairwise(phase for phase in phases if phase in needed):
         if not (is_short and first == "executable-sources"):
-            _run_phases(invocation, module, first, last)
+            run_phases(invocation, module, first, last)
         elif not shortcut["lower_to_llvm"](invocation, module, bodies):
             os._exit(1)
         if last == "stream":

@@ -1,0 +1,126 @@
+"""The compiler process of a library: `python -m THIS INPUT OUTPUT_FOLDER SYMBOL PREFIX [iree-compile flags]`.
+
+IREE plans the memory and compiles the kernels, into an object that exports SYMBOL_library_query. The host code leaves
+its pipeline before the HAL, and becomes C functions whose names start with PREFIX.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+
+from torchkiln.runtime_bridge.compiling.worker import compile_to, host_ops, run_phases, zero_fills
+from torchkiln.runtime_bridge.library.host_code import PIECE, ZEROS, Kernel, Program
+
+OBJECT, CONSTANTS, HOST_CODE = "kernels.o", "constants.irpa", "host.json"
+
+_LINK = "iree-hal-prune-executables, iree-llvmcpu-link-executables{target=llvm-cpu}"
+_FLATTEN = "affine-expand-index-ops, lower-affine"
+_LOWER_HOST = (
+    f"util.func({_FLATTEN}, convert-scf-to-cf), util.initializer({_FLATTEN}, convert-scf-to-cf), "
+    f"hal.executable(hal.executable.variant(hal.executable.export({_FLATTEN})))"
+)
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class HostCode:
+    source: str
+    functions: dict[str, int]  # the number of each, by its name in MLIR
+    pieces: list[tuple[str, str]]  # what it reads of the weights file: a "constant" or a "parameter", and its name
+    value_count: int
+    global_count: int
+    local_size: int  # the bytes of scratch that a thread needs
+
+
+def _children(op: Any, name: str) -> list[ir.Operation]:
+    return [view.operation for view in op.regions[0].blocks[0].operations if view.operation.name == name]
+
+
+def _skip_clearing(module: ir.Operation) -> None:
+    """State that starts as zeros comes from calloc, whose pages are not resident until they are written."""
+    for initializer in _children(module, "util.initializer"):
+        for op in list(host_ops(initializer)):
+            for fill in zero_fills(op) if op.name == "stream.resource.alloca" else ():
+                op.attributes[ZEROS] = ir.UnitAttr.get()
+                fill.erase()
+
+
+def _constants_as_globals(module: ir.Operation) -> None:
+    """Names each constant, and gives it a global, whose bytes IREE can write to an archive.
+
+    IREE's own kind of global cannot hold the lists in which it has packed constants together.
+    """
+    names: dict[ir.Attribute, str] = {}
+    for function in _children(module, "util.func") + _children(module, "util.initializer"):
+        for op in host_ops(function):
+            if op.name == "util.buffer.constant" and not isinstance(value := op.attributes["value"], ir.StringAttr):
+                op.attributes[PIECE] = ir.StringAttr.get(names.setdefault(value, f"torchkiln.piece{len(names)}"))
+    module.context.get_dialect_descriptor("ml_program")  # which loads it
+    for value, name in names.items():
+        type_ = ir.TypeAttr.get(ir.Type.parse("tensor<?xi8>"))
+        attributes = {"sym_name": ir.StringAttr.get(name), "type": type_, "value": value}
+        attributes["is_mutable"] = ir.UnitAttr.get()  # or equal elements would be stored once
+        place = ir.InsertionPoint(module.regions[0].blocks[0])
+        ir.Operation.create("ml_program.global", attributes=attributes, loc=module.location, ip=place)
+
+
+def main(source: str, output: str, symbol: str, prefix: str, *flags: str) -> None:
+    os.makedirs(output, exist_ok=True)
+    source = os.path.abspath(source)
+    os.chdir(output)  # A pipeline's text has no way to quote a path.
+    static = ["--iree-llvmcpu-link-embedded=false", "--iree-llvmcpu-link-static"]
+    static += [f"--iree-llvmcpu-static-library-output-path={OBJECT}", "--iree-hal-executable-debug-level=0"]
+    invocation, module = compile_to("executable-targets", source, "-", [*flags, *static], _skip_clearing)
+
+    def run(pipeline: str) -> None:
+        if not invocation.execute_text_pass_pipeline(pipeline):
+            os._exit(1)
+
+    run(f"{_LINK}, {_LOWER_HOST}")
+    with module.context:
+        kernels, local_size = dict[str, Kernel](), 0
+        for executable in _children(module, "hal.executable"):  # one, or none
+            (variant,) = _children(executable, "hal.executable.variant")
+            if "hal.executable.imports" in variant.attributes:
+                raise NotImplementedError(
+                    f"a library's kernels cannot call {variant.attributes['hal.executable.imports']}"
+                )
+            for export in _children(variant, "hal.executable.export"):
+                kernels[export.attributes["sym_name"].value] = Kernel(len(kernels), export.regions[0].blocks[0])
+                if "workgroup_local_memory" in export.attributes:
+                    local_size = max(local_size, export.attributes["workgroup_local_memory"].value)
+        program = Program(module, kernels, prefix)
+        _constants_as_globals(module)
+        text = program.source()
+        code = HostCode(
+            text,
+            program.numbers,
+            list(program.pieces),
+            program.value_count,
+            len(program.globals),
+            local_size + -local_size % _PAGE,
+        )
+        Path(HOST_CODE).write_text(json.dumps(dataclasses.asdict(code)))
+        for function in _children(module, "util.func") + _children(module, "util.initializer"):
+            function.erase()
+        for executable in _children(module, "hal.executable"):
+            executable.attributes["sym_name"] = ir.StringAttr.get(symbol)
+            executable.attributes["sym_visibility"] = ir.StringAttr.get("public")  # as nothing uses it any more
+    run(f"iree-io-export-parameters{{path={CONSTANTS} minimum-size=0}}")
+    for op in _children(module, "util.global") + _children(module, "ml_program.global"):
+        if str(op.attributes["type"].value) != "!hal.device":
+            op.erase()
+    run_phases(invocation, module, "executable-targets", "hal")
+    os._exit(0)  # freeing the IR would only take time
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
