@@ -116,3 +116,11 @@ def test_a_generator_of_narrow_weights_is_close_to_its_model():
     for prompt, new in zip(prompts, generator.generate(prompts, max_new_tokens=4, eos_token_id=None), strict=True):
         scores = narrow(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1]
         assert np.all((scores.amax(1) - scores[range(4), new]).numpy() < 0.1)
+
+
+@pytest.mark.parametrize(("mode", "rounding"), [("weight_int8", 0.01), ("weight_int4", 0.1)])
+def test_tiny_weights_keep_their_digits(mode, rounding):
+    layer = torch.nn.Linear(64, 32)
+    layer.weight.data *= 1e-8
+    narrow = torchkiln.quantize(layer, mode=mode)
+    assert (narrow.weight - layer.weight).norm() < rounding * layer.weight.norm()

@@ -12,6 +12,8 @@ from torchkiln.quantization.narrow import Codes
 
 _TOP = 15
 _SMALLEST_GROUP = 8
+_SMALLEST_SCALE = 1e-30  # so that its reciprocal is finite
+_TINY = 2.0**-10  # With no larger weight, a layer's scales would lose their digits in f16.
 _BLOCK = 1 << 17  # weights that are fitted together, so that the many passes over them stay in the cache
 _STARTS = (1.0, 0.9, 1.08)  # shares of a group's range; least squares finds only the optimum nearest to its start
 _REFITS = 2
@@ -21,12 +23,16 @@ _COLUMNS = 64  # that are rounded before their errors reach the rest, in one mat
 
 def to_int8(weight: Tensor) -> Codes:
     weight = weight.float()
-    scales = (weight.abs().amax(1, keepdim=True) / 127.5).clamp(min=torch.finfo(torch.float32).eps)
+    scales = (weight.abs().amax(1, keepdim=True) / 127.5).clamp(min=_SMALLEST_SCALE)
     return Codes((weight * (1 / scales)).round_().clamp_(-128, 127).to(torch.int8), scales)
 
 
 def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
     """`moments` holds the mean squares of the layer's inputs, or the means of all their pairwise products."""
+    if _SMALLEST_SCALE < (largest := float(weight.abs().max())) < _TINY:
+        codes, scales, offsets = to_int4(weight.float() / largest, group_size, moments)
+        assert offsets is not None
+        return Codes(codes, scales.float() * largest, offsets.float() * largest)
     rows, columns = weight.shape
     size = math.gcd(columns, group_size)
     size = size if size >= min(group_size, _SMALLEST_GROUP) else columns
