@@ -22,6 +22,16 @@ _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_
 _COMMON = {**_TOKENS, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.3}
 _GROUPED = {**_COMMON, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 _WINDOWED = {**_GROUPED, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 8}
+_DELTA = {
+    **_GROUPED,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _HALVES = {
     f"{half}_{name}": size
     for half in ("encoder", "decoder")
@@ -40,7 +50,22 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "phi": {**_COMMON, "intermediate_size": 48},
     "phi3": _GROUPED,
     "mixtral": {**_GROUPED, "num_local_experts": 4},
-    "qwen3_moe": {**_GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS},
+    "gpt_neo": {**_COMMON, "attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": {
+        **_GROUPED,
+        **_MAMBA,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+    },
+    "falcon_h1": {**_GROUPED, **_MAMBA, "mamba_d_ssm": 64},
+    "mamba2": {**_COMMON, "num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 2, "chunk_size": 8},
+    "mamba": {**_COMMON, "state_size": 8},
+    "jamba": {**_GROUPED, **_EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "gpt_neox": {**_COMMON, "intermediate_size": 48},
     "opt": {**_COMMON, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},
     "bloom": _COMMON,
@@ -71,7 +96,7 @@ def small_model(family: str, **changes: Any) -> Any:
     return model
 
 
-def some_prompts(model: Any, lengths: tuple[int, ...] = (3, 17, 1, 9, 17)) -> list[torch.Tensor]:
+def some_prompts(model: Any, lengths: tuple[int, ...] = (3, 17, 1, 9, 37)) -> list[torch.Tensor]:
     if model.main_input_name == "input_features":
         return [torch.randn(model.config.num_mel_bins, 2 * model.config.max_source_positions) for _ in lengths]
     return [torch.randint(3, VOCABULARY, (length,)) for length in lengths]

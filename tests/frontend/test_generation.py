@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import json
 import pickle
 import subprocess
 import sys
@@ -30,7 +31,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def generator(model):
-    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 3, reorders=True).compile(), threads=1)
+    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 3, reorders=True, rings=True).compile(), threads=1)
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_tokens_and_logits_are_those_of_transformers(model, generator):
     [
         {},
         {"max_new_tokens": None, "repetition_penalty": None},
-        {"max_new_tokens": None, "max_length": 22, "forced_eos_token_id": 9, "forced_bos_token_id": 8},
+        {"max_new_tokens": None, "max_length": 42, "forced_eos_token_id": 9, "forced_bos_token_id": 8},
         {"max_new_tokens": 20, "repetition_penalty": 0.3, "no_repeat_ngram_size": 2},
         {"max_new_tokens": 12, "eos_token_id": list(range(0, 96, 4))},
         {"max_new_tokens": 12, "eos_token_id": list(range(60)), "min_new_tokens": 5},
@@ -85,7 +86,8 @@ def test_a_seed_repeats_a_draw_whatever_shares_the_batch(generator):
 def test_each_prompt_of_a_batch_may_fill_the_cache(model, generator):
     prompts, settings = some_prompts(model, (70, 4, 79, 52)), {"eos_token_id": None}
     expected = [expected_tokens(model, each, max_new_tokens=MAX_LENGTH - len(each), **settings) for each in prompts]
-    assert generator.generate(prompts, max_new_tokens=1000, **settings) == expected
+    with pytest.warns(UserWarning, match=r"prompts\[0\] got only 10 new tokens.*max_length=80"):
+        assert generator.generate(prompts, max_new_tokens=1000, **settings) == expected
 
 
 def test_prompts_share_steps_and_long_ones_go_in_chunks(model, generator, calls):
@@ -136,6 +138,8 @@ def test_rows_can_be_reordered_for_beams(model, generator):
         ([PROMPT], {"max_tokens": 4}, ArgumentError, "does not follow max_tokens"),
         ([PROMPT], {"top_p": 1.5}, ArgumentError, "top_p must be"),
         ([PROMPT], {"do_sample": True, "temperature": 0}, ArgumentError, "temperature must be"),
+        ([PROMPT], {"assistant_model": "small"}, ArgumentError, "assistant_model must be another generator"),
+        ([PROMPT], {"stop_strings": ["."]}, ArtifactError, "holds no tokenizer"),
         ([PROMPT], {"language": "en"}, ArgumentError, "language is for"),
         ([PROMPT], {"suppress_tokens": list(range(96))}, ExecutionError, "forbid every token"),
     ],
@@ -176,10 +180,105 @@ def test_whisper_is_told_or_detects_its_language():
     for settings in ({"language": "en"}, {"language": "french", "task": "translate"}, {"task": "transcribe"}):
         expected = expected_tokens(model, features, max_new_tokens=8, **settings)
         assert generator.generate([features.numpy()], max_new_tokens=8, **settings) == [expected]
+    greedy = generator.generate([features], max_new_tokens=8)
+    assert generator.generate([features], max_new_tokens=8, do_sample=True) == greedy
+    assert generator.generate([features], max_new_tokens=8, temperature=9.0, seed=0) != greedy
     with pytest.raises(ArgumentError, match="language must be one of en, fr, de"):
         generator.generate([features], language="elvish")
     with pytest.raises(ArgumentError, match=r"shape \(8, 24\)"):
         generator.generate([features.T])
+
+
+def test_whisper_follows_the_forced_tokens_of_an_old_config(tmp_path):
+    small_model("whisper", encoder_layers=1, decoder_layers=1).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    config = json.loads((tmp_path / "config.json").read_text()) | {"forced_decoder_ids": [[1, 91], [2, 94], [3, 95]]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path)
+    (features,) = some_prompts(model, (1,))
+    expected = expected_tokens(model, features, max_new_tokens=8)
+    assert small_generator(model, max_batch=1).generate([features], max_new_tokens=8) == [expected]
+
+
+def test_a_sliding_layer_keeps_its_window_and_one_step(model, generator, calls):
+    shapes = {entry.spec.name: entry.spec.shape for entry in generator.artifact.metadata.signature.state}
+    assert (shapes["cache.0.keys"][2], shapes["cache.1.keys"][2]) == (6 - 1 + 16, MAX_LENGTH)
+    (long,) = (each.tolist() for each in some_prompts(model, (60,)))
+    for kept, is_reused in ((60, False), (55, True), (20, False)):  # The ring no longer has the window before 20.
+        calls.clear()
+        prompt = [*long[:kept], kept]
+        assert generator.generate([prompt]) == [expected_tokens(model, prompt)]
+        assert (calls[0] == (1, 1)) == is_reused
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "top_k": 2, "seed": 1}], ids=["greedy", "sampled"])
+def test_guessed_tokens_change_only_the_number_of_steps(generator, calls, settings):
+    settings = settings | {"max_new_tokens": 70, "eos_token_id": None, "repetition_penalty": 0.3}  # It soon repeats.
+    expected = generator.generate([PROMPT], **settings)
+    assistant = torchkiln.load_generator(generator.artifact, threads=1)
+    for guessing in ({"prompt_lookup_num_tokens": 10}, {"assistant_model": assistant}):
+        calls.clear()
+        assert generator.generate([PROMPT], **settings, **guessing) == expected
+        assert max(length for _, length in calls[1:]) > 1
+    if "seed" not in settings:
+        calls.clear()
+        generator.generate([PROMPT], **settings, prompt_lookup_num_tokens=10)
+        assert len(calls) < 35
+        calls.clear()
+        generator.generate([PROMPT], **settings | {"repetition_penalty": None}, assistant_model=assistant)
+        assert len(calls) < 15
+
+
+def test_a_lookup_that_keeps_failing_is_hardly_tried(generator, calls):
+    settings = {"max_new_tokens": 70, "eos_token_id": None, "suppress_tokens": list(range(4, 96)), "seed": 0}
+    generator.generate([PROMPT], do_sample=True, temperature=1e3, prompt_lookup_num_tokens=10, **settings)
+    assert sum(length for _, length in calls[1:]) < 80
+
+
+def test_a_window_that_is_counted_from_the_last_key():
+    model = small_model("gpt_neo", window_size=256)
+    generator = torchkiln.load_generator(aot.export_generator(model).compile(), threads=1)
+    prompts = some_prompts(model, (4, 300))
+    expected = [expected_tokens(model, each, max_new_tokens=8) for each in prompts]
+    assert generator.max_length == 2048 and generator.generate(prompts, max_new_tokens=8) == expected
+
+
+def test_a_nan_does_not_outlive_its_prompt():
+    model = small_model("llama", num_hidden_layers=1)
+    model.get_input_embeddings().weight.data[95] = torch.nan
+    generator = torchkiln.load_generator(aot.export_generator(model, max_length=32).compile(), threads=1)
+    for prompt in (PROMPT, [7] * 3):
+        with pytest.raises(ExecutionError, match=r"not finite after 21 tokens of prompts\[0\]"):
+            generator.generate([[7] * 20 + [95]])
+        assert generator.generate([prompt], max_new_tokens=4) == [expected_tokens(model, prompt, max_new_tokens=4)]
+
+
+def test_values_that_f16_cannot_hold_are_kept_wide_or_refused():
+    model = small_model("llama", num_hidden_layers=3)
+    for layer, factor in zip(model.model.layers[1:], (1e5, 1e-8)):  # the same function as before
+        layer.self_attn.v_proj.weight.data *= factor
+        layer.self_attn.o_proj.weight.data /= factor
+    model.get_input_embeddings().weight.data[:, 0] = torch.arange(96) == 95  # Only this token's values are huge.
+    model.model.layers[0].input_layernorm.weight.data[0] = 1e7
+    model.model.layers[0].self_attn.v_proj.weight.data[:, 0] = 1
+    model = torchkiln.quantize(model, mode="weight_int8")
+    generator = torchkiln.load_generator(aot.export_generator(model, max_length=12).compile(), threads=1)
+    dtypes = {entry.spec.name: entry.spec.dtype for entry in generator.artifact.metadata.signature.state}
+    assert [dtypes[f"cache.{layer}.values"] for layer in range(3)] == ["float16", "float32", "float32"]
+    with pytest.raises(ExecutionError, match="too large for the f16 cache"):
+        generator.logits([5, 95, 6])
+    expected = model(torch.tensor([PROMPT])).logits[0].detach().numpy()
+    assert np.linalg.norm(generator.logits(PROMPT) - expected) < 0.1 * np.linalg.norm(expected)  # 7-bit activations
+
+
+def test_a_compiled_generator_that_is_not_the_model_is_refused(tmp_path):
+    """The hook changes only what is traced, so nothing but running the artifact can show it."""
+    model = small_model("llama", num_hidden_layers=1)
+    model.model.norm.register_forward_hook(lambda _module, _args, x: x if type(x) is torch.Tensor else x * 1.01)
+    with pytest.raises(ExportError, match="compiled generator gives other logits.*verify=False"):
+        aot.export_generator(model, max_length=16).compile(tmp_path / "g.vmfb")
+    assert not (tmp_path / "g.vmfb").exists()
+    assert aot.export_generator(model, max_length=16, verify=False).check is None
 
 
 def test_what_cannot_be_a_generator_is_refused():
@@ -189,8 +288,13 @@ def test_what_cannot_be_a_generator_is_refused():
         aot.export_generator(small_model("gpt2", n_positions=16), max_length=17)
     with pytest.raises(ArgumentError, match="max_batch must be"):
         aot.export_generator(small_model("gpt2"), max_batch=0)
-    with pytest.raises(ExportError, match="Mamba"):
-        aot.export_generator(transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=9, hidden_size=8)))
+    sizes = {"hidden_size": 8, "lru_width": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    with pytest.raises(ExportError, match="RecurrentGemma"):
+        config = transformers.RecurrentGemmaConfig(num_hidden_layers=3, **sizes)
+        aot.export_generator(transformers.RecurrentGemmaForCausalLM(config))
+    sizes = {"src_vocab_size": 9, "tgt_vocab_size": 9, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+    with pytest.raises(ExportError, match="FSMT"):
+        aot.export_generator(transformers.FSMTForConditionalGeneration(transformers.FSMTConfig(**sizes)))
     with pytest.raises(ArtifactError, match="not a generator"):
         torchkiln.load_generator(aot.export(torch.nn.ReLU(), torch.ones(2)).compile())
 

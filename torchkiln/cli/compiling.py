@@ -45,7 +45,15 @@ _model_options = together(
     click.option("--calibration", multiple=True, type=EXISTING_FILE, help="For static: a batch of inputs. Repeatable."),
     click.option("--max-length", type=click.IntRange(2), help="Of a generator's prompt and new tokens together."),
     click.option("--max-batch", type=click.IntRange(1), help="How many prompts a generator runs side by side."),
-    click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model."),
+    click.option(
+        "--cache-dtype", type=click.Choice(["float32"]), help="Keeps a quantized generator's cache out of f16."
+    ),
+    click.option("--prompt", help="The text before each input of an embedder, in place of its default prompt."),
+    click.option(
+        "--trust-remote-code/--ignore-remote-code",
+        default=None,
+        help="Run the Python code that comes with the model, or take transformers' own classes for it.",
+    ),
 )
 _precision = click.option("--precision", type=click.Choice(PRECISIONS), default="f32", help="Of the matrix products.")
 
@@ -120,6 +128,8 @@ def compile_(
         artifact.save(output)
     facts = {"output": str(output), **facts_of(artifact)}
     lines = [f"Wrote {output}: {len(artifact):,} bytes, for {', '.join(each.cpu for each in artifact.targets)}"]
+    if prompt := (facts["text"] or {}).get("fixed_prompt"):
+        lines.append(f"Each text must start with the prompt {prompt!r}, which `run --text` and load_pipeline add")
     if compare is not None and facts["obstacle"]:
         lines.append("The difference from eager was not measured: this CPU cannot run the target")
     elif compare is not None:

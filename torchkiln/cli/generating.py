@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import sys
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,33 @@ import click
 
 from torchkiln.cli import data_files
 from torchkiln.cli.shared import EXISTING_FILE, threads_option
-from torchkiln.cli.text import Text
+from torchkiln.cli.text import standard_input
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.generation import load_generator
+from torchkiln.runtime_bridge.generation import Generator, load_generator
+from torchkiln.runtime_bridge.generation.description import Description
+from torchkiln.runtime_bridge.generation.reply import Reply
+
+_DEFAULT_NEW_TOKENS = 256
 
 
-def _tokens(text: Text, prompt: str, system: str | None, chat: bool) -> list[int]:
-    try:
-        if prompt == "-":  # A file's last line break is no part of the prompt.
-            prompt = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().rstrip("\n")
-        f"{system}{prompt}".encode()
-    except UnicodeError:
-        raise ArgumentError("the prompt is not UTF-8 text") from None
-    if not prompt:
+def _reply(generator: Generator, prompt: str, system: str | None, chat: bool, settings: dict[str, Any]) -> Reply:
+    if not (prompt := standard_input() if prompt == "-" else prompt):
         raise ArgumentError("the prompt is empty")
-    if chat:
+    if chat and generator.has_chat_template:
         opening = [] if system is None else [{"role": "system", "content": system}]
-        return text.encode_chat([*opening, {"role": "user", "content": prompt}])
+        return generator.chat([*opening, {"role": "user", "content": prompt}], stream=True, **settings)
     if system is not None:
         raise ArgumentError("--system needs a chat template, and none is in use")
-    return text.encode(prompt)
+    return generator.complete(prompt, stream=True, **settings)
+
+
+def _schema(given: str) -> Any:
+    """`given` is JSON, or the name of a file that holds it."""
+    try:
+        return json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
+    except ValueError as error:
+        raise ArgumentError(f"--json-schema is not JSON: {error}") from None
 
 
 def _features(prompt: str) -> Any:
@@ -44,12 +49,17 @@ def _features(prompt: str) -> Any:
 @click.command()
 @click.argument("artifact", type=EXISTING_FILE)
 @click.argument("prompt")
-@click.option("--max-new-tokens", type=click.IntRange(1), default=256, show_default=True)
+@click.option("--max-new-tokens", type=click.IntRange(1), default=_DEFAULT_NEW_TOKENS, show_default=True)
 @click.option("--temperature", type=click.FloatRange(0), help="0 takes the likeliest token; more than 0 samples.")
 @click.option("--top-k", type=click.IntRange(0))
 @click.option("--top-p", type=click.FloatRange(0, 1))
 @click.option("--repetition-penalty", type=float)
 @click.option("--seed", type=click.IntRange(0))
+@click.option("--num-beams", type=click.IntRange(1), help="By default, as the model's generation config says.")
+@click.option("--stop", "stop_strings", multiple=True, help="End the text before this string. Repeatable.")
+@click.option("--json-schema", help="The text will be JSON of this schema, given as JSON or as a file.")
+@click.option("--prompt-lookup-num-tokens", type=click.IntRange(0), help="Guess this many tokens from the prompt.")
+@click.option("--assistant-model", type=EXISTING_FILE, help="A smaller generator that guesses tokens.")
 @click.option("--system", help="The system message of the chat.")
 @click.option("--chat/--no-chat", default=True, help="Use the model's chat template, if it has one.")
 @click.option("--language", help="Of a speech model's input.")
@@ -61,17 +71,28 @@ def generate(artifact: Path, prompt: str, system: str | None, chat: bool, thread
     Settings that are not given come from the model's generation config.
     """
     opened = Artifact.open(artifact)
-    text = Text(opened)
-    settings = {name: value for name, value in options.items() if value is not None}
+    settings = {name: value for name, value in options.items() if value not in (None, ())}
     if settings.get("temperature") == 0:
-        settings |= {"do_sample": False, "temperature": 1.0}
+        settings |= {"do_sample": False, "temperature": None}
     elif settings.keys() & {"temperature", "top_k", "top_p"}:
         settings["do_sample"] = True
+    if "json_schema" in settings:
+        settings["json_schema"] = _schema(settings["json_schema"])
+    if "assistant_model" in settings:
+        settings["assistant_model"] = load_generator(settings["assistant_model"], threads=threads)
+    if "num_beams" not in settings and (beams := Description.of(opened).defaults.get("num_beams", 1)) > 1:
+        settings["num_beams"] = 1
+        click.echo(f"Note: the model's config asks for {beams} beams, but this is the text of one.", err=True)
+    generator = load_generator(opened, threads=threads)
     encoder = next((method for method in opened.metadata.signature.methods if method.name == "encode"), None)
-    chat = chat and text.chat_template is not None
-    reads_text = encoder is None or encoder.inputs[0].dtype == "int64"
-    given = _tokens(text, prompt, system, chat) if reads_text else _features(prompt)
-    stream = load_generator(opened, threads=threads).stream(given, num_beams=1, **settings)
-    for piece in text.decode(stream, before=[] if chat or encoder else given):
+    if encoder is None or encoder.inputs[0].dtype == "int64":
+        reply = _reply(generator, prompt, system, chat, settings)
+    else:
+        reply = generator.complete(_features(prompt), stream=True, **settings)
+    for piece in reply:
         click.echo(piece, nl=False)
     click.echo()
+    if reply.finish_reason == "length":
+        is_full = len(reply.tokens) < settings["max_new_tokens"]
+        limit = f"the artifact's max_length of {generator.max_length}" if is_full else "--max-new-tokens"
+        click.echo(f"Note: the text was cut off after {len(reply.tokens)} tokens, by {limit}.", err=True)

@@ -13,17 +13,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkiln.errors import ExportError, TorchkilnError
+from torchkiln.cli.embedders import Embedder
+from torchkiln.errors import ArgumentError, ExportError, TorchkilnError
 
 Inputs = dict[str, torch.Tensor]
 
-_SENTENCES = (
+SENTENCES = (
     "A compiler turns a model into machine code ahead of time.",
     "The ferry left at dawn, and by noon we could no longer see the coast or the hills behind it.",
     "Is it going to rain?",
 )
 _IMAGE_SIZE = 224
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json", "spiece.model")
+_FILES_THAT_NAME_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+_OWN_CODE = "it comes with Python code of its own. If you trust that code, pass --trust-remote-code"
 
 
 def _library(name: str, package: str | None = None) -> Any:
@@ -33,33 +36,38 @@ def _library(name: str, package: str | None = None) -> Any:
         raise ExportError(f"this model needs {package or name}: pip install {package or name}") from None
 
 
-class _Embedder(torch.nn.Module):
-    """A sentence-transformers model with its pooling, under the tokenizer's names."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(
-        self,
-        input_ids: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        token_type_ids: torch.Tensor | None = None,
-    ) -> Inputs:
-        given = {"input_ids": input_ids, "attention_mask": attention_mask, "token_type_ids": token_type_ids}
-        features = self.model({name: tensor for name, tensor in given.items() if tensor is not None})
-        return {"sentence_embedding": features["sentence_embedding"]}
+def _parameters(model: torch.nn.Module) -> list[str]:
+    return list(inspect.signature(model.forward).parameters)
 
 
 class Pretrained:
-    def __init__(self, name: str, trust_remote_code: bool) -> None:
-        self.name, self._trust = name, {"trust_remote_code": trust_remote_code}
+    """`trust_remote_code` says whether a model's own code is run or ignored. If None, such a model is refused."""
+
+    def __init__(self, name: str, trust_remote_code: bool | None, prompt: str | None = None) -> None:
+        self.name, self._trust = name, {"trust_remote_code": bool(trust_remote_code)}
+        self._refuses_own_code, self._prompt = trust_remote_code is None, prompt
+        self._config: Any = None
+        self.unused_inputs: set[str] = set()  # that the tokenizer makes
         self.tokenizer: Any = None
         self._images: Any = None
         self._sounds: Any = None
         self._image_shape: tuple[int, ...] | None = None
         with self._explained():
             self.model = self._load().eval()
+        if prompt is not None and not isinstance(self.model, Embedder):
+            raise ArgumentError(f"--prompt is for sentence-transformers models, and {name!r} is none")
+
+    @property
+    def positions(self) -> int | None:
+        """The size of the model's table of positions."""
+        count = self._config and getattr(self._config.get_text_config(), "max_position_embeddings", None)
+        return count if isinstance(count, int) and count > 0 else None
+
+    @property
+    def reserved_positions(self) -> int:
+        """Some models count positions from their padding token on."""
+        tables = (each for name, each in self.model.named_modules() if name.endswith("position_embeddings"))
+        return next((each.padding_idx + 1 for each in tables if getattr(each, "padding_idx", None) is not None), 0)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -70,7 +78,7 @@ class Pretrained:
         except Exception as error:  # The libraries have no error class in common.
             cause = " ".join(str(error).split())[:400] or type(error).__name__
             if "trust_remote_code" in str(error):
-                cause = "it comes with Python code of its own. If you trust that code, pass --trust-remote-code"
+                cause = _OWN_CODE
             raise ExportError(f"cannot load {self.name!r}: {cause}") from None
 
     def _file(self, name: str) -> Path | None:
@@ -90,11 +98,34 @@ class Pretrained:
     def _json(self, name: str) -> Any:
         return (path := self._file(name)) and json.loads(path.read_bytes())
 
+    def _refuse_own_code(self, folder: str) -> None:
+        """transformers would take its own class of the same model type, without a word."""
+        for name in _FILES_THAT_NAME_CODE if self._refuses_own_code else ():
+            if (self._json(Path(folder, name).as_posix()) or {}).get("auto_map"):
+                raise ExportError(
+                    f"cannot load {self.name!r}: {_OWN_CODE}. If transformers' own classes are the same model, "
+                    "pass --ignore-remote-code"
+                )
+
+    def _require_every_weight(self, model: Any, missing: set[str]) -> None:
+        """transformers fills in random values for the weights that a checkpoint lacks."""
+        if getattr(model, "pooler", None) is not None and any(name.startswith("pooler.") for name in missing):
+            model.pooler, missing = None, {name for name in missing if not name.startswith("pooler.")}
+        if missing:
+            raise ExportError(
+                f"the checkpoint of {self.name!r} lacks {len(missing)} of the weights of a {type(model).__name__}, "
+                f"such as {min(missing)}, so they would be random. Its tensors may have other names, as after "
+                "nn.DataParallel or torch.compile: save the model itself, with save_pretrained"
+            )
+
     def _load(self) -> torch.nn.Module:
-        if self._file("modules.json"):
+        modules = self._json("modules.json") or []
+        for folder in {"", *(each.get("path", "") for each in modules[:1])}:
+            self._refuse_own_code(folder)
+        if modules:
             kind = (self._json("config_sentence_transformers.json") or {}).get("model_type", "SentenceTransformer")
             if kind != "CrossEncoder":
-                return self._load_embedder(kind)
+                return self._load_embedder(kind, modules[0].get("path", ""))
         config = self._json("config.json")
         if self._file("model_index.json") if config is None else "_diffusers_version" in config:
             raise ExportError(f"{self.name!r} is for diffusers; in Python, give its UNet and VAE to torchkiln.optimize")
@@ -108,15 +139,19 @@ class Pretrained:
             return self._load_timm()
         return self._load_transformer(config)
 
-    def _load_embedder(self, kind: str) -> torch.nn.Module:
+    def _load_embedder(self, kind: str, folder: str) -> torch.nn.Module:
         library = _library("sentence_transformers", "sentence-transformers")
         if kind not in ("SentenceTransformer", "SparseEncoder"):
             raise ExportError(f"{self.name!r} is a {kind}; in Python, give it to torchkiln.optimize")
         model = getattr(library, kind)(self.name, device="cpu", model_kwargs={"dtype": torch.float32}, **self._trust)
         if not hasattr(getattr(model, "tokenizer", None), "model_input_names"):
             raise ExportError(f"{self.name!r} does not take padded tokens; in Python, give it to torchkiln.optimize")
-        self.tokenizer, self._config = model.tokenizer, model.transformers_model.config
-        return _Embedder(model)
+        inner = model.transformers_model
+        if self._file(Path(folder, "config.json").as_posix()):  # The library does not say what it could not load.
+            options = {"config": inner.config, "subfolder": folder, "output_loading_info": True}
+            self._require_every_weight(inner, set(inner.from_pretrained(self.name, **options)[1]["missing_keys"]))
+        self.tokenizer, self._config, self._takes = model.tokenizer, inner.config, _parameters(inner)
+        return Embedder(model, self._prompt)
 
     def _load_timm(self) -> torch.nn.Module:
         timm = _library("timm")
@@ -128,16 +163,16 @@ class Pretrained:
     def _load_transformer(self, config: dict[str, Any]) -> torch.nn.Module:
         transformers = _library("transformers")
         architecture = next(iter(config.get("architectures") or ()), "")
-        remote = [auto for auto, code in config.get("auto_map", {}).items() if str(code).endswith(f".{architecture}")]
-        cls = getattr(transformers, architecture, None)
+        own = {auto: str(code) for auto, code in config.get("auto_map", {}).items() if auto.startswith("AutoModel")}
+        remote = [auto for auto, code in own.items() if code.endswith(f".{architecture}")] or list(own)
+        cls: Any = getattr(transformers, architecture, None)
         is_model = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
         if not is_model or (remote and self._trust["trust_remote_code"]):
-            auto = next((each for each in remote if each.startswith("AutoModel")), "AutoModel")
-            model = getattr(transformers, auto).from_pretrained(self.name, dtype=torch.float32, **self._trust)
-        else:
-            model = cls.from_pretrained(self.name, dtype=torch.float32)  # type: ignore[union-attr]
+            cls = getattr(transformers, next(iter(remote), "AutoModel"))
+        model, loading = cls.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **self._trust)
+        self._require_every_weight(model, set(loading["missing_keys"]))
         self._config = model.config
-        takes = inspect.signature(model.forward).parameters
+        self._takes = takes = _parameters(model)
         if (model.can_generate() or "input_ids" in takes) and any(map(self._file, _TOKENIZER_FILES)):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **self._trust)
         if not model.can_generate():
@@ -151,7 +186,7 @@ class Pretrained:
 
     def example(self, count: int, seed: int) -> Inputs:
         """A batch as the model's own tokenizer and processor make it, or else as its config describes it."""
-        takes = inspect.signature(self.model.forward).parameters
+        takes = _parameters(self.model)
         random = np.random.default_rng(seed)
         if self._image_shape:
             return {next(iter(takes)): torch.from_numpy(random.standard_normal((count, *self._image_shape), "f4"))}
@@ -175,17 +210,22 @@ class Pretrained:
         return {name: inputs[name] for name in (*takes, *inputs) if name in inputs}
 
     def _texts(self, count: int, seed: int) -> Inputs:
-        config = self._config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or 0
+        config, positions = self._config.get_text_config(), self.positions or 0
         length = min(64, positions - 2 if positions > 8 else 64) - seed  # Some keep two positions for padding.
         if self.tokenizer is None:
             tokens = torch.randint(config.vocab_size, (count, length), generator=torch.Generator().manual_seed(seed))
             return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        texts = [" ".join(_SENTENCES[(seed + row) % 3 :] * (1 + row % 2)) for row in range(count)]
+        texts = [" ".join(SENTENCES[(seed + row) % 3 :] * (1 + row % 2)) for row in range(count)]
         if self.tokenizer.pad_token is None:
             texts = texts[:1] * count
         padding = self.tokenizer.pad_token is not None
-        return dict(self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt"))
+        if isinstance(self.model, Embedder) and self.model.prompt:
+            made = self.model.model.preprocess(texts, prompt=self.model.prompt)
+            made = {name: made[name] for name in self.tokenizer.model_input_names if name in made}
+        else:
+            made = self.tokenizer(texts, padding=padding, truncation=True, max_length=length, return_tensors="pt")
+        self.unused_inputs = {"token_type_ids"} & made.keys() - set(self._takes)
+        return {name: tensor for name, tensor in made.items() if name not in self.unused_inputs}
 
     def _pictures(self, count: int, random: np.random.Generator) -> Inputs:
         config = getattr(self._config, "vision_config", self._config)
@@ -198,4 +238,4 @@ class Pretrained:
 
     def prose(self) -> list[int]:
         """Tokens on which to compare a generator's logits."""
-        return list(range(1, 9)) if self.tokenizer is None else self.tokenizer(" ".join(_SENTENCES)).input_ids
+        return list(range(1, 9)) if self.tokenizer is None else self.tokenizer(" ".join(SENTENCES)).input_ids

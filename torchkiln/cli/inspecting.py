@@ -41,6 +41,7 @@ def facts_of(artifact: Artifact) -> dict[str, Any]:
         "state": [{**dataclasses.asdict(entry.spec), "role": entry.role} for entry in metadata.signature.state],
         "external_weights": [weight.keys[0] for weight in metadata.external],
         "generator": generator and {key: generator[key] for key in ("max_length", "max_batch", "vocabulary")},
+        "text": metadata.extras.get("pipeline"),
         "obstacle": obstacle_to_loading(artifact),
     }
 
@@ -58,6 +59,9 @@ def _describe_artifact(artifact: Artifact) -> tuple[dict[str, Any], list[str]]:
     ]
     if facts["generator"]:
         lines.append("generator: " + ", ".join(f"{name} {value}" for name, value in facts["generator"].items()))
+    if task := facts["text"]:
+        labels = f", {len(task['labels'])} labels" if task["labels"] else ""
+        lines.append(f"text: {task['kind']}, max_length {task['max_length']}{labels}")
     for method in metadata.signature.methods:
         lines.append(f"method {method.name}")
         for index, spec in enumerate(method.inputs):

@@ -14,7 +14,7 @@ from torch.export import Dim
 from torchkiln import aot
 from torchkiln.cli import data_files
 from torchkiln.cli.hub import Inputs, Pretrained
-from torchkiln.cli.text import KEY, describe_tokenizer
+from torchkiln.cli.tasks import text_extras
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
 from torchkiln.frontend.proof.differences import difference
@@ -26,6 +26,7 @@ Differences = dict[str, dict[str, float]]
 
 # Kernels are tuned for the example. Texts come in batches; pictures and sounds are large, and often come alone.
 _TEXT_BATCH, _OTHER_BATCH = 8, 2
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def export_pretrained(
@@ -35,17 +36,19 @@ def export_pretrained(
     calibration: tuple[Path, ...],
     max_length: int | None,
     max_batch: int | None,
-    trust_remote_code: bool,
+    cache_dtype: str | None,
+    prompt: str | None,
+    trust_remote_code: bool | None,
     external_weights: bool,
 ) -> tuple[aot.ExportOutput, Callable[[LoadedModule], Differences]]:
     with step(f"Loading {name!r}"):
-        source = Pretrained(name, trust_remote_code)
+        source = Pretrained(name, trust_remote_code, prompt)
     model = source.model
     generates = hasattr(model, "can_generate") and model.can_generate()
     if generates and (external_weights or calibration):
         raise ArgumentError(f"{name!r} becomes a generator, which takes no --external-weights or --quantize static")
-    if not generates and (max_length or max_batch):
-        raise ArgumentError(f"--max-length and --max-batch are for generators; {name!r} takes any length and batch")
+    if not generates and (max_length or max_batch or cache_dtype):
+        raise ArgumentError(f"--max-length, --max-batch and --cache-dtype are for generators, and {name!r} is none")
     example = {} if generates else source.example(_OTHER_BATCH, 0)
     if example and not any(tensor.is_floating_point() for tensor in example.values()):
         example = source.example(_TEXT_BATCH, 0)
@@ -55,24 +58,40 @@ def export_pretrained(
             tensors = [{key: torch.tensor(array) for key, array in batch.items()} for batch in batches]
             model = quantized(model, tensors or None, mode=quantize)
     with step("Exporting"):
-        if not generates:
-            return _export_dynamic(model, example, external_weights), functools.partial(_compare_results, source)
-        exported = aot.export_generator(model, max_length=max_length, max_batch=max_batch or 1)
-    if hasattr(source.tokenizer, "backend_tokenizer"):
-        exported.extras[KEY] = describe_tokenizer(source.tokenizer)
-    return exported, functools.partial(_compare_logits, source)
+        if generates:
+            tokenizer = source.tokenizer if hasattr(source.tokenizer, "backend_tokenizer") else None
+            options: dict[str, Any] = {"max_batch": max_batch or 1, "tokenizer": tokenizer, "cache_dtype": cache_dtype}
+            exported = aot.export_generator(model, max_length=max_length, **options)
+            return exported, functools.partial(_compare_logits, source)
+        exported = _export_dynamic(model, example, source.positions, external_weights)
+    exported.extras |= text_extras(source, exported.signature.methods[0])
+    return exported, functools.partial(_compare_results, source)
 
 
-def _export_dynamic(model: torch.nn.Module, example: Inputs, external_weights: bool) -> aot.ExportOutput:
-    """Every axis that the model does not fix is dynamic; or else, if that cannot be compiled, only the batch."""
+def _export_dynamic(
+    model: torch.nn.Module, example: Inputs, positions: int | None, external_weights: bool
+) -> aot.ExportOutput:
+    """Every axis that the model does not fix is dynamic; or else, if that cannot be compiled, only the batch.
 
-    def export(count: int | None) -> aot.ExportOutput:
-        shapes = {name: dict.fromkeys(range(tensor.dim())[:count], Dim.AUTO) for name, tensor in example.items()}
-        return aot.export(model, kwargs=example, dynamic_shapes=shapes, external_weights=external_weights)
+    Inputs share the named sizes `batch` and `length`, unless the model has conditions that a name cannot state.
+    """
+    batch, length = Dim("batch"), Dim("length", max=positions)
+    texts = _TEXT_INPUTS if "input_ids" in example else ()  # A model of texts and pictures may take any number of each.
 
-    with contextlib.suppress(ExportError, UnsupportedError):
-        return export(None)
-    return export(1)
+    def shapes(named: list[Any], count: int | None) -> dict[str, dict[int, Any]]:
+        found = {name: dict.fromkeys(range(tensor.dim())[:count], Dim.AUTO) for name, tensor in example.items()}
+        for name in found.keys() & (texts or found):
+            found[name] |= dict(enumerate(named))
+        return found
+
+    def export(dynamic_shapes: Any) -> aot.ExportOutput:
+        return aot.export(model, kwargs=example, dynamic_shapes=dynamic_shapes, external_weights=external_weights)
+
+    attempts = [shapes([batch, length], None)] if texts else []
+    for attempt in (*attempts, shapes([batch], None), shapes([], None), shapes([batch], 1)):
+        with contextlib.suppress(ExportError, UnsupportedError):
+            return export(attempt)
+    return export(shapes([], 1))
 
 
 def _difference(ours: Any, eager: torch.Tensor) -> dict[str, float]:

@@ -19,11 +19,13 @@ from torchkiln.cli.shared import (
     threads_option,
     together,
 )
+from torchkiln.cli.text import standard_input
 from torchkiln.common.progress import step
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.module import LoadedMethod, load
 from torchkiln.runtime_bridge.tensors import describe
+from torchkiln.runtime_bridge.text.pipeline import Pipeline, load_pipeline
 
 _FILE_OR_FOLDER = click.Path(exists=True, path_type=Path)
 _call_options = together(
@@ -55,14 +57,52 @@ def _given_or_made_up(method: Method, files: tuple[Path, ...], sizes: tuple[str,
     return data_files.made_up_inputs(method, {name: int(number) for name, number in pairs})
 
 
+def _run_on_texts(
+    pipeline: Pipeline, given: tuple[str, ...], prompt_name: str | None, output: Path | None, as_json: bool
+) -> None:
+    task = pipeline.task
+    if output is not None:
+        if task.kind != "embedding":
+            raise ArgumentError("-o is for an embedder's vectors; for labels, redirect the output of --json")
+        check_destinations([], output)
+        data_files.check_output(output, pipeline.module["main"].signature.outputs)
+    texts = [text for each in given for text in (standard_input().split("\n") if each == "-" else [each])]
+    results = pipeline(texts, prompt_name=prompt_name)
+    if output is not None:
+        data_files.write_outputs(output, {task.result: results})
+        report(as_json, {"output": str(output), "shape": results.shape}, f"{task.result}: {describe(results)}")
+        return
+    if task.kind == "embedding":
+        results, lines = results.tolist(), [" ".join(map(str, vector)) for vector in results]
+    elif task.kind == "classification":
+        lines = [f"{each['label']}\t{each['score']:.4f}" for each in results]
+    else:
+        lines = [" ".join(f"{each['token']}/{each['label']}" for each in tokens) for tokens in results]
+    report(as_json, {"results": results}, "\n".join(lines))
+
+
 @click.command()
 @_call_options
 @click.option("-o", "--output", type=NEW_FILE, help="An .npy, .npz or .safetensors file for the results.")
+@click.option("--text", "texts", multiple=True, help="For a classifier or embedder. Repeatable; - reads one a line.")
+@click.option("--prompt-name", help="Which of an embedder's prompts stands before each --text.")
 @json_option
 def run(
-    inputs: tuple[Path, ...], more_inputs: tuple[Path, ...], output: Path | None, as_json: bool, **options: Any
+    inputs: tuple[Path, ...],
+    more_inputs: tuple[Path, ...],
+    output: Path | None,
+    texts: tuple[str, ...],
+    prompt_name: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Call ARTIFACT once on INPUTS: .npy files in order, or .npz or safetensors files by input name."""
+    """Call ARTIFACT once on INPUTS: .npy files in order, or .npz or safetensors files by input name; or on --text."""
+    if texts and (inputs or more_inputs or options["method"]) or (prompt_name and not texts):
+        raise click.UsageError("--text takes the place of input files and --method, and --prompt-name needs it")
+    if texts:
+        pipeline = load_pipeline(options["artifact"], threads=options["threads"], weights=options["weights"])
+        _run_on_texts(pipeline, texts, prompt_name, output, as_json)
+        return
     method, _ = _method(**options)
     signature = method.signature
     specs = [*signature.outputs, *(signature.inputs[index] for index in signature.mutated_inputs)]

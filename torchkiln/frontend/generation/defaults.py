@@ -7,6 +7,8 @@ from typing import Any
 
 import transformers
 
+from torchkiln.errors import ExportError
+
 _SPEECH = ("lang_to_id", "task_to_id", "no_timestamps_token_id", "forced_decoder_ids")
 _SPEECH_KEYWORDS = ("language", "task", "return_timestamps")
 
@@ -20,8 +22,15 @@ def generation_defaults(model: Any) -> dict[str, Any]:
 
 def speech_tokens(model: Any) -> dict[str, Any] | None:
     """The special tokens of a model that is told its language and task, as Whisper is."""
-    if not any(getattr(model.generation_config, name, None) for name in _SPEECH[:3]):
+    if not hasattr(model, "detect_language"):
         return None
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-    return {name: getattr(model.generation_config, name, None) for name in _SPEECH} | {"codes": TO_LANGUAGE_CODE}
+    tokens = {name: getattr(model.generation_config, name, None) for name in _SPEECH}
+    forced: Any = tokens["forced_decoder_ids"]
+    if forced is None:  # A checkpoint from before generation configs has them in its own.
+        forced = getattr(model.config, "forced_decoder_ids", None)
+    is_followed = bool(forced) and forced[0][0] == 1
+    if is_followed and [place for place, _ in forced] != list(range(1, len(forced) + 1)):
+        raise ExportError(f"forced_decoder_ids must name a token for each place from 1 on, but it is {forced}")
+    return tokens | {"forced_decoder_ids": forced if is_followed else None, "codes": TO_LANGUAGE_CODE}

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers.integrations import sdpa_attention
 
 from torchkiln.common.signature import Method
 from torchkiln.errors import ExportError
-from torchkiln.frontend import FxProgramsBuilder, Imported, import_model
+from torchkiln.frontend import FxProgramsBuilder, Imported, import_model, torch_internals
 from torchkiln.frontend.generation.direct import add_method
 from torchkiln.frontend.generation.steps import Steps
 
 _EXAMPLE_LENGTH = 128  # what tiles are chosen for
 _FIXED = torch.export.Dim.STATIC
-_GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"  # otherwise, masked attention is given a copy of each shared head
 
 
 @contextlib.contextmanager
@@ -36,15 +35,13 @@ def _traceable(model: torch.nn.Module) -> Iterator[None]:
     """Rotary embeddings that adapt to the length test it on each call, though never within `checked_length`."""
     kinds = {module: getattr(module, "rope_type", None) for module in model.modules()}
     adapting = {module: kind for module, kind in kinds.items() if kind in ("dynamic", "longrope")}
-    before = os.environ.get(_GROUPED_HEADS)
     try:
-        os.environ[_GROUPED_HEADS] = "1"
         for module in adapting:
             module.rope_type = "default"
-        yield
+        # Otherwise, masked attention is given a copy of each shared head.
+        with torch_internals.patched(sdpa_attention, "use_gqa_in_sdpa", lambda *_: True):
+            yield
     finally:
-        del os.environ[_GROUPED_HEADS]
-        os.environ.update({} if before is None else {_GROUPED_HEADS: before})
         for module, kind in adapting.items():
             module.rope_type = kind
 
@@ -56,10 +53,10 @@ def _size(name: str, most: int) -> Any:
 
 def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tuple[Imported, FxProgramsBuilder]:
     programs, found = FxProgramsBuilder(steps), steps.found
-    count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.max_length)
+    count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.longest_step)
     batch = _size("batch", steps.max_batch) if steps.max_batch > 1 else _FIXED
     length, kept = _size("length", steps.max_length), _size("kept", steps.max_length)
-    tokens = torch.zeros(count, width, dtype=torch.int64), (batch, length)
+    tokens = torch.zeros(count, width, dtype=torch.int64), (batch, _size("length", steps.longest_step))
     rows = torch.arange(count), (batch,)
     mask = torch.ones(count, steps.max_length, dtype=torch.bool), (batch, _FIXED)
     arguments = [tokens, rows, (torch.tensor(0), None), tokens, mask, (torch.arange(1), (kept,))]
@@ -81,7 +78,7 @@ def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tup
 
 def _require_every_size(method: Method, steps: Steps) -> None:
     """A generator that refused some lengths would fail in the midst of a text."""
-    whole = {(1, max(most, 3)) for most in (steps.max_length, steps.max_batch)}
+    whole = {(1, max(most, 3)) for most in (steps.max_length, steps.longest_step, steps.max_batch)}
     narrowed = [f"{size} from {span[0]} to {span[1]}" for size, span in method.ranges.items() if span not in whole]
     if conditions := [*narrowed, *method.guards]:
         name = type(steps.model).__name__

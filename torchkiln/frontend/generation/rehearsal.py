@@ -1,44 +1,59 @@
-"""Runs the steps in eager on a small cache, to refuse a model that a fixed, padded cache would change."""
+"""Runs the steps in eager, to find an arrangement of the cache with which a model gives its own logits."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 
 from torchkiln.errors import ExportError
-from torchkiln.frontend.generation.steps import Steps
+from torchkiln.frontend.generation.reference import Reference
+from torchkiln.frontend.generation.steps import Arrangement, CacheShape, Steps, ring_sizes
 from torchkiln.frontend.generation.survey import Survey
 
-_COLUMNS = 12
-# Of the logits' spread. Where activations are rounded, one flipped rounding changes all that follows it.
-_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.3
+_MOST_COLUMNS = 4096  # Eager attention reads them all. The compiled generator is checked at any capacity.
+
+
+def arrangement_for(
+    model: Any, found: Survey, reference: Reference, max_length: int, allows_rings: bool, verify: bool
+) -> Arrangement:
+    has_rings = allows_rings and ring_sizes(found, max_length) is not None
+    choices = [*[Arrangement.RINGS] * has_rings, Arrangement.WHOLE, *[Arrangement.NEWEST_LAST] * bool(found.own)]
+    if not reference.is_finite and verify:
+        raise ExportError(
+            f"{type(model).__name__} gives logits that are not finite, in PyTorch itself, so a generator cannot be "
+            "checked against it. Pass verify=False to export it all the same"
+        )
+    faults = {}
+    for choice in choices if reference.is_finite else ():
+        columns = min(max_length, _MOST_COLUMNS + max(found.windows.values(), default=0))
+        if (fault := _fault(Steps(model, found, CacheShape(columns, 2, False, choice)), reference)) is None:
+            return choice
+        faults[choice] = fault
+    if verify:
+        raise ExportError(f"{type(model).__name__} {faults[Arrangement.WHOLE]}")
+    return Arrangement.WHOLE
 
 
 @torch.no_grad()
-def rehearse(model: Any, found: Survey, max_length: int, is_quantized: bool) -> None:
-    columns = min(_COLUMNS, max_length)
-    count, offset = columns // 2 + 1, 0 if found.positions_keyword is None else columns // 4
-    tokens = torch.randint(found.vocabulary, (1, count), generator=torch.Generator().manual_seed(0))
-    steps, row, places = Steps(model, found, columns, 2, False), torch.tensor([1]), torch.arange(columns)
-    if found.source is None:
-        expected, sources = model(input_ids=tokens).logits, None
-    else:
-        expected, sources = model(**{model.main_input_name: found.source}, decoder_input_ids=tokens).logits, row
-    parts = []
+def _fault(steps: Steps, reference: Reference) -> str | None:
+    """Gives the prompt in parts and then one token, in the second row, and after padding if the model allows that."""
+    length, source, row = reference.prompt_length, reference.source, torch.tensor([1])
+    offset, columns = min(3, steps.max_length // 4) * steps.found.can_shift, torch.arange(steps.max_length)
+    cuts = [*range(0, length, min(steps.longest_step, (length + 1) // 2)), length, length + 1]
+    logits: dict[int, torch.Tensor] = {}
     try:
-        if found.source is not None:
-            steps.encode(found.source, torch.ones(found.source.shape[:2], dtype=torch.bool), row)
-        for part in torch.arange(count).tensor_split(2):
-            start, mask = offset + part[0], (places >= offset) & (places <= offset + part[-1])
-            parts.append(steps.step(tokens[:, part], row, start, part[None], mask[None], part - part[0], sources))
-    except Exception as error:
-        raise ExportError(f"{type(model).__name__} does not run on a cache of fixed capacity: {error}") from error
-    expected = expected.float()
-    errors = (torch.cat(parts, 1) - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    is_rounded = is_quantized or model.dtype in (torch.float16, torch.bfloat16)
-    if errors.max() > (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
-        raise ExportError(
-            f"{type(model).__name__} gives other logits on a cache of fixed capacity than it does without one "
-            f"(by {errors.max():.0%} of their spread), so a generator would not follow it"
-        )
+        if source is not None:
+            steps.encode(source, torch.ones(source.shape[:2], dtype=torch.bool), row)
+        for start, end in itertools.pairwise(cuts):
+            kept = [at for at in reference.positions if start <= at < end] or [start]
+            mask = (columns >= offset) & (columns < offset + end)
+            arguments = reference.tokens[:, start:end], row, torch.tensor(offset + start), columns[None, start:end]
+            result = steps.step(*arguments, mask[None], torch.tensor(kept) - start, None if source is None else row)
+            logits |= dict(zip(kept, result[0], strict=True))
+    except Exception as error:  # whatever the model's own code raises
+        return f"does not run on a cache of fixed capacity ({type(error).__name__}: {error})"
+    if disagreement := reference.disagreement(logits, torch.finfo(torch.float32).eps):
+        return f"gives other logits on a cache of fixed capacity than on its own: {disagreement}"
+    return None

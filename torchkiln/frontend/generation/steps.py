@@ -7,6 +7,8 @@ transformers' own loop. The methods keep no lengths: the caller says where to wr
 from __future__ import annotations
 
 import contextlib
+import enum
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,26 +16,63 @@ import transformers
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from torchkiln.frontend.generation.cache import Store, StoredLayer, cache_of, filled_layer
-from torchkiln.frontend.generation.survey import Pair, Survey
+from torchkiln.frontend.generation import cache as caches
+from torchkiln.frontend.generation import scans
+from torchkiln.frontend.generation.survey import Survey
+
+_LEAST_RING_STEP, _MOST_RING_STEP = 16, 256  # tokens in one call, for which a ring has room beside its window
+
+
+class Arrangement(enum.Enum):
+    """How attention is given its keys. A model gets the first of these with which it gives its own logits."""
+
+    RINGS = "a sliding layer keeps only its window"
+    WHOLE = "every layer keeps all columns, and the mask hides what is not yet written"
+    NEWEST_LAST = "the same, but shifted so that the newest key is last, for a model that counts from the end"
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    max_length: int
+    max_batch: int
+    may_narrow: bool  # whether keys and values may be kept in f16
+    arrangement: Arrangement = Arrangement.WHOLE
+
+
+def ring_sizes(found: Survey, max_length: int) -> tuple[int, int] | None:
+    """The slots of a sliding layer's ring and the most tokens of a call, if that is less than the whole cache."""
+    window = max(found.windows.values(), default=max_length)
+    step = min(max(window, _LEAST_RING_STEP), _MOST_RING_STEP)
+    return (window - 1 + step, step) if window - 1 + step < max_length else None
 
 
 class Steps(torch.nn.Module):
-    def __init__(self, model: Any, found: Survey, max_length: int, max_batch: int, narrow_cache: bool) -> None:
+    def __init__(self, model: Any, found: Survey, shape: CacheShape) -> None:
         super().__init__()
-        self.model, self.found, self.max_length, self.max_batch = model, found, max_length, max_batch
-
-        def stores(samples: dict[int, Pair], columns: int) -> torch.nn.ModuleDict:
-            return torch.nn.ModuleDict(
-                {str(index): Store(sample, max_batch, columns, narrow_cache) for index, sample in samples.items()}
-            )
-
-        self.cache = stores(found.own, max_length)
+        self.model, self.found, self.arrangement = model, found, shape.arrangement
+        self.max_length, self.max_batch = shape.max_length, shape.max_batch
+        ring = ring_sizes(found, self.max_length) if shape.arrangement is Arrangement.RINGS else None
+        self.ring_slots = ring[0] if ring else None
+        self.longest_step = ring[1] if ring else self.max_length
+        self.cache, self.states = torch.nn.ModuleDict(), torch.nn.ModuleDict()
+        for index, sample in found.own.items():
+            slots = self.ring_slots if self.ring_slots and index in found.windows else self.max_length
+            self.cache[str(index)] = caches.KeyStore(sample, self.max_batch, slots, shape.may_narrow)
+        for index, states in found.states.items():
+            self.states[str(index)] = caches.LayerStates(states, self.max_batch, scans.turns_its_state(model))
         if found.encoded is not None:
-            self.source_length = found.encoded.shape[1] if found.reads_features else max_length
-            self.cross_cache = stores(found.cross, self.source_length)
-            self.register_buffer("source_mask", torch.zeros(max_batch, self.source_length, dtype=torch.bool))
+            self.source_length = found.encoded.shape[1] if found.reads_features else self.max_length
+            self.cross_cache = torch.nn.ModuleDict()
+            for index, sample in found.cross.items():
+                store = caches.KeyStore(sample, self.max_batch, self.source_length, shape.may_narrow)
+                self.cross_cache[str(index)] = store
+            self.register_buffer("source_mask", torch.zeros(self.max_batch, self.source_length, dtype=torch.bool))
         self.eval()
+
+    @property
+    def has_narrow_keys(self) -> bool:
+        stores = (each for each in self.modules() if isinstance(each, caches.KeyStore))
+        return any(buffer.dtype != store.dtype for store in stores for buffer in store.buffers())
 
     def step(
         self,
@@ -46,8 +85,8 @@ class Steps(torch.nn.Module):
         sources: Tensor | None = None,
     ) -> Tensor:
         """Writes `tokens` from column `start` of `rows`, and gives the logits of those that `keep` lists."""
-        found, columns = self.found, start + torch.arange(tokens.shape[1])
-        cache = cache_of({int(index): StoredLayer(store, rows, start, columns) for index, store in self.cache.items()})
+        found = self.found
+        cache, mask = self._cache_and_mask(rows, start, tokens.shape[1], mask)
         if sources is None:
             inputs = {"input_ids": tokens, "attention_mask": mask.long(), found.cache_keyword: cache}
         else:
@@ -61,15 +100,43 @@ class Steps(torch.nn.Module):
             kept.append(True)
             return args[0].index_select(1, keep), *args[1:]
 
-        with contextlib.nullcontext() if head is None else head.register_forward_pre_hook(narrow):
+        narrowing = contextlib.nullcontext() if head is None else head.register_forward_pre_hook(narrow)
+        with narrowing, scans.in_place_of_those_in(self.model):
             logits = self.model(**inputs, use_cache=True, return_dict=True).logits
         return (logits if kept else logits.index_select(1, keep)).float()
+
+    def _cache_and_mask(self, rows: Tensor, start: Tensor, length: int, mask: Tensor) -> tuple[Any, Tensor]:
+        """The model has one mask for all layers. Those that count from the newest token read a part of their own."""
+        capacity, columns = self.max_length, start + torch.arange(length)
+        has_past = (mask & (torch.arange(capacity) < start)).any(1)
+        whole = ring = caches.KeyView(columns, None, 0, start)
+        if not self.cache:  # Without attention, only the new tokens are masked.
+            mask = mask.index_select(1, columns)
+        elif self.ring_slots or self.states or self.arrangement is Arrangement.NEWEST_LAST:
+            width = self.ring_slots or capacity
+            recent = start + length - width + torch.arange(width)
+            recent_mask = mask.index_select(1, recent.clamp(min=0)) & (recent >= 0)
+            if self.arrangement is Arrangement.NEWEST_LAST:
+                whole, mask = caches.KeyView(columns, recent.clamp(min=0), 0, width - length), recent_mask
+            else:
+                mask = torch.cat([mask, recent_mask], 1)
+                ring = caches.KeyView(columns % width, recent % width, capacity, capacity + width - length, True)
+
+        def layer(name: str) -> Any:
+            state = caches.StateLayer(self.states[name], rows, has_past) if name in self.states else None
+            if name not in self.cache:
+                return state or transformers.cache_utils.DummyLayer()
+            store = self.cache[name]
+            attention = caches.AttentionLayer(store, rows, start, whole if store.slots == capacity else ring)
+            return caches.HybridLayer(attention, state) if state else attention
+
+        return caches.StepCache([layer(str(index)) for index in range(self.found.layer_count)], start), mask
 
     def _encoded_inputs(self, cache: Any, sources: Tensor) -> dict[str, Any]:
         """With cross-attention's keys in the cache, the model reads only the shape of the encoder's output."""
         found = self.found
         assert found.encoded is not None
-        cross = cache_of({int(index): filled_layer(store.read(sources)) for index, store in self.cross_cache.items()})
+        cross = caches.filled_cache({int(index): store.read(sources) for index, store in self.cross_cache.items()})
         shape = sources.shape[0], self.source_length, found.encoded.shape[2]
         return {
             found.cache_keyword: transformers.EncoderDecoderCache(cache, cross),
@@ -95,6 +162,8 @@ class Steps(torch.nn.Module):
 
     def reorder(self, sources: Tensor, columns: Tensor) -> None:
         """Row i takes these columns of row `sources[i]`, as beam search needs."""
-        rows = torch.arange(sources.shape[0])
-        for buffer in self.cache.buffers():
-            buffer[rows[:, None], :, columns] = buffer[sources[:, None], :, columns]
+        for store in self.cache.values():
+            store.reorder(sources, columns if store.slots == self.max_length else torch.arange(store.slots))
+        for states in self.states.values():
+            states.convolution.reorder(sources)
+            states.recurrent.reorder(sources)

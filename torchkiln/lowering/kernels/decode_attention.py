@@ -126,11 +126,12 @@ class DecodeAttention(MatchedKernel):
     def _multiply(self, routine: Routine, key: Scalar, value: Scalar, start: Size, count: Size) -> None:
         source, features = self.source, self.source.scores.features
         lanes, length = self._lanes_for(features.extent), fixed(features.extent)
+        last_key = source.keys.extent - 1  # A ring's slots may be read from a table, which ends there.
         with routine.loop(count) as row, routine.lanes(lanes) as lane:
             for operand, axis, lead in ((key, features, _AHEAD), (value, source.axes[-1], 0)):
                 for load in (load for load in loads_in([operand])[:1] if distance(load, axis) == 1):
                     for offset in range(0, fixed(axis.extent), LINE // load.dtype.bytes):
-                        ahead = Rewriter({source.keys: start + row + lead, axis: offset})
+                        ahead = Rewriter({source.keys: smaller(start + row + lead, last_key), axis: offset})
                         prefetch(routine, tensor_of(load), ahead.size(load.sizes[0]), 3)
             totals = [scalar(0, float32)] * self.heads
             for offset in range(0, length, lanes):

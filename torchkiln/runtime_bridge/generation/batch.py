@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from torchkiln.runtime_bridge.generation.description import Description
-from torchkiln.runtime_bridge.generation.rows import Row, Rows
+from torchkiln.runtime_bridge.generation.drafts import LONGEST_DRAFT
+from torchkiln.runtime_bridge.generation.rows import Row, Rows, are_finite
 from torchkiln.runtime_bridge.generation.sequence import UNKNOWN_LANGUAGE, Sequence
 
 
@@ -22,19 +23,41 @@ class Batch:
     def is_done(self) -> bool:
         return not (self._running or self._waiting)
 
-    def advance(self) -> list[int]:
-        """Extends as many sequences as there are rows by a token each, and gives those tokens."""
+    def draft(self) -> list[int]:
+        """Guesses what follows, if one sequence runs alone. Rows that share a step could not each go back."""
+        if len(self._running) != 1 or self._waiting:
+            return []
+        ((row, sequence),) = self._running.items()
+        room = min(sequence.limit - 1, self._description.max_length - row.offset) - len(sequence.tokens)
+        return sequence.drafter.draft(sequence.tokens, max(min(room, LONGEST_DRAFT), 0)) if sequence.drafter else []
+
+    def advance(self, draft: list[int]) -> list[int]:
+        """Extends as many sequences as there are rows, by a token each and what holds of `draft`, and gives those."""
+        logits = self._forward(draft)
+        if not all(map(are_finite, logits)):  # The cause may be what an earlier prompt left behind.
+            self._rows.wipe()
+            logits = self._forward([])
+        tokens = []
+        for (row, sequence), scores in zip(self._running.items(), logits, strict=True):
+            for each, guess in zip(scores, [*draft, None]):
+                tokens.append(sequence.extend(each))
+                if sequence.is_done or tokens[-1] != guess:
+                    break
+            if len(scores) > 1:
+                del row.tokens[len(sequence.tokens) - 1 :]
+        self._running = {row: sequence for row, sequence in self._running.items() if not sequence.is_done}
+        return [token for token in tokens if token is not None]
+
+    def _forward(self, draft: list[int]) -> list[np.ndarray]:
+        """For each running sequence, the logits after its last token and after each token of `draft`."""
         # Another call may have taken a row, or padding may have used up its columns. Such a sequence starts again.
         lost = [row for row, each in self._running.items() if row.user is not each or self._overflows(row, each)]
         self._wait([self._running.pop(row) for row in lost])
         logits: list[np.ndarray] = []
         if self._running:
-            last = [sequence.tokens[-1:] for sequence in self._running.values()]
-            logits += list(self._rows.append(list(self._running), last)[:, 0])
-        logits += self._admit()
-        tokens = [sequence.extend(each) for sequence, each in zip(self._running.values(), logits, strict=True)]
-        self._running = {row: sequence for row, sequence in self._running.items() if not sequence.is_done}
-        return [token for token in tokens if token is not None]
+            last = [sequence.tokens[-1:] + draft for sequence in self._running.values()]
+            logits += list(self._rows.append(list(self._running), last, np.arange(len(draft) + 1, dtype=np.int64)))
+        return logits + self._admit()
 
     def _wait(self, sequences: list[Sequence]) -> None:
         if sequences:
@@ -54,10 +77,12 @@ class Batch:
                 can_shift = self._description.takes_positions and not (is_late and offset + sequence.limit > capacity)
                 if offset < 0 or (offset > 0 and not can_shift):
                     break
-                row = max(free, key=lambda row: (row.is_idle, row.offset == offset and row.shared(tokens, source)))
+                row = max(free, key=lambda row: (row.is_idle, row.offset == offset and row.reusable(tokens, source)))
             else:
-                row = max(free, key=lambda row: (row.is_idle, row.shared(tokens, source)))
-                is_worth_it = row.shared(tokens, source) > len(tokens) // 2 and row.offset + sequence.limit <= capacity
+                row = max(free, key=lambda row: (row.is_idle, row.reusable(tokens, source)))
+                is_worth_it = (
+                    row.reusable(tokens, source) > len(tokens) // 2 and row.offset + sequence.limit <= capacity
+                )
                 offset = row.offset if is_worth_it else 0
             logits.append(self._start(row, sequence, offset))
             self._running[row] = row.user = self._waiting.pop(0)
@@ -65,9 +90,9 @@ class Batch:
 
     def _start(self, row: Row, sequence: Sequence, offset: int) -> np.ndarray:
         def logits_after(tokens: list[int]) -> np.ndarray:
-            return self._rows.fill(row, tokens, sequence.source, offset, sequence.settings.prefill_chunk_size)[0]
+            return self._rows.fill(row, tokens, sequence.source, offset, sequence.settings.prefill_chunk_size)
 
         if (speech := self._description.speech) and sequence.tokens[1:2] == [UNKNOWN_LANGUAGE]:
             languages = list(speech["lang_to_id"].values())
-            sequence.tokens[1] = languages[logits_after(sequence.tokens[:1])[languages].argmax()]
+            sequence.tokens[1] = languages[logits_after(sequence.tokens[:1])[0, languages].argmax()]
         return logits_after(sequence.tokens)

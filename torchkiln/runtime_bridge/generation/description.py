@@ -9,7 +9,7 @@ from torchkiln.errors import ArtifactError
 from torchkiln.runtime_bridge.artifact import Artifact
 
 KEY = "generator"  # among the metadata's extras
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class Description:
     takes_positions: bool  # if not, a token's position is its column, and a prompt cannot be padded on the left
     defaults: dict[str, Any]  # keywords of `generate`
     speech: dict[str, Any] | None  # the tokens that name languages and tasks
+    longest_step: int | None = None  # the most tokens of one call, if a sliding layer's ring limits them
+    ring_slots: int | None = None  # how many of the last columns such a layer keeps
+    is_recurrent: bool = False  # whether a layer keeps a state, which cannot go back to an earlier token
+    has_f16_cache: bool = False
     version: int = _VERSION
 
     @staticmethod

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchkiln.runtime_bridge.generation.description import Description
 from torchkiln.runtime_bridge.generation.sequence import Sequence
-from torchkiln.runtime_bridge.module import LoadedModule
+from torchkiln.runtime_bridge.module import LoadedModule, load
 
 _FIRST = np.zeros(1, np.int64)
 
@@ -18,8 +18,10 @@ class Row:
     """The record is cut before a call and extended after it, so it is true even if the call is interrupted."""
 
     index: int
+    description: Description
     offset: int = 0  # the column of its first token
     tokens: list[int] = field(default_factory=list)
+    written: int = 0  # the most tokens that it has held since it was empty, which is how far a ring has turned
     source: np.ndarray | None = None  # the encoder's input, whose keys it holds
     user: Sequence | None = None
 
@@ -30,27 +32,45 @@ class Row:
     def has_source(self, source: np.ndarray | None) -> bool:
         return source is None or (self.source is not None and np.array_equal(self.source, source))
 
-    def shared(self, tokens: list[int], source: np.ndarray | None) -> int:
-        """How many of `tokens` it holds already."""
-        count = min(len(tokens), len(self.tokens)) if self.has_source(source) else 0
-        return next((at for at in range(count) if tokens[at] != self.tokens[at]), count)
+    def reusable(self, tokens: list[int], source: np.ndarray | None, wanted: int = 1) -> int:
+        """How many of `tokens` need not be read again, if the logits of the last `wanted` are needed."""
+        count = min(len(tokens) - wanted, len(self.tokens)) if self.has_source(source) else 0
+        if tokens[:count] != self.tokens[:count]:
+            count = next(at for at in range(count) if tokens[at] != self.tokens[at])
+        return count if self._can_return_to(count) else 0
+
+    def _can_return_to(self, count: int) -> bool:
+        """A state cannot go back at all, and a ring only while it holds the window before that token."""
+        slots, spare = self.description.ring_slots, self.description.longest_step
+        if self.description.is_recurrent and count != len(self.tokens):
+            return False
+        return slots is None or spare is None or self.written <= max(slots, count + spare)
 
 
 class Rows:
     def __init__(self, module: LoadedModule, description: Description) -> None:
-        self.all = [Row(index) for index in range(description.max_batch)]
-        self._step = module["step"]
+        self.all = [Row(index, description) for index in range(description.max_batch)]
+        self._description, self._columns = description, np.arange(description.max_length, dtype=np.int64)
+        self._use(module)
+
+    def _use(self, module: LoadedModule) -> None:
+        self._module, self._step = module, module["step"]
         self._encode = module["encode"] if "encode" in module.methods else None
-        self._columns = np.arange(description.max_length, dtype=np.int64)
+
+    def wipe(self) -> None:
+        """Starts from an empty cache. A NaN in it spoils even the prompts that mask it, since 0 * NaN is NaN."""
+        for row in self.all:
+            row.user, row.source, row.tokens = None, None, []
+        self._use(load(self._module.artifact, threads=self._module.threads))
 
     def fill(
         self, row: Row, tokens: list[int], source: np.ndarray | None, offset: int, chunk: int, wanted: int = 1
     ) -> np.ndarray:
         """Makes `row` hold `tokens` from column `offset`, and gives the logits of the last `wanted`."""
-        first_wanted = len(tokens) - wanted
-        held = min(row.shared(tokens, source), first_wanted) if row.offset == offset else 0
+        first_wanted, chunk = len(tokens) - wanted, min(chunk, self._description.longest_step or chunk)
+        held = row.reusable(tokens, source, wanted) if row.offset == offset else 0
         row.user, row.tokens = None, row.tokens[:held]
-        row.offset = offset
+        row.offset, row.written = offset, row.written if held else 0
         if not row.has_source(source):
             assert self._encode is not None and source is not None
             row.source = None
@@ -73,7 +93,18 @@ class Rows:
         indices = np.array([row.index for row in rows], np.int64)
         mask = (self._columns >= offsets) & (self._columns < end)
         arguments = np.array(tokens, np.int64), indices, np.array(start, np.int64), self._columns[start:end] - offsets
+        records = [(row.tokens, row.user) for row in rows]
+        for row in rows:
+            row.written = max(row.written, end - row.offset)
+            if self._description.is_recurrent:  # If the call is interrupted, its state may be before it or after.
+                row.tokens, row.user = [], None
         logits = self._step(*arguments, mask, keep, *([] if self._encode is None else [indices]))
-        for row, added in zip(rows, tokens, strict=True):
-            row.tokens += added
+        for row, (held, user), added in zip(rows, records, tokens, strict=True):
+            held += added
+            row.tokens, row.user = held, user
         return logits
+
+
+def are_finite(logits: np.ndarray) -> bool:
+    """Whether `logits` hold no NaN and no +inf. A model may rule a token out with -inf."""
+    return bool(logits.max() < np.inf)

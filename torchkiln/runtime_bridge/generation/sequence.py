@@ -8,7 +8,9 @@ import numpy as np
 
 from torchkiln.errors import ArgumentError, ExecutionError
 from torchkiln.runtime_bridge.generation.description import Description
+from torchkiln.runtime_bridge.generation.drafts import Drafter
 from torchkiln.runtime_bridge.generation.settings import Settings
+from torchkiln.runtime_bridge.text.guides import Schema, StopStrings
 
 _DEFAULT_NEW_TOKENS = 20
 UNKNOWN_LANGUAGE = -1  # stands among the first tokens until the language is detected
@@ -27,6 +29,11 @@ class Sequence:
         self.name, self.tokens, self.source, self.settings = name, tokens, source, settings
         self._start, self._random = len(tokens), np.random.default_rng(seed)
         self._is_speech, self._vocabulary = description.speech is not None, description.vocabulary
+        self._has_f16_cache = description.has_f16_cache
+        self.drafter: Drafter | None = None
+        self.stops: StopStrings | None = None
+        self.schema: Schema | None = None
+        self.stop_string: str | None = None
         if settings.max_new_tokens is not None:
             self._asked_length = self._start + settings.max_new_tokens
         elif settings.max_length is None or self._is_speech:  # Whisper's first tokens do not count.
@@ -47,23 +54,35 @@ class Sequence:
                 f"with max_length={description.max_length}"
             )
         self.limit = min(self._asked_length, description.max_length)
-        self.is_done = self._start == self.limit
+        self.is_done = self._start == self.limit  # It is also done when its stream is abandoned.
+        self.finish_reason = "length" if self.is_done else None
         self._suppressed = self._known(settings.suppress_tokens)
 
     @property
     def new_tokens(self) -> list[int]:
         return self.tokens[self._start :]
 
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether it filled the cache before it had the length that was asked for."""
+        return self.finish_reason == "length" and self.limit < self._asked_length
+
     def extend(self, logits: np.ndarray) -> int | None:
         """Chooses and appends the next token, changing `logits`. A transcript does not end in its stop token."""
+        if not logits.max() < np.inf:
+            raise not_finite(f"after {len(self.tokens)} tokens of {self.name}", self._has_f16_cache)
         self._constrain(logits)
         best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            cause = "the settings forbid every token" if logits[best] < 0 else "the model's logits are not finite"
-            raise ExecutionError(f"{cause} after {len(self.tokens)} tokens of {self.name}")
+        if logits[best] == -np.inf:
+            raise ExecutionError(f"the settings forbid every token after {len(self.tokens)} tokens of {self.name}")
         token = self._sample(logits) if self.settings.do_sample else best
         stops = token in self.settings.eos_token_id
-        self.is_done = stops or len(self.tokens) + 1 == self.limit
+        self.stop_string = self.stops.completed_by(token) if self.stops else None
+        if stops or self.stop_string or (self.schema and self.schema.is_completed_by(token)):
+            self.finish_reason = "stop"
+        elif len(self.tokens) + 1 == self.limit:
+            self.finish_reason = "length"
+        self.is_done = self.finish_reason is not None
         if stops and self._is_speech:
             return None
         self.tokens.append(token)
@@ -87,9 +106,11 @@ class Sequence:
                 logits[self._known([last])] = -np.inf
         if length < self._least_length:
             logits[self._known(settings.eos_token_id)] = -np.inf
-        if length == 1 and settings.forced_bos_token_id is not None:
+        if self.schema:
+            self.schema.constrain(logits)
+        elif length == 1 and settings.forced_bos_token_id is not None:
             _force(logits, [settings.forced_bos_token_id])
-        if length + 1 == self._asked_length and settings.forced_eos_token_id:
+        if length + 1 == self._asked_length and settings.forced_eos_token_id and not self.schema:
             _force(logits, list(settings.forced_eos_token_id))
         logits[self._suppressed] = -np.inf
         if length == self._start + (self._start == 1 and settings.forced_bos_token_id is not None):
@@ -107,6 +128,11 @@ class Sequence:
             tokens, weights = tokens[order], weights[order]
         totals = np.cumsum(np.where(weights < settings.min_p, 0, weights))  # The greatest weight is 1.
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1], side="right")])
+
+
+def not_finite(where: str, has_f16_cache: bool) -> ExecutionError:
+    hint = '. A key or value may be too large for the f16 cache: export with cache_dtype="float32"'
+    return ExecutionError(f"the model's logits are not finite {where}{hint if has_f16_cache else ''}")
 
 
 def _force(logits: np.ndarray, tokens: list[int]) -> None:

@@ -23,7 +23,7 @@ _NEUTRAL = {
 # These change no token: they concern beams, assistants, padded results, or how transformers runs the model.
 _IRRELEVANT = {
     *("length_penalty", "early_stopping", "pad_token_id", "renormalize_logits", "use_cache", "cache_implementation"),
-    *("cache_config", "max_cache_len", "compile_config", "disable_compile", "num_assistant_tokens"),
+    *("cache_config", "max_cache_len", "compile_config", "disable_compile"),
     *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
 }
 # These shape transformers' result, and a model's config cannot change ours.
@@ -55,6 +55,12 @@ class Settings:
     prefill_chunk_size: int = 256  # enough rows to keep a product busy, and few enough to stay in the caches
     language: str | tuple[str, ...] | None = None
     task: str | None = None
+    stop_strings: tuple[str, ...] = ()
+    json_schema: Any = None
+    prompt_lookup_num_tokens: int = 0
+    max_matching_ngram_size: int = 2
+    assistant_model: Any = None
+    num_assistant_tokens: int = 20
 
 
 def _whole(least: int) -> Callable[[Any], int]:
@@ -110,7 +116,15 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "do_sample": _flag,
     "language": lambda value: value if isinstance(value, str) else _several(_text)(value),
     "task": _text,
+    "stop_strings": _several(_text),
+    "prompt_lookup_num_tokens": _whole(0),
+    **dict.fromkeys(("max_matching_ngram_size", "num_assistant_tokens"), _whole(1)),
+    **dict.fromkeys(("json_schema", "assistant_model"), lambda value: value),  # The generator checks these.
 }
+
+
+def is_setting(name: str) -> bool:
+    return name in _CONVERTERS
 
 
 def settings_for(description: Description, keywords: Mapping[str, Any]) -> Settings:
@@ -128,8 +142,8 @@ def settings_for(description: Description, keywords: Mapping[str, Any]) -> Setti
                 raise ArgumentError(f"{name}{origin} must be {error}, not {value!r}") from None
         elif name == "top_k":
             followed[name] = 0
-    if description.speech and "do_sample" not in keywords and keywords.get("temperature"):
-        followed["do_sample"] = True  # For Whisper, a temperature is what asks for it.
+    if description.speech:  # Whisper samples if the call gives a temperature, whatever else is set.
+        followed["do_sample"] = bool(keywords.get("temperature"))
     settings = Settings(**followed)
     _check_together(settings, description)
     return settings
@@ -149,6 +163,8 @@ def _check_together(settings: Settings, description: Description) -> None:
         raise ArgumentError("temperature must be above 0; for the likeliest tokens, pass do_sample=False")
     if settings.repetition_penalty == 0:
         raise ArgumentError("repetition_penalty must be above 0; 1 is no penalty")
+    if "" in settings.stop_strings:
+        raise ArgumentError("stop_strings has an empty string")
     if () in settings.bad_words_ids:
         raise ArgumentError("bad_words_ids has an empty list of tokens")
     for name in ("language", "task"):
