@@ -124,8 +124,9 @@ class Twins:
     """An export as an artifact, and as a library that is open at several thread counts. All get the same calls."""
 
     def __init__(self, exported: Any, folder: Path, threads: Sequence[int] = (1, 3), **options: Any) -> None:
-        weights = options.pop("weights", None)
-        self.module = torchkiln.load(exported.compile(cache=False, **options), threads=2, weights=weights)
+        """`options` go to both compiles, but for `weights` to load, and an `artifact` that is already compiled."""
+        weights, artifact = options.pop("weights", None), options.pop("artifact", None)
+        self.module = torchkiln.load(artifact or exported.compile(cache=False, **options), threads=2, weights=weights)
         exported.save_library(folder, **options)
         self.library = Library(folder)
         self.models = [self.library.open(count) for count in threads]
