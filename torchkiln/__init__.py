@@ -44,6 +44,7 @@ __all__ = [
 
 _HOMES = {
     "load_generator": "torchkiln.runtime_bridge.generation",
+    "load_pipeline": "torchkiln.runtime_bridge.text.pipeline",
     "optimize": "torchkiln.api.optimize",
     "quantize": "torchkiln.quantization",
 }

@@ -319,10 +319,6 @@ def test_rounding_is_no_reason_to_refuse_an_ill_conditioned_model():
     aot.export(cancelling, torch.randn(300), torch.randn(300, 8))
 
 
-def test_examples_that_eager_refuses_still_export():
-    aot.export(nn.Embedding(3, 2), torch.tensor([7]))
-
-
 def test_assignments_to_data():
     def function(m, x):
         h = x * 2

@@ -19,6 +19,7 @@ from torchkiln.frontend.proof.differences import Difference, difference
 from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import Location
 from torchkiln.frontend.tracing.locations import node_location
+from torchkiln.frontend.tracing.structure import WithChanges
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.module import load
 from torchkiln.runtime_bridge.tensors import to_torch
@@ -106,6 +107,8 @@ def compare(
         expected, their_arguments = _eager(model, args, kwargs)
     else:
         expected, their_arguments = _eager(program.module(), *pack((args, kwargs)))
+    if isinstance(expected, WithChanges):
+        expected = expected.result
     results = [
         difference(f"result{name}", ours, theirs, tolerance)
         for (_, ours), (name, theirs) in zip(actual, _values(expected), strict=True)

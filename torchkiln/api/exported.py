@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from iree.compiler import ir
 
 from torchkiln import frontend, lowering
 from torchkiln.api import fingerprint
+from torchkiln.api.checking import check_artifact
 from torchkiln.api.comparison import Comparison, WithGradients, compare
 from torchkiln.api.parameters import Marks
 from torchkiln.api.saved_mlir import MlirSaver, add_chains
@@ -51,6 +55,7 @@ class ExportOutput:
         self._imported = imported
         self._model = model
         self._shown = imported.module
+        self._unedited_graph: bytes | None = None  # its digest, once the user has been given the module
         self._external = _external_weights(imported, marks)
         self._stages = Stages(imported, self._external)
         self._fixed = _fixed_weights(imported, self._external)
@@ -58,6 +63,8 @@ class ExportOutput:
         self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata
         # `compile` calls it with each new artifact that this machine can run. It raises if that differs from eager.
         self.check: Callable[[Artifact], None] | None = None
+        if imported.references:
+            self.check = functools.partial(check_artifact, imported.references, self._external_arrays())
 
     @property
     def signature(self) -> Signature:
@@ -68,7 +75,20 @@ class ExportOutput:
     def mlir_module(self) -> ir.Operation:
         """The live module in the torch dialect. Changes to it are compiled."""
         self._stages.expect_edits()
+        self._unedited_graph = self._unedited_graph or fingerprint.graph_digest(self._imported.module)
         return self._shown.operation
+
+    def _is_edited(self) -> bool:
+        return self._unedited_graph is not None and self._unedited_graph != fingerprint.graph_digest(
+            self._imported.module
+        )
+
+    def ignore_arguments(self, *names: str) -> None:
+        """Lets calls give these keyword arguments, which the model never reads, such as a tokenizer's token types."""
+        methods = tuple(dataclasses.replace(method, ignored=names) for method in self.signature.methods)
+        self._imported = dataclasses.replace(
+            self._imported, signature=dataclasses.replace(self.signature, methods=methods)
+        )
 
     def print_readable(self, large_elements_limit: int = 50) -> None:
         limit = large_elements_limit
@@ -103,8 +123,10 @@ class ExportOutput:
         if not self._external:
             raise ArgumentError("this export has no external weights; export with external_weights=True")
         self._imported.check_unchanged()
-        tensors = self._imported.tensors
-        write_tensors(path, {weight.keys[0]: tensors[state_key(weight.slot)] for weight in self._external})
+        write_tensors(path, self._external_arrays())
+
+    def _external_arrays(self) -> dict[str, np.ndarray]:
+        return {weight.keys[0]: self._imported.tensors[state_key(weight.slot)] for weight in self._external}
 
     def compile(
         self,
@@ -131,6 +153,7 @@ class ExportOutput:
         resolved = targets.resolve_targets(names)
         stages = None if keep_ir is None else Path(keep_ir)
         store, key = Cache(), None
+        check = None if self._is_edited() else self.check  # An edited graph is meant to differ from the model.
         is_repeatable = stages is None and flags.only_shape_the_artifact(extra_flags)
         if (
             cache
@@ -138,13 +161,14 @@ class ExportOutput:
             and is_repeatable
             and not fingerprint.uses_foreign_patterns(self._imported.module)
         ):
-            key = self._cache_key((resolved, precision, tuned, extra_flags, self.check is not None))
+            key = self._cache_key((resolved, precision, tuned, extra_flags, check is not None))
         artifact = store.get(key) if key else None
         if artifact is None:
             lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
             artifact = driver.compile_targets(lower, resolved, extra_flags, stages)
-            if self.check and not cpu.obstacle(artifact.metadata.target):
-                self.check(artifact)
+            for each in artifact.targets:
+                if check and not cpu.obstacle(each):
+                    check(artifact.for_target(each))
             if key:
                 store.put(key, artifact)
         if isinstance(save_to, str | os.PathLike):
@@ -196,11 +220,12 @@ class ExportOutput:
         is_training = any(entry.role == "hyperparameter" for entry in self.signature.state)
         method = method or ("gradients" if is_training else names[0] if len(names) == 1 else "main")
         _choice("method", method, ["gradients"] if is_training else names)
-        tensors = self._imported.tensors
-        weights = {weight.keys[0]: tensors[state_key(weight.slot)] for weight in self._external} or None
+        weights = self._external_arrays() or None
         program = self._imported.programs[method]
         model = WithGradients(self._model) if is_training else self._model
-        compiled = artifact or self.compile()
+        unchecked = copy.copy(self)  # A wrong artifact is what this is for.
+        unchecked.check = None
+        compiled = artifact or unchecked.compile()
 
         def compile_probe(probe: torch.nn.Module, inputs: list[Any]) -> Artifact:
             imported = frontend.import_model(probe, inputs, supported=lowering.supported_ops(), verify=False)

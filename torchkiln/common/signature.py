@@ -14,9 +14,10 @@ MAX_TENSOR_BYTES = 2**62
 # The nesting of arguments or results, as JSON. Each node has a "kind":
 #   tensor, scalar      {"index": i}: flat input or output i; a Python scalar travels as a 0-d tensor
 #   constant            {"value": v}: None, or a value that was fixed at export. What JSON cannot hold is given as
-#                       its str(), and if it can be imported, also as "reference": "module:qualname"
+#                       its str(), and if it can be imported, also as "reference": "module:qualname". An object
+#                       also has "contents", a digest of its settings
 #   tuple, list         {"items": [...]}
-#   dict                {"keys": [...], "items": [...]}
+#   dict                {"keys": [...], "items": [...]}, and "ordered": true if an argument's keys must keep that order
 #   object              {"type": "module:qualname", "keys": [...], "items": [...]}: a named tuple or the like.
 #                       With "attributes": true, the keys are attributes to set on a bare instance
 Tree = dict[str, Any]
@@ -54,6 +55,12 @@ class Method:
     guards: tuple[str, ...] = ()  # size expressions that must hold
     layouts: tuple[LayoutGuard, ...] = ()
     parts: tuple[str, ...] = ()  # if it has no function of its own: the methods that it runs in turn
+    ignored: tuple[str, ...] = ()  # keyword arguments that the model never reads, and that a call may give
+    ordered_keywords: tuple[str, ...] = ()  # the model's answer depends on the order in which these are given
+    # What the model does to containers among its arguments. Each has the container's "path" (an argument's name, then
+    # keys), "keys" and the trees of their new "items", and the keys that it has "added" and "removed". A sequence lists
+    # all its keys. An item that was among the arguments is {"kind": "argument", "path": [...]}.
+    changes: tuple[dict[str, Any], ...] = ()
 
 
 @dataclass(frozen=True)

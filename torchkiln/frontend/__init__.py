@@ -50,4 +50,4 @@ def import_model(
     for held in held_tensors:
         held.is_state |= any(name in external for name in held.names)
     warn_if_training(getattr(model, "root_module", model), programs.values())
-    return assemble(methods, held_tensors, module_name)
+    return assemble(methods, held_tensors, module_name, verify)

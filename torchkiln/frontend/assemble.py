@@ -21,6 +21,7 @@ from torchkiln.frontend.passes.decompose import Decomposer
 from torchkiln.frontend.passes.held import refuse_branches_on_state
 from torchkiln.frontend.passes.simplify import binds_an_input, simplify
 from torchkiln.frontend.passes.small_sizes import restrict_small_sizes
+from torchkiln.frontend.proof.reference import Reference, reference_for
 from torchkiln.frontend.tracing import generator
 from torchkiln.frontend.tracing.graph import OpCall, TensorValue
 from torchkiln.frontend.tracing.locations import warn
@@ -34,11 +35,15 @@ class Imported:
     signature: Signature
     programs: dict[str, ExportedProgram]  # by method
     check_unchanged: Callable[[], None]  # raises if weights that are shared with the model have changed since
+    references: Sequence[Reference] = ()  # what a compiled artifact is held against
 
 
-def assemble(methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str) -> Imported:
+def assemble(
+    methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str, verify: bool = False
+) -> Imported:
     optimize(methods, held_tensors)
-    return import_methods(methods, held_tensors, module_name)
+    references = [reference for method in methods if verify for reference in reference_for(method)]
+    return import_methods(methods, held_tensors, module_name, references)
 
 
 def optimize(methods: Sequence[TracedMethod], held_tensors: HeldTensors) -> None:
@@ -50,7 +55,9 @@ def optimize(methods: Sequence[TracedMethod], held_tensors: HeldTensors) -> None
         _optimize(method, held_tensors, generator_state)
 
 
-def import_methods(methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str) -> Imported:
+def import_methods(
+    methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str, references: Sequence[Reference]
+) -> Imported:
     constants = Constants()
     for held in held_tensors:
         constants.belongs_to_model(held.names[0], held.tensor)
@@ -63,7 +70,7 @@ def import_methods(methods: Sequence[TracedMethod], held_tensors: HeldTensors, m
     importer.module.operation.verify()
     signature = Signature(described, tuple(map(_state_entry, state)))
     programs = {method.name: method.program for method in methods}
-    return Imported(importer.module, constants.tensors, signature, programs, constants.check_unchanged)
+    return Imported(importer.module, constants.tensors, signature, programs, constants.check_unchanged, references)
 
 
 def _optimize(method: TracedMethod, held_tensors: HeldTensors, generator_state: torch.Tensor) -> None:
@@ -145,6 +152,8 @@ def _import(method: TracedMethod, importer: Importer, slots: dict[HeldTensor, in
         ranges={symbols.text(each): limits for each, limits in ranges.items()},
         guards=tuple(map(symbols.text, conditions)),
         layouts=method.layouts,
+        ordered_keywords=method.ordered_keywords,
+        changes=method.container_changes,
     )
     raised = [
         each for each in ranges if ranges[each][0] > max(asked[each][0], 2) or each in symbols.branches_when_small

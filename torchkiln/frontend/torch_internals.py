@@ -475,7 +475,7 @@ def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | No
 
     with contextlib.ExitStack() as stack:
 
-        def intercept(cls: type) -> None:
+        def intercept(cls: Any) -> None:
             if (forward := replace(cls)) is not None:
                 chosen = functools.wraps(forward)(in_this_thread(forward, cls.forward))
                 stack.enter_context(mock.patch.object(cls, "forward", staticmethod(chosen)))

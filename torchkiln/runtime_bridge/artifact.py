@@ -11,7 +11,7 @@ from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.files import bundle, seal
 from torchkiln.runtime_bridge.files.kinds import Kind, refuse_other_kinds
-from torchkiln.runtime_bridge.metadata import Metadata
+from torchkiln.runtime_bridge.metadata import Metadata, Target
 
 
 class Artifact:
@@ -31,6 +31,7 @@ class Artifact:
             raise ArtifactError(f"cannot load {name}: {error}") from None
         self.targets = tuple(metadata.target for metadata in modules)
         self._offsets = dict(zip(self.targets, offsets))
+        self._modules = dict(zip(self.targets, modules))
         self.metadata = max(modules, key=lambda metadata: cpu.preference(metadata.target))
 
     @classmethod
@@ -51,6 +52,12 @@ class Artifact:
         data = mmap.mmap(-1, size)  # IREE needs aligned memory
         data.write(content)
         return cls(data, name)
+
+    def for_target(self, target: Target) -> Artifact:
+        """The same bytes, from which `load` takes the code for this one of `targets`."""
+        chosen = object.__new__(Artifact)
+        vars(chosen).update(vars(self), metadata=self._modules[target])
+        return chosen
 
     def map_memory(self) -> memoryview:
         """The file's bytes, aligned as `iree.runtime.VmModule.wrap_buffer` needs them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,12 @@ from torchkiln.runtime_bridge.weights import Weights, find_weights
 def check_threads(threads: Any) -> None:
     if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS):
         raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+
+
+def _fresh_seed() -> int:
+    """From PyTorch's generator where there is one, so that `torch.manual_seed` repeats a run."""
+    torch = imported_torch()
+    return int(torch.randint(2**62, (), device="cpu")) if torch else secrets.randbits(62)
 
 
 def load(
@@ -103,7 +110,14 @@ class LoadedMethod:
 class LoadedModule(Trainer):
     """A compiled model. Call it for its only or `main` method; each method is also an attribute and an item."""
 
-    def __init__(self, artifact: Artifact, threads: int | None, weights: Weights | None, verify: bool = False) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        threads: int | None,
+        weights: Weights | None,
+        verify: bool = False,
+        seed: int | None = None,
+    ) -> None:
         check_compatible(artifact)
         self._weights = find_weights(artifact.metadata, weights, verify)
         self._weights_file = os.path.abspath(weights) if isinstance(weights, str | os.PathLike) else None
@@ -112,6 +126,8 @@ class LoadedModule(Trainer):
         self.methods = tuple(method.name for method in artifact.metadata.signature.methods)
         self._default = self.methods[0] if len(self.methods) == 1 else "main"
         self._start()
+        if self._live_state.slots("generator"):
+            self.manual_seed(_fresh_seed() if seed is None else seed)
 
     def _start(self) -> None:
         metadata = self.artifact.metadata
@@ -204,6 +220,6 @@ class LoadedModule(Trainer):
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        LoadedModule.__init__(self, saved["artifact"], saved["threads"], saved["weights"])
+        LoadedModule.__init__(self, saved["artifact"], saved["threads"], saved["weights"], seed=0)
         self._state.write(saved["state"])
         self._resume(saved.get("accumulated"))

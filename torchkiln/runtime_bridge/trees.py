@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from torchkiln.common.containers import contents_digest, rebuilt
 from torchkiln.common.signature import Method, Tree
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.tensors import describe, imported_torch
@@ -35,7 +36,17 @@ class Record(dict[str, Any]):
 
 def flatten_arguments(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The method's flat inputs. Python scalars become 0-d arrays."""
+    flat: list[Any] = [None] * len(method.inputs)
+    given = by_name(method, args, kwargs)
+    for name, tree in method.arguments.items():
+        _flatten(tree, given[name], name, method, flat)
+    return flat
+
+
+def by_name(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = list(method.arguments)
+    if method.ignored:
+        kwargs = {name: value for name, value in kwargs.items() if name not in method.ignored}
     given = dict(zip(names, args, strict=False))
     problems = [f"got {name!r} twice" for name in kwargs if name in given]
     problems += [f"got an unknown argument {name!r}" for name in kwargs if name not in method.arguments]
@@ -45,10 +56,9 @@ def flatten_arguments(method: Method, args: tuple[Any, ...], kwargs: dict[str, A
         problems = [f"takes {method.positional} positional arguments but got {len(args)}"]
     if problems:
         raise ArgumentError(f"{method.name}({', '.join(names)}) {' and '.join(problems)}")
-    flat: list[Any] = [None] * len(method.inputs)
-    for name, tree in method.arguments.items():
-        _flatten(tree, given[name], name, method, flat)
-    return flat
+    if (ordered := method.ordered_keywords) and tuple(filter(ordered.__contains__, kwargs)) != ordered:
+        raise ArgumentError(f"the model's answer depends on the order of its keywords, which was {', '.join(ordered)}")
+    return given
 
 
 def _flatten(tree: Tree, value: Any, path: str, method: Method, flat: list[Any]) -> None:
@@ -61,6 +71,8 @@ def _flatten(tree: Tree, value: Any, path: str, method: Method, flat: list[Any])
         if not _same_constant(value, tree["value"]):
             got = describe(value) if hasattr(value, "shape") else repr(value)
             raise ArgumentError(f"{path}: was fixed to {tree['value']!r} at export, got {got}")
+        if "contents" in tree and contents_digest(value) != tree["contents"]:
+            raise ArgumentError(f"{path}: holds no tensor, so it was fixed at export, and it has other contents now")
     else:
         for item, (step, child) in zip(tree["items"], _children(tree, value, path), strict=True):
             _flatten(item, child, path + step, method, flat)
@@ -91,10 +103,12 @@ def _children(tree: Tree, value: Any, path: str) -> list[tuple[str, Any]]:
             got = f"{len(value)} items" if isinstance(value, tuple | list) else describe(value)
             raise ArgumentError(f"{path}: expected a {kind} of {count} items, got {got}")
         return [(f"[{index}]", item) for index, item in enumerate(value)]
-    keys = list(map(_key, tree["keys"]))
+    keys = list(map(as_key, tree["keys"]))
     if isinstance(value, Mapping):
         if set(value) != set(keys):
             raise ArgumentError(f"{path}: expected the keys {keys}, got {list(value)}")
+        if tree.get("ordered") and list(value) != keys:
+            raise ArgumentError(f"{path}: the model's answer depends on the order of its keys, which was {keys}")
         return [(f"[{key!r}]", value[key]) for key in keys]
     if kind == "dict" or not all(hasattr(value, key) for key in keys):
         raise ArgumentError(f"{path}: expected a {tree.get('type', 'dict')} with {keys}, got {describe(value)}")
@@ -107,9 +121,9 @@ def _children(tree: Tree, value: Any, path: str) -> list[tuple[str, Any]]:
     return [(f".{key}", getattr(value, key)) for key in keys]
 
 
-def _key(key: Any) -> Any:
+def as_key(key: Any) -> Any:
     """JSON has turned tuples into lists."""
-    return tuple(map(_key, key)) if isinstance(key, list) else key
+    return tuple(map(as_key, key)) if isinstance(key, list) else key
 
 
 def unflatten(tree: Tree, flat: Sequence[Any]) -> Any:
@@ -124,17 +138,14 @@ def unflatten(tree: Tree, flat: Sequence[Any]) -> Any:
     items = [unflatten(item, flat) for item in tree["items"]]
     if kind in ("tuple", "list"):
         return tuple(items) if kind == "tuple" else items
-    fields = dict(zip(map(_key, tree["keys"]), items, strict=True))
+    fields = dict(zip(map(as_key, tree["keys"]), items, strict=True))
     if kind == "dict":
         return fields
     cls = _find(tree["type"], imported_torch() is not None)
     if cls is None:
         return Record(fields)
-    if tree.get("attributes"):  # They have been through the constructor already, so it must not run again.
-        instance = object.__new__(cls)
-        for name, value in fields.items():
-            object.__setattr__(instance, name, value)
-        return instance
+    if tree.get("attributes"):
+        return rebuilt(cls, fields)
     if issubclass(cls, tuple):
         return getattr(cls, "_make", cls)(items)
     return cls(fields) if issubclass(cls, Mapping) and not dataclasses.is_dataclass(cls) else cls(**fields)

@@ -33,6 +33,10 @@ Weights = StrPath | Mapping[str, Any]
 _NOTABLE_COPY_BYTES = 16 << 20
 
 
+class LentWeights(dict[str, np.ndarray]):
+    """Arrays that are used where they lie. Their owner keeps them alive and unchanged while it calls the module."""
+
+
 def find_weights(metadata: Metadata, weights: Weights | None, verify: bool = False) -> dict[ExternalWeight, np.ndarray]:
     """Each external weight in aligned memory: a file's own pages where possible, and a copy of anything else."""
     if not metadata.external:
@@ -53,7 +57,8 @@ def find_weights(metadata: Metadata, weights: Weights | None, verify: bool = Fal
         except ArgumentError as problem:
             problems.append(str(problem))
             continue
-        found[weight] = array if is_file and not address_of(array) % ALIGNMENT else aligned_copy(array)
+        stays = (is_file or isinstance(weights, LentWeights)) and not address_of(array) % ALIGNMENT
+        found[weight] = array if stays else aligned_copy(array)
         copied += array.nbytes * (is_file and found[weight] is not array)
     if problems:
         more = [f"and {len(problems) - 8} more"] if len(problems) > 8 else []

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchkiln.common.containers import rebuilt
 from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.graph import SYMBOLIC
 from torchkiln.frontend.tracing.structure import FixedValue, PackedObject
@@ -60,10 +61,7 @@ def unpack(nest: Any) -> Any:
     def convert(leaf: Any) -> Any:
         if not isinstance(leaf, PackedObject):
             return leaf.value if isinstance(leaf, FixedValue) else leaf
-        instance: Any = object.__new__(leaf.cls)
-        for name, value in unpack(leaf.values).items():
-            object.__setattr__(instance, name, value)
-        return instance
+        return rebuilt(leaf.cls, unpack(leaf.values))
 
     return pytree.tree_map(convert, nest, is_leaf=lambda value: isinstance(value, PackedObject | FixedValue))
 

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 
 # By the number that stands for each call of a torch.autograd.Function in the exported graph.
-_calls: dict[int, Callable[[list[Tensor]], list[Tensor]]] = {}
+_calls: weakref.WeakValueDictionary[int, Callable[[list[Tensor]], list[Tensor]]] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _running = contextvars.ContextVar("running", default=False)
 
@@ -31,8 +32,9 @@ def _refuse_hook(*_: Any) -> None:
 
 
 @contextlib.contextmanager
-def preserving(model: torch.nn.Module) -> Iterator[None]:
-    """Within it, a captured graph calls each torch.autograd.Function again when it is replayed."""
+def preserving(model: torch.nn.Module) -> Iterator[list[Any]]:
+    """A graph that is captured within it calls each torch.autograd.Function again, while the yielded list lives."""
+    kept: list[Any] = []
     members = (*model.named_parameters(), *model.named_modules())
     hooked = [name for name, member in members if torch_internals.has_backward_hooks(member)]
     if hooked:
@@ -44,11 +46,11 @@ def preserving(model: torch.nn.Module) -> Iterator[None]:
                 return functools.partial(_without_checkpoint, cls.forward)
             if cls.__module__.startswith("torch."):
                 return None
-            return _marked(cls, getattr(cls.forward, "unmarked", cls.forward), stack)
+            return _marked(cls, getattr(cls.forward, "unmarked", cls.forward), kept.append)
 
         stack.enter_context(torch_internals.autograd_functions_replaced(replacement))
         stack.enter_context(torch_internals.gradient_hooks_replaced(_refuse_hook))
-        yield
+        yield kept
 
 
 def _without_checkpoint(forward: Any, context: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
@@ -66,8 +68,8 @@ def _with_tensors(values: Any, tensors: list[Tensor]) -> Any:
     return tuple(next(remaining) if isinstance(value, Tensor) else value for value in values)
 
 
-def _marked(cls: Any, forward: Any, cleanup: contextlib.ExitStack) -> Any:
-    """`forward`, as one op of the captured graph."""
+def _marked(cls: Any, forward: Any, keep: Callable[[Any], None]) -> Any:
+    """`forward`, as one op of the captured graph. It holds no list, which the sandbox would empty after a trace."""
 
     @functools.wraps(forward)
     def marked(*args: Any) -> Any:
@@ -88,7 +90,7 @@ def _marked(cls: Any, forward: Any, cleanup: contextlib.ExitStack) -> Any:
 
         number = next(_numbers)
         _calls[number] = call
-        cleanup.callback(_calls.pop, number)
+        keep(call)
         outputs = torch.ops.torchkiln.autograd_function(_tensors_in(args), number)
         return _with_tensors(results[-1], outputs)
 

@@ -14,7 +14,7 @@ import torch
 from torchkiln.common.arrays import dtype_name
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.capture import containers
+from torchkiln.frontend.capture import changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +44,7 @@ class Entry:
 
     def call(self, args: Any, kwargs: Any) -> Any:
         """Takes packed arguments, and packs the result."""
-        args, kwargs = containers.unpack((args, kwargs))
-        return containers.pack(self.function(*args, **kwargs))
+        return changes.call_packed(self.function, args, kwargs)
 
     def as_module(self, function: Callable[..., Any]) -> torch.nn.Module:
         """A module that has all of the root's members under their own names, and whose forward is `function`."""

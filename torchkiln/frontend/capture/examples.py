@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
-from torch.export.graph_signature import InputKind
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
@@ -16,6 +15,7 @@ from torchkiln.frontend.capture.entry import Entry, describe
 from torchkiln.frontend.proof.sandbox import has_memory
 from torchkiln.frontend.torch_internals import pytree, storage_id
 from torchkiln.frontend.tracing import strides
+from torchkiln.frontend.tracing.methods import traced_inputs
 from torchkiln.frontend.tracing.symbols import set_example
 
 
@@ -114,8 +114,3 @@ def tune_for_given_sizes(program: ExportedProgram, examples: Any) -> None:
         if isinstance(traced, torch.Tensor) and isinstance(given, torch.Tensor):
             for size, number in zip(traced.shape, given.shape, strict=False):
                 set_example(size, number)
-
-
-def traced_inputs(program: ExportedProgram) -> list[Any]:
-    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]

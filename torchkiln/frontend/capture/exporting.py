@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import traceback
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.capture import containers, examples, failures, ready_programs, vision
+from torchkiln.frontend.capture import changes, containers, examples, failures, ready_programs, vision
 from torchkiln.frontend.capture.attributes import AttributeState
 from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
 from torchkiln.frontend.capture.entry import Entry, describe
@@ -21,7 +21,9 @@ from torchkiln.frontend.capture.known_values import KnownValues
 from torchkiln.frontend.capture.size_tests import SizeTests
 from torchkiln.frontend.capture.watcher import Watcher
 from torchkiln.frontend.isolation import isolated
-from torchkiln.frontend.proof.checks import HiddenStateError, Proof
+from torchkiln.frontend.proof.checks import HiddenStateError, Proof, RejectedExamplesError
+from torchkiln.frontend.proof.orders import orders_that_matter
+from torchkiln.frontend.proof.reference import EVIDENCE
 from torchkiln.frontend.proof.running import Captured
 from torchkiln.frontend.proof.sandbox import Sandbox
 from torchkiln.frontend.torch_internals import pytree
@@ -134,6 +136,8 @@ class _Capture:
             return None
         if proof and proof.changes and self._siblings:
             return None
+        if proof and proof.evidence and proof.evidence.outcome and proof.evidence.outcome.changes_containers:
+            return None
         self._sizes = SizeTests()
         self._sizes.doubt_all(program)
         return self._finished(program, proof)
@@ -170,8 +174,7 @@ class _Capture:
     def _trace(self) -> ExportedProgram:
         def forward(*args: Any, **kwargs: Any) -> Any:
             with self._watcher, self._sizes.watching():
-                args, kwargs = containers.unpack((args, kwargs))
-                return self._state.traced(module, lambda: containers.pack(self._autocasting()(*args, **kwargs)))
+                return self._state.traced(module, lambda: changes.call_packed(self._autocasting(), args, kwargs))
 
         root = self._entry.root
         if isinstance(root, torch.fx.GraphModule) and self._entry.function is root and self._autocast is None:
@@ -221,24 +224,34 @@ class _Capture:
         failures.refuse_misfit(self._entry, self._sandbox, self._given, self._packed)
 
     def _prove(self, program: ExportedProgram, is_guessed: bool = False) -> Proof | None:
-        """None if nothing could be told."""
+        """None if it is not to be verified."""
         if any(map(failures.mixes_dtypes, program.graph.nodes)):
             self._refuse_misfit()
         if not self._verify:
             return None
         method = Captured(self._entry.call, program, self._examples, dict(self._state.kept), self._autocast)
         proof = Proof(self._sandbox, method, self._gradients)
-        proof.check(is_guessed)
-        for other, assigns in self._siblings.proved.items() if self._siblings and proof.is_conclusive else ():
+        try:
+            proof.check(is_guessed)
+        except RejectedExamplesError:
+            self._refuse_misfit()
+            raise
+        for other, assigns in self._siblings.proved.items() if self._siblings and proof.evidence else ():
             if assigns:
                 proof.check_after(other)
             if proof.changes:
                 Proof(self._sandbox, other, self._gradients).check_after(method)
-        return proof if proof.is_conclusive else None
+        return proof if proof.evidence else None
 
     def _finished(self, program: ExportedProgram, proof: Proof | None) -> ExportedProgram:
         self._sizes.exclude_small_sizes(program, proof)
         examples.tune_for_given_sizes(program, self._packed)
+        evidence = proof.evidence if proof else None
+        if evidence and self._siblings:  # The model may change before its methods are exported together.
+            evidence = replace(evidence, outcome=None)
+        program.graph_module.meta[EVIDENCE] = evidence
+        if proof:
+            program.graph_module.meta[structure.ORDERED] = orders_that_matter(proof, self._entry.signature)
         if self._siblings:
             self._siblings.state |= self._state.kept
             self._siblings.proved |= {proof.method: bool(proof.changes)} if proof else {}

@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.capture.examples import traced_inputs
 from torchkiln.frontend.torch_internals import pytree
+from torchkiln.frontend.tracing.methods import traced_inputs
 from torchkiln.frontend.tracing.symbols import assume
 
 

@@ -13,12 +13,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import vision
-from torchkiln.frontend.capture.examples import traced_inputs
 from torchkiln.frontend.capture.paddings import is_never_negative
 from torchkiln.frontend.proof.checks import Proof
 from torchkiln.frontend.torch_internals import depends_on_data, pytree
 from torchkiln.frontend.tracing.graph import Location
 from torchkiln.frontend.tracing.locations import is_own_file, is_users_file, users_location
+from torchkiln.frontend.tracing.methods import traced_inputs
 from torchkiln.frontend.tracing.symbols import assume, assumptions
 
 _SMALL = (1, 0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,15 +11,15 @@ import torch
 from torch.export import ExportedProgram
 
 from torchkiln.frontend.torch_internals import OpOverload, schema
+from torchkiln.frontend.tracing.locations import warn
 
 
 def warn_if_training(model: Any, programs: Iterable[ExportedProgram]) -> None:
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     if any(module.training and _reads_mode(module.__class__) for module in modules) or any(map(_trains, programs)):
-        warnings.warn(
+        warn(
             "the model is in training mode, and is compiled that way: dropout is active and batch norms update their "
-            "statistics, as in eager. For inference, call model.eval() before exporting.",
-            stacklevel=4,
+            "statistics, as in eager. For inference, call model.eval() before exporting."
         )
 
 

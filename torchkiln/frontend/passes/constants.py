@@ -32,6 +32,10 @@ class Constants:
     def belongs_to_model(self, name: str, tensor: torch.Tensor) -> None:
         self._model_storages[storage_id(tensor)] = name
 
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        """The model's name for the weight that `tensor` is, or is a view of."""
+        return self._model_storages.get(storage_id(tensor))
+
     def key_of(self, tensor: torch.Tensor) -> str:
         memory = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
         if memory not in self._keys:

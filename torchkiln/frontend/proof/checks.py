@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import linecache
 import sys
@@ -13,12 +14,13 @@ import torch
 from torchkiln.errors import ExportError
 from torchkiln.frontend.proof import variations
 from torchkiln.frontend.proof.generators import RandomSource
+from torchkiln.frontend.proof.reference import Evidence
 from torchkiln.frontend.proof.running import Call, Captured, Mismatch, Outcome, Runner
 from torchkiln.frontend.proof.sandbox import Sandbox, has_memory
 from torchkiln.frontend.proof.snapshot import Place
 from torchkiln.frontend.torch_internals import FakeTensor, pytree
 from torchkiln.frontend.tracing.graph import Location
-from torchkiln.frontend.tracing.locations import is_users_file, node_location, users_location, warn
+from torchkiln.frontend.tracing.locations import is_users_file, node_location, users_location
 
 _CALLS = 3  # State that a first call sets and a second one combines shows in the third.
 
@@ -29,23 +31,27 @@ class HiddenStateError(ExportError):
     after: dict[str, Place]
 
 
+class RejectedExamplesError(ExportError):
+    """The model itself fails on its examples."""
+
+
 class Proof:
     def __init__(self, sandbox: Sandbox, method: Captured, gradients: bool) -> None:
         self.runner = Runner(sandbox, gradients)
         self.method = method
         self.sandbox = sandbox
-        self.is_conclusive = False
+        self.evidence: Evidence | None = None
         self.changes: list[str] = []  # the Python attributes that a call assigns
 
     def check(self, is_guessed: bool = False) -> None:
         """`is_guessed` says that the graph starts from other state than the model, so no difference is excused."""
         tensors = pytree.tree_leaves((self.method.examples, self.method.held()))
-        if any(isinstance(x, FakeTensor) or getattr(x, "is_meta", False) for x in tensors):
+        if any(getattr(x, "is_meta", False) for x in tensors):  # The trace refuses them by name.
             return
+        if any(isinstance(x, FakeTensor) for x in tensors):
+            raise _unverified("its examples or weights are fake tensors")
         eager = self._first_call()
-        if eager is None:
-            return
-        self.is_conclusive = True
+        self.evidence = Evidence(self.method.examples, self.runner.grad_mode, dataclasses.replace(eager, after=[]))
         self.changes = self.sandbox.before.changes(eager.after[0])
         for source in eager.drew_from:
             self._check_draws(source)
@@ -53,37 +59,46 @@ class Proof:
         if self.changes or eager.reseeded or eager.state.keys() - registered:
             self._check_later_calls(is_guessed)
 
-    def _first_call(self) -> Outcome | None:
-        calls = [(self.method, self.method.examples)]
-        # Without autograd a large model takes far less memory, but some models need it.
-        for grad_mode in dict.fromkeys([self.runner.gradients, torch.is_grad_enabled()]):
-            self.runner.grad_mode = grad_mode
-            eager, graph = self.runner.eager(calls), self.runner.graph(calls)
-            failure = eager.error or graph.error
-            mismatch = None if failure else self.runner.mismatch(calls, eager, graph)
-            if not (failure or mismatch):
-                self.runner.is_exact = self.runner.is_identical(eager, graph)
-                return eager
-        if mismatch:
-            raise self._explain(calls, eager, mismatch)
-        if not (eager.error and graph.error):  # If both refuse the examples, so will the compiled model.
-            side, reason = "model" if eager.error else "captured graph", str(failure).strip().partition("\n")[0]
-            warn(f"the export is not verified, because the {side} fails on the example arguments: {reason}")
-        return None
+    def _first_call(self) -> Outcome:
+        """The graph may lack a branch that only a dummy example takes, such as that for an empty selection."""
+        given, failures = self.method.examples, []
+        for turn in range(3):
+            self.method.examples = variations.varied(given, turn, 2) if turn else given
+            calls = [(self.method, self.method.examples)]
+            # Without autograd a large model takes far less memory, but some models need it.
+            for grad_mode in dict.fromkeys([self.runner.gradients, torch.is_grad_enabled()]):
+                self.runner.grad_mode = grad_mode
+                eager, graph = self.runner.eager(calls), self.runner.graph(calls)
+                mismatch = None if eager.error or graph.error else self.runner.mismatch(calls, eager, graph)
+                if not (eager.error or graph.error or mismatch):
+                    self.runner.is_exact = self.runner.is_identical(eager, graph)
+                    return eager
+            if mismatch:
+                raise self._explain(calls, eager, mismatch)
+            if eager.error and not turn:
+                raise _unverified("the model fails on the example arguments", eager.error, RejectedExamplesError)
+            failures.append(graph.error)
+        raise _unverified("the captured graph fails on the example arguments", failures[0])
 
-    def _varied_run(self, count: int, is_guessed: bool = False) -> tuple[list[Call], Outcome, Mismatch | None] | None:
+    def _varied_run(self, count: int, is_guessed: bool = False) -> tuple[list[Call], Outcome, Mismatch | None]:
         """The boldest variation of the examples that the model takes, and on which a first call is right."""
         for boldness in (2, 1, 0):
             calls = [
                 (self.method, variations.varied(self.method.examples, turn + 1, boldness)) for turn in range(count)
             ]
             eager, graph = self.runner.eager(calls), self.runner.graph(calls)
+            if not boldness and eager.error and graph.error and len(eager.values) == len(graph.values):
+                return self._varied_run(len(eager.values), is_guessed)  # Both stop there, as when a cache is full.
+            if not boldness and (error := eager.error or graph.error):
+                raise _unverified(
+                    f"only the {'model' if eager.error else 'captured graph'} fails on a later call", error
+                )
             if eager.error or graph.error:
                 continue
             mismatch = self.runner.mismatch(calls, eager, graph)
             if not mismatch or is_guessed or not boldness or not self.differs([calls[mismatch.call]]):
-                return calls, eager, mismatch
-        return None
+                break
+        return calls, eager, mismatch
 
     def differs(self, calls: Sequence[Call]) -> bool | None:
         """None if there is no telling."""
@@ -110,14 +125,10 @@ class Proof:
                 raise self._foreign_draw(calls, source)
 
     def _check_later_calls(self, is_guessed: bool) -> None:
-        found = self._varied_run(_CALLS, is_guessed)
-        if found is None:
-            self.is_conclusive = False
-            return
-        calls, eager, mismatch = found
+        calls, eager, mismatch = self._varied_run(_CALLS, is_guessed)
         if mismatch:
             raise self._explain(calls, eager, mismatch)
-        first, second = eager.after[-2:]
+        first, second = [self.sandbox.before, *eager.after][-2:]
         for name in first.places.keys() & second.places.keys() & self.sandbox.before.places.keys():
             place = self.sandbox.before.places[name]
             for past in variations.other_pasts(first.value_then(name), second.value_then(name)) if place.table else ():
@@ -211,6 +222,13 @@ class Proof:
         given[position] = variations.relaid(given[position].detach())
         usual, other = self.runner.eager(calls), self.runner.eager([(self.method, nesting.unflatten(given))])
         return not other.error and (bool(usual.error) or self.runner.mismatch(calls, usual, other) is not None)
+
+
+def _unverified(cause: str, error: BaseException | None = None, kind: type[ExportError] = ExportError) -> ExportError:
+    reason = ": " + str(error).strip().partition("\n")[0] if error else ""
+    refusal = kind(f"the export cannot be verified, because {cause}{reason}\n  `verify=False` compiles it unchecked")
+    refusal.__cause__ = error
+    return refusal
 
 
 def _at(location: Location) -> str:

@@ -18,10 +18,13 @@ from torchkiln.frontend.proof.differences import Difference, difference, usual_t
 from torchkiln.frontend.proof.sandbox import OpWatch, Sandbox, has_memory
 from torchkiln.frontend.proof.snapshot import Snapshot
 from torchkiln.frontend.torch_internals import pytree, storage_id
-from torchkiln.frontend.tracing import markers, strides
+from torchkiln.frontend.tracing import markers, strides, structure
 from torchkiln.frontend.tracing.graph import Location
+from torchkiln.frontend.tracing.methods import users_results
 
 _SEED = 0x70726F6F66  # one that no model sets for itself
+# What an outcome calls a leaf of the results, a leaf of the arguments, and a parameter's gradient.
+RESULT, ARGUMENT, GRADIENT = "result {}", "argument {}, after the call,", "the gradient of {}"
 _ROUNDING_MARGIN = 16  # how many times further than jitter moves a result it may lie from eager's
 
 
@@ -53,6 +56,7 @@ class Outcome:
     drew_from: list[Any] = field(default_factory=list)
     reseeded: Location | None = None
     error: Exception | None = None
+    changes_containers: bool = False  # among the arguments
 
 
 @dataclass
@@ -70,12 +74,14 @@ class Runner:
 
     def eager(self, calls: Sequence[Call], prepare: Callable[[], Any] | None = None, jitter: bool = False) -> Outcome:
         outcome = Outcome()
-        with self._running(calls, outcome, jitter) as watch:
+        with self._running(calls, outcome, lambda: OpWatch(self.sandbox, jitter)) as watch:
             if prepare:
                 prepare()
             for method, arguments in self._each(calls, outcome, watch):
                 with watch, torch.autocast("cpu", method.autocast, method.autocast is not None, cache_enabled=False):
                     result = method.call(*arguments)
+                    if isinstance(result, structure.WithChanges):
+                        result, outcome.changes_containers = result.result, True
                     self._record(method, outcome, pytree.tree_leaves(result), arguments)
                 outcome.after.append(self.sandbox.now())
             now = outcome.after[-1].tensors()
@@ -88,17 +94,19 @@ class Runner:
                         outcome.state[name] = new.detach().clone()
         return outcome
 
-    def graph(self, calls: Sequence[Call]) -> Outcome:
+    def graph(self, calls: Sequence[Call], special_watch: OpWatch | None = None) -> Outcome:
         outcome = Outcome()
-        with self._running(calls, outcome, jitter=False) as watch:
+        with self._running(calls, outcome, lambda: special_watch or OpWatch(self.sandbox)) as watch:
             for method, arguments in self._each(calls, outcome, watch):
                 given, held = iter(pytree.tree_leaves(arguments)), method.held()
                 specs = method.program.graph_signature.input_specs
-                inputs = [next(given) if spec.kind == InputKind.USER_INPUT else held[spec.target] for spec in specs]
+                inputs = [next(given) if spec.kind == InputKind.USER_INPUT else held.get(spec.target) for spec in specs]
                 with watch, torch.autocast("cpu", enabled=False), markers.assignments_last():
                     with markers.requires_grad_kept(held.values()):
-                        result = method.program.graph_module.forward(*inputs)
-                    self._record(method, outcome, result, arguments)
+                        result = users_results(method.program, inputs, method.program.graph_module.forward(*inputs))
+                    whole = method.program.call_spec.out_spec
+                    in_containers = whole.num_leaves - structure.own_result(whole).num_leaves
+                    self._record(method, outcome, result[: len(result) - in_containers], arguments)
             kept = {name: tensor for method, _ in calls for name, tensor in method.state.items()}
             for name, old in self.sandbox.before.tensors().items():
                 new = kept.get(name, old)
@@ -107,12 +115,12 @@ class Runner:
         return outcome
 
     @contextlib.contextmanager
-    def _running(self, calls: Sequence[Call], outcome: Outcome, jitter: bool) -> Iterator[OpWatch]:
+    def _running(self, calls: Sequence[Call], outcome: Outcome, new_watch: Callable[[], OpWatch]) -> Iterator[OpWatch]:
         for method, _ in calls:
             self.sandbox.include(method.held().values())
         with self.sandbox.undone(), as_exported(self.grad_mode or self.gradients):
             torch.default_generator.manual_seed(_SEED)
-            watch = OpWatch(self.sandbox, jitter)
+            watch = new_watch()
             try:
                 yield watch
             except Exception as error:
@@ -131,8 +139,8 @@ class Runner:
     def _record(self, method: Captured, outcome: Outcome, results: Sequence[Any], arguments: Any) -> None:
         if any(isinstance(x, torch_internals.FakeTensor) for x in results):
             raise RuntimeError("it has kept a tensor of the trace, in a cache that cannot be reached")
-        values = {f"result {index}": x for index, x in enumerate(results)}
-        values |= {f"argument {index}, after the call,": x for index, x in enumerate(pytree.tree_leaves(arguments))}
+        values = {RESULT.format(index): x for index, x in enumerate(results)}
+        values |= {ARGUMENT.format(index): x for index, x in enumerate(pytree.tree_leaves(arguments))}
         values = {name: x.detach().clone() if isinstance(x, torch.Tensor) else x for name, x in values.items()}
         loss = next(iter(results), None)
         if self.gradients and not outcome.values and isinstance(loss, torch.Tensor) and loss.numel() == 1:
@@ -142,7 +150,7 @@ class Runner:
                     loss.backward()
             for name, parameter in method.parameters().items():
                 gradient = parameter.grad
-                values[f"the gradient of {name}"] = None if gradient is None else gradient.to_dense()
+                values[GRADIENT.format(name)] = None if gradient is None else gradient.to_dense()
         outcome.values.append(values)
 
     def mismatch(self, calls: Sequence[Call], eager: Outcome, other: Outcome, state: bool = True) -> Mismatch | None:

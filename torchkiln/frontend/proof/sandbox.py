@@ -19,7 +19,7 @@ from torchkiln.frontend.tracing.graph import Location, leaves
 from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.mutation import written_arguments
 
-_SUMMING = re.compile("mm$|mv$|dot$|conv|attention|softmax|_norm|^sum$|^mean$|linear|rnn")
+SUMMING = re.compile("mm$|mv$|dot$|conv|attention|softmax|_norm|^sum$|^mean$|linear|rnn")
 _MEMO = type(functools.cache(len))
 
 
@@ -126,7 +126,7 @@ class OpWatch(PrivateDraws):
         name = torch_internals.base_name(func)
         if name.removeprefix("new_").startswith("empty") and has_memory(result):
             result.untyped_storage().fill_(0)  # so that two runs agree
-        elif self._jitter and _SUMMING.search(name):
+        elif self._jitter and SUMMING.search(name):
             for tensor in filter(has_memory, leaves(result)):
                 if tensor.is_floating_point() and tensor.itemsize > 1:
                     noise = torch.randn(tensor.shape, dtype=tensor.dtype, generator=self._jitter)

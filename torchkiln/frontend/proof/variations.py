@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,25 +13,31 @@ import torch
 from torchkiln.frontend.proof.differences import is_equal
 from torchkiln.frontend.proof.sandbox import has_memory
 from torchkiln.frontend.torch_internals import pytree
+from torchkiln.frontend.tracing.strides import copy_with_layout
 
 _MANY_CALLS = 100_800  # past most warm-ups and a multiple of most periods, yet small enough to be a size
 _LIES = 64
 _ARITHMETIC = ("add", "sub", "mul", "mod", "floordiv", "truediv")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LONG_HISTORY = 2000
+_HUGE = 1e15
 
 
 def _lacks_arithmetic(x: torch.Tensor) -> bool:
     return x.dtype is torch.complex32 or (x.dtype.itemsize == 1 and x.is_floating_point())
 
 
-def varied(arguments: Any, turn: int, boldness: int) -> Any:
-    """At a boldness of 2 values change within their sign and range, at 1 they change places, at 0 they stay."""
-    generator = torch.Generator().manual_seed(turn)
+def varied(arguments: Any, first_turn: int, boldness: int, tells_apart: bool = False) -> Any:
+    """At a boldness of 2 values change within their sign and range, at 1 they change places, at 0 they stay.
+
+    With `tells_apart`, equal tensors come out different.
+    """
+    generator, turns = torch.Generator().manual_seed(first_turn), itertools.count(first_turn)
 
     def vary(x: torch.Tensor) -> torch.Tensor:
         if not (boldness and has_memory(x) and x.numel()) or _lacks_arithmetic(x):
             return x
+        turn = next(turns) if tells_apart else first_turn
         new = x.detach().flatten().roll(turn).view(x.shape)
         is_uniform = is_equal(new, x)
         if boldness > 1 and (x.is_floating_point() or x.is_complex()):
@@ -41,6 +48,22 @@ def varied(arguments: Any, turn: int, boldness: int) -> Any:
         return torch.empty_like(x).copy_(new).requires_grad_(x.requires_grad)
 
     return pytree.tree_map_only(torch.Tensor, vary, arguments)
+
+
+def tamed(arguments: Any) -> Any:
+    """Without the NaNs and huge numbers of a `torch.empty`, on which the order of a sum decides what overflows."""
+
+    def tame(x: torch.Tensor) -> torch.Tensor:
+        if not (has_memory(x) and x.is_floating_point()) or _lacks_arithmetic(x):
+            return x
+        is_wild = ~(x.abs() < min(_HUGE, torch.finfo(x.dtype).max)) & ~x.isneginf()
+        return (
+            copy_with_layout(x.detach()).masked_fill_(is_wild, 0).requires_grad_(x.requires_grad)
+            if is_wild.any()
+            else x
+        )
+
+    return pytree.tree_map_only(torch.Tensor, tame, arguments)
 
 
 def relaid(x: torch.Tensor) -> torch.Tensor:

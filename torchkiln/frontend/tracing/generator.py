@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from torchkiln.frontend.tracing.graph import COND, Graph, OpCall, TensorValue
+from torchkiln.frontend.tracing.graph import COND, SYMBOLIC, Graph, OpCall, TensorValue
 from torchkiln.frontend.tracing.tracer import Tracer
 
 _library = torch.library.Library("torchkiln", "FRAGMENT")
@@ -22,6 +23,16 @@ def initial_state() -> torch.Tensor:
 
 def draws(graph: Graph) -> bool:
     return any(node.op is random_bits for node in graph.walk())
+
+
+def outputs_following(graph: Graph, sources: Iterable[TensorValue]) -> list[bool]:
+    """For each output, whether it may depend on these inputs."""
+    reached, has_reached_a_size = set(sources), False
+    for node in graph.nodes if reached else ():
+        if has_reached_a_size or not reached.isdisjoint(node.operands()):
+            reached.update(result for result in node.results if isinstance(result, TensorValue))
+            has_reached_a_size |= any(isinstance(result, SYMBOLIC) for result in node.results)
+    return [output in reached for output in graph.outputs]
 
 
 def _scramble(x: torch.Tensor, *steps: int) -> torch.Tensor:

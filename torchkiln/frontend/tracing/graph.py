@@ -88,6 +88,7 @@ class Graph:
     inputs: list[TensorValue] = field(default_factory=list)
     nodes: list[OpCall] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
+    has_doubles: bool | None = None  # whether the model itself, before any decomposition, has f64 tensors
 
     def walk(self) -> Iterator[OpCall]:
         for node in self.nodes:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,6 +95,9 @@ class TracedMethod:
     layouts: tuple[LayoutGuard, ...] = ()
     result: Tree = field(default_factory=dict)
     output_names: list[str] = field(default_factory=list)
+    result_positions: list[int] = field(default_factory=list)  # of the first outputs, among the model's flat results
+    ordered_keywords: tuple[str, ...] = ()
+    container_changes: tuple[dict[str, Any], ...] = ()
     held: list[HeldTensor] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)  # positions among the graph's inputs
 
@@ -114,7 +118,7 @@ def trace_method(
     method = TracedMethod(name, program, Tracer(fake_mode, supported))
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     specs = program.graph_signature.input_specs
-    users = [example for example, spec in zip(examples, specs, strict=True) if spec.kind == InputKind.USER_INPUT]
+    users = traced_inputs(program)
     _describe_arguments(method, users)
     sources = [None if spec.kind == InputKind.USER_INPUT else _hold(program, spec, held_tensors) for spec in specs]
     method.held = list(held_tensors)
@@ -127,6 +131,8 @@ def trace_method(
         for index, tensor in enumerate(tensors):
             method.tracer.layouts.add_input(tensor, index if index < len(method.input_names) else None)
 
+        new_values: list[Any] = []  # what the model puts into containers among its arguments
+
         def forward() -> list[Any]:
             pairs = zip(sources, examples, strict=True)
             inputs = [source(held) if source else _argument(like, given) for source, like in pairs]
@@ -135,14 +141,20 @@ def trace_method(
                     if getattr(example, "requires_grad", False):
                         tensor.requires_grad_()
             with markers.requires_grad_kept(inputs):
-                return _forward(program, inputs)
+                results = users_results(
+                    program, inputs, replay(program.graph_module, *inputs), method.tracer.layouts.read
+                )
+            count = _result_nesting(program).num_leaves
+            new_values[:] = results[count:]
+            return results[:count]
 
         with markers.assignments_last():
             if training is None:
-                return _describe_result(method, forward(), _result_nesting(program))
-            return _describe_result(method, *pytree.tree_flatten(training(forward, held)))
+                return _describe_outputs(method, forward(), _result_nesting(program), new_values)
+            results, nesting = pytree.tree_flatten(training(forward, held))
+            return _describe_outputs(method, results, nesting, new_values)
 
-    inputs = [x if isinstance(x, torch.Tensor) else TensorValue(_scalar_dtype(x), ()) for x in users if _varies(x)]
+    inputs = [x if isinstance(x, torch.Tensor) else TensorValue(_scalar_dtype(x), ()) for x in users if varies(x)]
     inputs += [held.tensor for held in method.held]
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
         method.graph, changes = method.tracer.trace(run, inputs, users_location(), autograd=has_autograd)
@@ -152,12 +164,18 @@ def trace_method(
     return method
 
 
+def traced_inputs(program: ExportedProgram) -> list[Any]:
+    """The fake tensor, symbolic number or constant that stands for each leaf of the arguments."""
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node.meta.get("val") for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+
+
 def _layout_guards(method: TracedMethod, examples: list[Any]) -> tuple[LayoutGuard, ...]:
     found, symbols = method.tracer.layouts, method.tracer.symbols
     read = method.program.graph_module.meta.get(structure.LAYOUT_READS, {})
     in_shapes = symbols.mentioned_in(method.graph.inputs)
     guards = []
-    for index, position in enumerate(i for i, example in enumerate(examples) if _varies(example)):
+    for index, position in enumerate(i for i, example in enumerate(examples) if varies(example)):
         if cause := read.get(position) or found.causes.get(index):
             example = examples[position]
             steps = (x if symbols.mentioned_in(x) <= in_shapes else optimization_hint(x) for x in example.stride())
@@ -166,7 +184,8 @@ def _layout_guards(method: TracedMethod, examples: list[Any]) -> tuple[LayoutGua
     return tuple(guards)
 
 
-def _varies(example: Any) -> bool:
+def varies(example: Any) -> bool:
+    """Whether an argument or a result is a tensor of the compiled method, and not a constant."""
     return isinstance(example, (torch.Tensor, *SYMBOLIC))
 
 
@@ -208,7 +227,7 @@ def _hold(
 
 def _result_nesting(program: ExportedProgram) -> pytree.TreeSpec:
     """A joint forward and backward program returns its result, and its gradients by name."""
-    nesting = program.call_spec.out_spec
+    nesting = structure.own_result(program.call_spec.out_spec)
     names = [spec.target for spec in program.graph_signature.output_specs if spec.kind in _GRADIENTS]
     return (
         pytree.tree_structure((nesting.unflatten([0] * nesting.num_leaves), dict.fromkeys(names, 0)))
@@ -217,15 +236,17 @@ def _result_nesting(program: ExportedProgram) -> pytree.TreeSpec:
     )
 
 
-def _forward(program: ExportedProgram, inputs: list[Any]) -> list[Any]:
-    """Runs the program. One that is already functional returns its changes, which are applied here."""
+def users_results(
+    program: ExportedProgram, inputs: list[Any], returned: Any, on_read: Callable[[list[Any]], Any] = lambda _: None
+) -> list[Any]:
+    """Among what the program's graph has `returned`. A functional one also returns changes, which are made here."""
     signature = program.graph_signature
     targets = {spec.target or spec.arg.name: value for spec, value in zip(signature.input_specs, inputs, strict=True)}
-    results = list(zip(signature.output_specs, replay(program.graph_module, *inputs), strict=True))
+    results = list(zip(signature.output_specs, returned, strict=True))
     changes = [(spec.target, value.clone()) for spec, value in results if spec.kind.name.endswith("MUTATION")]
     outputs = [value for spec, value in results if spec.kind in (OutputKind.USER_OUTPUT, OutputKind.LOSS_OUTPUT)]
     outputs += [value for spec, value in results if spec.kind in _GRADIENTS]
-    current_recorder().tracer.layouts.read(outputs)
+    on_read(outputs)
     if changes:
         outputs = [value.clone() if isinstance(value, torch.Tensor) else value for value in outputs]
     with torch.no_grad():
@@ -239,7 +260,7 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
 
     def leaf(name: str) -> Tree:
         example = next(remaining)
-        if not _varies(example):
+        if not varies(example):
             return structure.constant(example)
         if isinstance(example, torch.Tensor):
             _require_dense(name, example)
@@ -256,6 +277,13 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
         [*names, *by_keyword.context], [*by_position.children(), *by_keyword.children()], strict=True
     ):
         method.arguments[name] = structure.describe(spec, name, leaf)
+    ordered = method.program.graph_module.meta.get(structure.ORDERED, {})
+    method.ordered_keywords = tuple(ordered.get("keywords", ()))
+    pending = list(method.arguments.values()) if ordered.get("dicts") else []
+    for tree in pending:
+        pending += tree.get("items", ())
+        if tree["kind"] == "dict":
+            tree["ordered"] = True
     # An example that was given by keyword may later come by position, where the model allows that.
     order = method.program.graph_module.meta.get(structure.POSITIONAL, [])
     leading = list(itertools.takewhile(method.arguments.__contains__, order))
@@ -264,19 +292,44 @@ def _describe_arguments(method: TracedMethod, examples: list[Any]) -> None:
         method.arguments = {name: method.arguments[name] for name in leading} | method.arguments
 
 
-def _describe_result(method: TracedMethod, results: list[Any], spec: pytree.TreeSpec) -> list[torch.Tensor]:
-    remaining = iter(results)
+def _describe_outputs(
+    method: TracedMethod, results: list[Any], spec: pytree.TreeSpec, new_values: list[Any]
+) -> list[torch.Tensor]:
+    """The method's outputs: the model's results, and then the new values in containers that are not among those."""
+    remaining, outputs = iter([*results, *new_values]), list[Any]()
 
-    def leaf(name: str) -> Tree:
+    def leaf(name: str, is_output: Callable[[Any], bool] = _is_returned, known: Sequence[Any] = ()) -> Tree:
         result = next(remaining)
-        if not _varies(result):
+        if not is_output(result):
             return structure.constant(result)
-        method.output_names.append(name)
-        kind = "tensor" if isinstance(result, torch.Tensor) else "scalar"
-        return {"kind": kind, "index": len(method.output_names) - 1}
+        if (index := next((index for index, each in enumerate(known) if each is result), None)) is None:
+            index = len(outputs)
+            outputs.append(result)
+            method.output_names.append(name)
+        return {"kind": "tensor" if isinstance(result, torch.Tensor) else "scalar", "index": index}
 
     method.result = structure.describe(spec, "result", leaf)
-    return [as_tensor(result) for result in results if _varies(result)]
+    method.result_positions = [position for position, result in enumerate(results) if _is_returned(result)]
+    if (whole := method.program.call_spec.out_spec).type is structure.WithChanges:
+        specs, names = iter(whole.children()[1].children()), list(method.arguments)
+        method.container_changes = tuple(json.loads(whole.context))
+        for change in method.container_changes:
+            for path in (each["path"] for each in (change, *change["items"]) if each):
+                path[0] = names[path[0]] if isinstance(path[0], int) else path[0]
+            labels = (
+                "".join([change["path"][0], *(f"[{k!r}]" for k in (*change["path"][1:], key))])
+                for key in change["keys"]
+            )
+            change["items"] = [
+                item or structure.describe(next(specs), label, lambda name: leaf(name, varies, outputs))
+                for item, label in zip(change["items"], labels, strict=True)
+            ]
+    return list(map(as_tensor, outputs))
+
+
+def _is_returned(result: Any) -> bool:
+    """A fixed number is a result too, so that callers outside our runtime find every result in its place."""
+    return varies(result) or type(result) in (bool, float) or (type(result) is int and abs(result) < 1 << 63)
 
 
 def _record_change(method: TracedMethod, position: int, value: TensorValue) -> None:

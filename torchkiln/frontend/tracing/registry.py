@@ -26,7 +26,7 @@ def decomposition(*ops: Any) -> Callable[[Function], Function]:
     overloads = [overload for op in ops for overload in _overloads(op)]
 
     def register(function: Function) -> Function:
-        if not str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_PACKAGE):
+        if not _is_ours(function):
             _load_modules()  # so that a user's function comes last, and wins
         for overload in overloads:
             _registry.setdefault(overload, []).insert(0, function)
@@ -41,16 +41,31 @@ def registered_for(op: Any) -> list[Callable[..., Any]]:
     return _registry.get(op) or _registry.get(str(op), [])
 
 
+def users_decompositions() -> list[str]:
+    """The ops for which a user has registered one."""
+    return [str(op) for op, functions in _registry.items() if not all(map(_is_ours, functions))]
+
+
+def _is_ours(function: Callable[..., Any]) -> bool:
+    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_PACKAGE)
+
+
 @contextlib.contextmanager
-def our_composites() -> Iterator[None]:
-    """In force from capture on."""
+def our_shapes() -> Iterator[None]:
+    """Ops on fake tensors get their shapes by our rules, which fix fewer sizes than PyTorch's."""
     _load_modules()
     with (
         torch_internals.composites_defined_as(composites),
         torch_internals.data_dependent_sizes_from_zero(),
-        torch_internals.flex_attention_with_parameters(),
         torch_internals.shape_rules(shape_rules),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def our_composites() -> Iterator[None]:
+    """In force from capture on."""
+    with our_shapes(), torch_internals.flex_attention_with_parameters():
         yield
 
 

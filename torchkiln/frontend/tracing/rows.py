@@ -126,6 +126,11 @@ def _attention(node: Node, axis: int, rank: int, *_: Any) -> Axes:
     return _broadcast(node, axis, 0, 3, "attn_mask") if axis == rank - 2 and not is_causal else {}
 
 
+def _linear(node: Node, axis: int, rank: int, *_: Any) -> Axes:
+    """A bias may have rows too. A weight of one dimension leaves no axis of features, and shifts the others."""
+    return _broadcast(node, axis, 0, 2, "bias") if axis < rank - 1 and len(_shape(node.args[1])) == 2 else {}
+
+
 def _matmul(node: Node, axis: int, rank: int, right: Node) -> Axes:
     return (
         _broadcast(node, axis, 0) if axis == rank - 2 and min(len(_shape(node.args[0])), len(_shape(right))) > 1 else {}
@@ -141,7 +146,7 @@ def _along_another_axis(_: Node, axis: int, rank: int, own: int = 0, *rest: Any)
 
 
 _RULES: dict[Any, Callable[..., Axes]] = {
-    aten.linear.default: lambda _, axis, rank, *rest: {0: axis} if axis < rank - 1 else {},
+    aten.linear.default: _linear,
     aten.matmul.default: _matmul,
     aten.scaled_dot_product_attention.default: _attention,
     aten.layer_norm.default: _norm,

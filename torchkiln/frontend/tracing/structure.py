@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from torchkiln.common.containers import contents_digest, entries
 from torchkiln.common.signature import Tree
 from torchkiln.frontend.torch_internals import pytree
 
 POSITIONAL = "torchkiln.positional"  # in a graph's metadata: the parameters that take either position or keyword
 LAYOUT_READS = "torchkiln.layout_reads"  # there too: by position among all arguments' leaves, why strides matter
+ORDERED = "torchkiln.ordered"  # there too: "dicts" if the order of their keys matters, and keywords whose order does
 ATTRIBUTES = "plain_attributes"  # a captured module's child, which has the tensors that the model holds outside buffers
 Describe = Callable[[str], Tree]  # the next leaf, given its name
 
@@ -35,6 +37,25 @@ class FixedValue:
     value: Any
 
 
+@dataclasses.dataclass
+class WithChanges:
+    """The result of a call that changes containers among its arguments, and the new values that it puts into them."""
+
+    result: Any
+    values: list[Any]
+    changes: str  # JSON, as `Method.changes`, but with positions for names and None for the trees of `values`
+
+
+pytree.register_pytree_node(
+    WithChanges,
+    lambda node: ([node.result, node.values], node.changes),
+    lambda children, changes: WithChanges(*children, changes),  # type: ignore[call-arg]
+    flatten_with_keys_fn=lambda node: (
+        list(zip(map(pytree.SequenceKey, (0, 1)), (node.result, node.values))),
+        node.changes,
+    ),
+    serialized_type_name="torchkiln.WithChanges",
+)
 pytree.register_pytree_node(
     PackedObject,
     lambda node: (list(node.values.values()), (node.cls, list(node.values))),
@@ -50,6 +71,11 @@ pytree.register_pytree_node(
     lambda _, context: FixedValue(context[0]),
     flatten_with_keys_fn=lambda node: ([], [node.value]),
 )
+
+
+def own_result(spec: pytree.TreeSpec) -> pytree.TreeSpec:
+    """The nesting of what the model returns, whose leaves come first among a captured graph's."""
+    return spec.children()[0] if spec.type is WithChanges else spec
 
 
 def users_name(target: str) -> str:
@@ -70,6 +96,8 @@ def constant(value: Any) -> Tree:
         tree["reference"] = f"{_name_of(type(value))}.{value.name}"
     elif isinstance(value, torch.dtype):
         tree["reference"] = str(value).replace(".", ":")
+    elif entries(value) is not None:
+        tree["contents"] = contents_digest(value)
     return tree
 
 

@@ -35,9 +35,10 @@ class Backward:
     ) -> None:
         self._trainable, self._keep_results = trainable, keep_results
         self.is_refused = False
-        with custom_gradients.preserving(model), torch.inference_mode(False), torch.enable_grad():
+        with custom_gradients.preserving(model) as functions, torch.inference_mode(False), torch.enable_grad():
             with recomputation.noting_checkpoints():
                 program = capture()
+            program.graph_module.meta["torchkiln.functions"] = functions
             # The fused attention kernel that PyTorch would pick has a backward op of its own.
             with sdpa_kernel(SDPBackend.MATH), recomputation.tagging_checkpoints(program):
                 self.method = method = trace_method(GRADIENTS, program, held_tensors, supported, self._run)
@@ -48,9 +49,17 @@ class Backward:
         self.results: Tree | None = None
         if keep_results:
             remaining = iter(results["items"])
-            self.results = structure.describe(program.call_spec.out_spec, "result", lambda _: next(remaining))
+            self.results = structure.describe(
+                structure.own_result(program.call_spec.out_spec), "result", lambda _: next(remaining)
+            )
         pairs = zip(trainable, gradients["items"], strict=True)
         self.gradient_names = {held: method.output_names[tree["index"]] for held, tree in pairs if "index" in tree}
+        if stored := method.output_names[len(method.result_positions) :]:
+            raise ExportError(
+                f"the model stores a tensor in {stored[0]}, which a training step cannot hand back; return it after "
+                "the loss instead, and export with keep_results=True"
+            )
+        del method.result_positions[self.result_count :]
 
     def _run(self, forward: Callable[[], list[Any]], tensors: dict[HeldTensor, Tensor]) -> Any:
         wanted = [tensors[held].requires_grad_() for held in self._trainable]

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchkiln.common.signature import Method
-from torchkiln.common.training import ACCUMULATE, COMMIT, GRADIENTS, STEP, UPDATE, TrainingPlan
+from torchkiln.common.training import ACCUMULATE, COMMIT, EVALUATE, GRADIENTS, STEP, UPDATE, TrainingPlan
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.assemble import Imported, import_methods, optimize
 from torchkiln.frontend.capture.exporting import capture_program, describe
-from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors
+from torchkiln.frontend.proof.reference import Reference, reference_for
+from torchkiln.frontend.proof.running import GRADIENT
+from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, TracedMethod
 from torchkiln.frontend.training.backward import Backward
 from torchkiln.frontend.training.evaluation import trace_evaluation
 from torchkiln.frontend.training.optimizers import Optimizer, listed_parameters
+from torchkiln.frontend.training.update_reference import UpdateReference
 from torchkiln.frontend.training.updating import Clipping, commit_method, new_tracer, update_method
 
 _OF_THE_MODEL = ("parameter", "buffer", "transient")
@@ -74,9 +78,29 @@ def import_training(
     optimize(methods, held_tensors)
     if changes := backward.finish():
         methods.append(commit_method(backward.method, changes))
+    references = _references(backward, changes, methods) if verify else []
+    if (
+        verify
+        and gradients
+        and not backward.is_refused
+        and not any(held.role == "generator" for held in methods[1].held)
+    ):
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            references.append(UpdateReference(optimizer, list(gradients), clipping))
     plan.results = backward.results
     plan.frozen = [x.names[0] for x in held_tensors if x.role in _OF_THE_MODEL and x.is_state and not x.is_changed]
-    return _with_steps(import_methods(methods, held_tensors, module_name), backward.result_count), plan
+    return _with_steps(import_methods(methods, held_tensors, module_name, references), backward.result_count), plan
+
+
+def _references(
+    backward: Backward, changes: Mapping[HeldTensor, str], methods: Sequence[TracedMethod]
+) -> list[Reference]:
+    """Of `gradients`, whose outputs include the new values of buffers, and of `evaluate`."""
+    indices = {name: index for index, name in enumerate(backward.method.output_names)}
+    outputs = {indices[name]: GRADIENT.format(held.names[0]) for held, name in backward.gradient_names.items()}
+    outputs |= {indices[name]: held.names[0] for held, name in changes.items()}
+    evaluations = [reference for each in methods if each.name == EVALUATE for reference in reference_for(each)]
+    return [*reference_for(backward.method, outputs), *evaluations]
 
 
 def _hold_as_state(model: torch.nn.Module, held_tensors: HeldTensors) -> dict[Tensor, HeldTensor]:

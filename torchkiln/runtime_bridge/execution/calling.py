@@ -14,6 +14,8 @@ from torchkiln.common.signature import Method, Tree
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge import trees
 from torchkiln.runtime_bridge.binding import rt
+from torchkiln.runtime_bridge.changes import Changes
+from torchkiln.runtime_bridge.execution import autograd
 from torchkiln.runtime_bridge.execution.devices import release_scratch
 from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.execution.ports import Port, leased
@@ -56,9 +58,15 @@ class Caller:
         self._takes_trays = len(self._scalars) < len(plain) and not method.mutated_inputs and not method.layouts
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs or len(args) != self._plain_count:
-            args = tuple(trees.flatten_arguments(self.method, args, kwargs))
-        return trees.unflatten(self.method.result, self.call_flat(args))
+        method = self.method
+        if not kwargs and len(args) == self._plain_count:
+            return trees.unflatten(method.result, self.call_flat(args))
+        flat = trees.flatten_arguments(method, args, kwargs)
+        changes = Changes(method, trees.by_name(method, args, kwargs)) if method.changes else None
+        outputs = self.call_flat(flat)
+        if changes:
+            changes.apply(outputs)
+        return trees.unflatten(method.result, outputs)
 
     def call_flat(self, flat: Sequence[Any]) -> list[Any]:
         key: list[Any] = []
@@ -131,6 +139,10 @@ class Caller:
         if mutated:
             self._check_mutable(flat)
         results = self._run(route, self._lend(route[0], dense), as_torch)
+        for value in flat if as_torch else ():
+            if getattr(value, "requires_grad", False):
+                results = autograd.refusing_backward(self.method, flat, results)
+                break
         if mutated:
             for index, value in zip(mutated, results[-len(mutated) :], strict=True):
                 _write_back(flat[index], value)
@@ -180,8 +192,11 @@ def _write_back(argument: Any, value: Any) -> None:
     if not is_torch(argument):
         argument[...] = to_numpy(value)
         return
+    if getattr(value, "requires_grad", False) and not (argument.is_leaf and argument.requires_grad):
+        argument.copy_(value)  # Its old gradient no longer holds.
+        return
     with sys.modules["torch"].inference_mode(argument.is_inference()):
-        argument.detach().copy_(value if is_torch(value) else to_torch(value))
+        argument.detach().copy_(value.detach() if is_torch(value) else to_torch(value))
 
 
 def _scalar_indices(tree: Tree) -> set[int]:

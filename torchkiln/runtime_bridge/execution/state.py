@@ -56,6 +56,10 @@ class State:
         _tidy(values)
         return {slot: to_torch(array) for slot, array in values.items()} if as_torch else values
 
+    def tensor(self, name: str) -> Any:
+        """A copy of the slot of that name as a torch tensor, or None if there is no such slot."""
+        return self.read([self._slots[name]], as_torch=True)[self._slots[name]] if name in self._slots else None
+
     def write(self, values: Mapping[int, np.ndarray]) -> None:
         """Replaces all of these slots, or if it is interrupted, none."""
         session = self._session
