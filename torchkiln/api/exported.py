@@ -15,7 +15,7 @@ import torch
 from iree.compiler import ir
 
 from torchkiln import frontend, lowering
-from torchkiln.api import fingerprint
+from torchkiln.api import fingerprint, library
 from torchkiln.api.checking import check_artifact
 from torchkiln.api.comparison import Comparison, WithGradients, compare
 from torchkiln.api.parameters import Marks
@@ -177,6 +177,29 @@ class ExportOutput:
             with system_errors("cannot write the artifact"):
                 save_to.write(bytes(artifact.map_memory()))
         return artifact
+
+    def save_library(
+        self,
+        folder: StrPath,
+        *,
+        target: str | Sequence[str] | None = None,
+        precision: str = "f32",
+        tuned: bool = True,
+        name: str | None = None,
+    ) -> None:
+        """Compiles to C source, objects and a weights file, which need neither Python nor IREE's runtime.
+
+        The C names start with `name`, by default the folder's. Several targets must be of one architecture.
+        """
+        _choice("precision", precision, PRECISIONS)
+        names, extra_flags = self.session.split(target)
+        if self.check:  # It runs an artifact, whose bits the library shares.
+            self.compile(target=target, precision=precision, tuned=tuned)
+
+        def lower(target: Target, share_weights: bool) -> tuple[ir.Module, Metadata]:
+            return self._lower(target, None, precision, tuned, share_weights)
+
+        library.save_library(folder, name, lower, names, extra_flags, self._external_arrays())
 
     def _cache_key(self, options: object) -> str:
         imported = self._imported

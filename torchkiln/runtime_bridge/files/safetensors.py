@@ -18,9 +18,9 @@ from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.files.stored import UNTYPED, Stored
 from torchkiln.runtime_bridge.tensors import ALIGNMENT
 
-_FORMAT_KEY, _CHECKSUMS_KEY, _UNTYPED_KEY = "torchkiln.format", "torchkiln.checksums", "torchkiln.untyped"
-_FORMAT_VERSION = "1"
-_CODES = {
+FORMAT_KEY, CHECKSUMS_KEY, _UNTYPED_KEY = "torchkiln.format", "torchkiln.checksums", "torchkiln.untyped"
+FORMAT_VERSION = "1"
+CODES = {
     "bool": "BOOL",
     **{f"{name}{bits}": f"{name[0].upper()}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -31,20 +31,20 @@ _CODES = {
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "complex64": "C64",
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
 def _code(name: str, dtype: str) -> str:
     if dtype == UNTYPED:
         return "U8"
-    if dtype not in _CODES and not dtype.isupper():
+    if dtype not in CODES and not dtype.isupper():
         raise ArgumentError(f"{name}: safetensors cannot hold {dtype}; use a name that ends in .irpa")
-    return _CODES.get(dtype, dtype)
+    return CODES.get(dtype, dtype)
 
 
 def write(path: Path, tensors: Mapping[str, Stored]) -> None:
-    notes = {"format": "pt", _FORMAT_KEY: _FORMAT_VERSION}
-    notes[_CHECKSUMS_KEY] = json.dumps({name: tensor.checksum for name, tensor in tensors.items()})
+    notes = {"format": "pt", FORMAT_KEY: FORMAT_VERSION}
+    notes[CHECKSUMS_KEY] = json.dumps({name: tensor.checksum for name, tensor in tensors.items()})
     if untyped := [name for name, tensor in tensors.items() if tensor.dtype == UNTYPED]:
         notes[_UNTYPED_KEY] = json.dumps(untyped)
     # The format allows no gaps, so tensors whose size would misalign the rest go last.
@@ -69,9 +69,9 @@ def read(data: mmap.mmap) -> dict[str, Stored]:
         raise ValueError("its header runs past its end")
     header = json.loads(data[8:start])
     notes = header.pop("__metadata__", None) or {}
-    if (version := notes.get(_FORMAT_KEY, _FORMAT_VERSION)) != _FORMAT_VERSION:
+    if (version := notes.get(FORMAT_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         raise ValueError(f"it has torchkiln's format version {version}; upgrade torchkiln")
-    checksums = json.loads(notes[_CHECKSUMS_KEY]) if _CHECKSUMS_KEY in notes else dict.fromkeys(header)
+    checksums = json.loads(notes[CHECKSUMS_KEY]) if CHECKSUMS_KEY in notes else dict.fromkeys(header)
     untyped = set(json.loads(notes.get(_UNTYPED_KEY, "[]")))
     tensors = {}
     for name, entry in header.items():

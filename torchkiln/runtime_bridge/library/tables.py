@@ -74,12 +74,12 @@ def _compact(text: str) -> str:
 
 def _as_stored(spec: TensorSpec) -> TensorSpec:
     """A dtype that safetensors lacks is stored as its bytes."""
-    return spec if spec.dtype in safetensors._CODES else TensorSpec(spec.name, "uint8", (_size(spec),))
+    return spec if spec.dtype in safetensors.CODES else TensorSpec(spec.name, "uint8", (_size(spec),))
 
 
 def _description(name: str, spec: TensorSpec) -> dict[str, dict[str, object]]:
     stored = _as_stored(spec)
-    return {name: {"dtype": safetensors._CODES[stored.dtype], "shape": stored.shape}}
+    return {name: {"dtype": safetensors.CODES[stored.dtype], "shape": stored.shape}}
 
 
 def _checksum_key(name: str) -> str:
@@ -100,8 +100,8 @@ def _checkpoint_header(specs: Sequence[TensorSpec]) -> str:
     checksums = json.dumps({spec.name: _BLANK_CHECKSUM for spec in specs})
     notes = {
         "format": "pt",
-        safetensors._FORMAT_KEY: safetensors._FORMAT_VERSION,
-        safetensors._CHECKSUMS_KEY: checksums,
+        safetensors.FORMAT_KEY: safetensors.FORMAT_VERSION,
+        safetensors.CHECKSUMS_KEY: checksums,
     }
     header, offset = {"__metadata__": dict[str, object](notes)}, 0
     for spec in specs:
