@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = "torchkiln.frontend.decompositions"
 _registry: dict[Any, list[Callable[..., Any]]] = {}
+users_decompositions: set[str] = set()  # the ops for which a user has registered one
 # By op. PyTorch's own would run before any decomposition of ours.
 composites: dict[Any, Callable[..., Any]] = {}
 shape_rules: dict[Any, Callable[..., Any]] = {}
@@ -24,9 +26,11 @@ shape_rules: dict[Any, Callable[..., Any]] = {}
 def decomposition(*ops: Any) -> Callable[[Function], Function]:
     """Registers a function for overloads (`aten.add.Tensor`) or for packets without their out= forms (`aten.add`)."""
     overloads = [overload for op in ops for overload in _overloads(op)]
+    is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith(_PACKAGE)
 
     def register(function: Function) -> Function:
-        if not _is_ours(function):
+        if is_users:
+            users_decompositions.update(map(str, overloads))
             _load_modules()  # so that a user's function comes last, and wins
         for overload in overloads:
             _registry.setdefault(overload, []).insert(0, function)
@@ -39,15 +43,6 @@ def registered_for(op: Any) -> list[Callable[..., Any]]:
     """The decompositions of `op`, latest first."""
     _load_modules()
     return _registry.get(op) or _registry.get(str(op), [])
-
-
-def users_decompositions() -> list[str]:
-    """The ops for which a user has registered one."""
-    return [str(op) for op, functions in _registry.items() if not all(map(_is_ours, functions))]
-
-
-def _is_ours(function: Callable[..., Any]) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith(_PACKAGE)
 
 
 @contextlib.contextmanager
