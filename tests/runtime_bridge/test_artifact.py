@@ -155,7 +155,7 @@ def test_the_cache_is_passed_by_for_a_users_rule_and_for_flags_that_write(compil
     x = case[2]
     for amount in (1, 2):
         aot.register_pattern(_shift)(lambda element, amount=amount: element + amount)
-        assert_same(torchkiln.load(aot.export(lambda x: _shift(x), x).compile())(x), x + amount)
+        assert_same(torchkiln.load(aot.export(lambda x: _shift(x), x, verify=False).compile())(x), x + amount)
     exported = aot.export(torch.nn.Tanh().eval(), x)
     exported.compile(), exported.compile()
     assert len(compiles) == 3

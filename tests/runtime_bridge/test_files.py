@@ -3,9 +3,12 @@
 import contextlib
 import errno
 import json
+import os
 import pickle
 import resource
+import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -68,23 +71,65 @@ def test_a_checkpoint_with_a_flipped_bit_is_refused_or_unharmed(case, tmp_path, 
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_large_weights_are_verified_on_request(case, tmp_path, suffix):
+def test_large_weights_are_verified(case, tmp_path, suffix):
     path = tmp_path / f"weights.{suffix}"
     write_tensors(path, {name: value.numpy() for name, value in case[2].items()} | {"more": np.ones(9 << 20, np.uint8)})
     assert_same(torchkiln.load(case[1], weights=path, verify=True)(X), _expected(case[2]))
     (damaged := tmp_path / f"damaged.{suffix}").write_bytes(_flipped(path.read_bytes(), 5 << 20))
     with pytest.raises(torchkiln.ArtifactError, match="damaged: 'more' does not match its checksum"):
-        torchkiln.load(case[1], weights=damaged, verify=True)
+        torchkiln.load(case[1], weights=damaged)
+    assert_same(torchkiln.load(case[1], weights=damaged, verify=False)(X), _expected(case[2]))
     with pytest.raises(torchkiln.ArtifactError, match="damaged"):
         torchkiln.repack_weights(damaged, path)
 
 
-def test_a_large_artifact_is_verified_on_request():
+def test_a_large_artifact_is_verified():
     table, ids = nn.Embedding(1 << 16, 40).eval(), torch.tensor([1, 40000])
     whole = bytes(aot.export(table, ids).compile().map_memory())
     assert_same(torchkiln.load(whole, verify=True)(ids), table(ids))
     with pytest.raises(torchkiln.ArtifactError, match="cannot verify.*damaged"):
-        torchkiln.load(_flipped(whole, len(whole) // 2), verify=True)
+        torchkiln.load(_flipped(whole, len(whole) // 2))
+
+
+@pytest.mark.parametrize("rows", [64, 1 << 16], ids=["copied", "mapped"])
+@pytest.mark.parametrize("external", [False, True], ids=["artifact", "weights"])
+def test_a_file_that_is_copied_over_gives_the_old_answer_or_none(tmp_path, rows, external):
+    old, new = (nn.Sequential(nn.Embedding(rows, 40), nn.Linear(40, 16)).requires_grad_(False) for _ in range(2))
+    ids, path, other = torch.arange(8), tmp_path / "old.safetensors", tmp_path / "new.safetensors"
+    for model, file in ((old, path), (new, other)):
+        aot.save_module_parameters(file, model) if external else aot.export(model, ids).compile(file)
+    bare = aot.export(old, ids, external_weights=True).compile() if external else None
+    run = torchkiln.load(bare, weights=path) if external else torchkiln.load(path)
+    pickled, times = pickle.dumps(run), path.stat()
+    os.utime(path)
+    assert_same(run(ids), old(ids))
+    shutil.copy(other, path)
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    if rows == 64:
+        assert_same(run(ids), old(ids))
+    for use in (lambda: run(ids), lambda: pickle.dumps(run)) if rows > 64 else ():
+        with pytest.raises(torchkiln.ArtifactError, match="old.safetensors' has been written to since it was loaded"):
+            use()
+    if external:
+        with pytest.raises(torchkiln.ArtifactError, match="holds other weights than the module had"):
+            pickle.loads(pickled)
+    else:
+        assert_same(pickle.loads(pickled)(ids), old(ids))
+
+
+def test_the_next_save_removes_what_a_killed_one_left_but_not_what_a_running_one_has(case, tmp_path):
+    script = (
+        "import sys; from torchkiln.common.files import replacing\n"
+        "with replacing(sys.argv[1]) as scratch: scratch.write_text('half'); print(flush=True); input()"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "first.vmfb"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        case[1].save(tmp_path / "second.vmfb")
+        assert sorted(path.suffix for path in tmp_path.iterdir()) == [".partial", ".vmfb"]
+        writer.kill()
+    case[1].save(tmp_path / "second.vmfb")
+    assert os.listdir(tmp_path) == ["second.vmfb"]
 
 
 def test_tied_names_must_agree(case, tmp_path):

@@ -19,7 +19,7 @@ _ADVICE = "This is a fault of torchkiln, or of a decomposition or pattern that y
 
 def check_artifact(references: Sequence[Reference], weights: Mapping[str, np.ndarray], artifact: Artifact) -> None:
     """Each method starts from a fresh state. `weights` are the external ones."""
-    load = functools.partial(LoadedModule, artifact, None, LentWeights(weights) or None, seed=0)
+    load = functools.partial(LoadedModule, artifact, None, LentWeights(weights) or None, verify=False, seed=0)
     shared = None if artifact.metadata.has_state else load()
     for reference in references:
         _check(reference, shared or load(), artifact)

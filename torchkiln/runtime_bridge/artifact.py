@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import mmap
 import os
+from pathlib import Path
 from typing import Any
 
 from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.files import bundle, seal
+from torchkiln.runtime_bridge.files.contents import Contents
 from torchkiln.runtime_bridge.files.kinds import Kind, refuse_other_kinds
 from torchkiln.runtime_bridge.metadata import Metadata, Target
 
@@ -20,8 +22,8 @@ class Artifact:
     `metadata` describes the code for that one of `targets` which suits this CPU best.
     """
 
-    def __init__(self, data: mmap.mmap, name: str) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap, name: str, file: Contents | None = None) -> None:
+        self._data, self._file = data, file
         self.name = name
         try:
             seal.check_ends(data)
@@ -36,13 +38,13 @@ class Artifact:
 
     @classmethod
     def open(cls, path: StrPath, name: str | None = None) -> Artifact:
-        """Maps a file, which may be read-only. The mapping outlives the file's name."""
+        """Opens a file, which may be read-only. A large one is mapped, and the mapping outlives the file's name."""
         name = name or repr(os.fspath(path))
         refuse_other_kinds(path, Kind.ARTIFACT)
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                return cls.from_bytes(file.read(), name)
-            return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), name)
+        if not os.path.isfile(path) or not os.path.getsize(path):  # such as a pipe
+            return cls.from_bytes(Path(path).read_bytes(), name)
+        file = Contents(path)
+        return cls(file.data, name, file)
 
     @classmethod
     def from_bytes(cls, content: bytes | bytearray | memoryview, name: str = "the artifact") -> Artifact:
@@ -53,6 +55,11 @@ class Artifact:
         data.write(content)
         return cls(data, name)
 
+    @property
+    def mapped_files(self) -> list[Contents]:
+        """The file that its bytes lie in, if they are not a copy."""
+        return [self._file] if self._file and self._file.is_mapped else []
+
     def for_target(self, target: Target) -> Artifact:
         """The same bytes, from which `load` takes the code for this one of `targets`."""
         chosen = object.__new__(Artifact)
@@ -61,6 +68,8 @@ class Artifact:
 
     def map_memory(self) -> memoryview:
         """The file's bytes, aligned as `iree.runtime.VmModule.wrap_buffer` needs them."""
+        for file in self.mapped_files:
+            file.check_unchanged()
         return memoryview(self._data)
 
     def module_memory(self) -> memoryview:
@@ -72,12 +81,18 @@ class Artifact:
         if hasattr(mmap, "MADV_DONTNEED"):
             self._data.madvise(mmap.MADV_DONTNEED)
 
-    def verify(self) -> None:
-        """Reads the whole file, and raises ArtifactError unless it matches its checksum. Opening checks its ends."""
+    def verify(self, insist: bool = True) -> None:
+        """Reads the whole file, and raises ArtifactError unless it matches its checksum.
+
+        Unless we `insist`, a file from before there was such a checksum passes. Opening a file checks only its ends.
+        """
         try:
-            seal.check_whole(self._data)
+            self.map_memory().release()
+            seal.check_whole(self._data, insist)
         except ArtifactError as error:
             raise ArtifactError(f"cannot verify {self.name}: {error}") from None
+        if self._file:
+            self._file.note_checksum()
 
     def extract(self, target: str) -> Artifact:
         """The code for one target, named as it was to `compile`, with its weights: an ordinary .vmfb for any IREE."""
@@ -97,7 +112,7 @@ class Artifact:
         return len(self._data)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Artifact.from_bytes, (self._data[:], self.name)
+        return Artifact.from_bytes, (bytes(self.map_memory()), self.name)
 
     def __repr__(self) -> str:
         methods = ", ".join(method.name for method in self.metadata.signature.methods)

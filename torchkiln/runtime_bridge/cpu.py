@@ -14,10 +14,12 @@ from pathlib import Path
 
 import iree._runtime_libs
 
-from torchkiln.runtime_bridge.features import CHECKED, unchecked
+from torchkiln.runtime_bridge.features import CHECKED, unchecked, with_companions
 from torchkiln.runtime_bridge.metadata import Target
 
 Cores = tuple[tuple[int, ...], ...]
+
+MAX_THREADS = 256  # IREE's limit
 
 
 def normalize_architecture(name: str) -> str:
@@ -42,13 +44,16 @@ def _linux_flags() -> set[str]:
 
 @functools.cache
 def absent_features() -> frozenset[str]:
-    """The features that this CPU is known to lack, by LLVM's names."""
+    """The features that this CPU is not known to have, by LLVM's names."""
+    architecture = host_architecture()
+    checked = CHECKED.get(architecture, {})
     try:
         flags = _linux_flags()
     except OSError:
         report = subprocess.run([runtime_tool("iree-cpuinfo")], capture_output=True, text=True, check=True).stdout
-        return frozenset(name for name, present in map(str.split, report.splitlines()) if present == "0")
-    return frozenset(name for name, (flag, _) in CHECKED.get(host_architecture(), {}).items() if flag not in flags)
+        reported = [name for name, present in map(str.split, report.splitlines()) if present == "1"]
+        return frozenset(checked.keys() - with_companions(architecture, reported))
+    return frozenset(name for name, (flag, _) in checked.items() if flag not in flags)
 
 
 def obstacle(target: Target) -> str:
@@ -81,8 +86,16 @@ def allowed_cores() -> Cores:
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed):
         siblings = _read(Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-        cores.setdefault(siblings or str(cpu), []).append(cpu)
+        cores.setdefault(siblings or str(cpu // _threads_per_core()), []).append(cpu)
     return tuple(map(tuple, cores.values()))
+
+
+@functools.cache
+def _threads_per_core() -> int:
+    """For systems that do not list each core's threads. Windows and macOS number them side by side."""
+    import psutil
+
+    return -(-(psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1))
 
 
 def _openmp_places() -> list[set[int]]:
@@ -128,4 +141,4 @@ def quota(root: Path = Path("/sys/fs/cgroup"), memberships: Path = Path("/proc/s
 
 def default_threads() -> int:
     # A thread more than the quota pays for gets the whole group throttled in the middle of a call.
-    return max(1, int(min(len(allowed_cores()), quota())))
+    return max(1, int(min(len(allowed_cores()), quota(), MAX_THREADS)))

@@ -49,6 +49,20 @@ _HARMLESS = {
 }
 
 
+# iree-cpuinfo does not report the features on the right. Every CPU with the one on the left has them; "" is any CPU.
+_COMPANIONS = {
+    "x86_64": {"sse4.2": "popcnt", "avx2": "bmi bmi2 lzcnt movbe pclmul"},
+    "aarch64": {"": "neon", "dotprod": "rdm lse"},
+}
+
+
+def with_companions(architecture: str, reported: Iterable[str]) -> set[str]:
+    """The reported features, those that they need, and those that always come with them."""
+    features, companions = {"", *reported}, _COMPANIONS.get(architecture, {})
+    features.update(*(companions[name].split() for name in features & companions.keys()))
+    return switched(architecture, (f"+{name}" for name in features if name))
+
+
 def unchecked(architecture: str, features: Iterable[str]) -> set[str]:
     """Those whose instructions the code might hold, and of which we cannot tell whether a CPU has them."""
     if architecture not in CHECKED:

@@ -14,12 +14,11 @@ import numpy as np
 from torchkiln.common.arrays import numpy_dtype, to_numpy
 from torchkiln.common.files import StrPath
 from torchkiln.common.signature import Method
-from torchkiln.errors import ArgumentError, ExecutionError
+from torchkiln.errors import ArgumentError, ArtifactError, ExecutionError
 from torchkiln.runtime_bridge import cpu, trees
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compatibility import check_compatible
 from torchkiln.runtime_bridge.execution.calling import Caller
-from torchkiln.runtime_bridge.execution.devices import MAX_THREADS
 from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.execution.state import MODEL_ROLES, State
 from torchkiln.runtime_bridge.profiling import timing
@@ -30,8 +29,8 @@ from torchkiln.runtime_bridge.weights import Weights, find_weights
 
 
 def check_threads(threads: Any) -> None:
-    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= MAX_THREADS):
-        raise ArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, or None, not {threads!r}")
+    if threads is not None and not (isinstance(threads, numbers.Integral) and 1 <= int(threads) <= cpu.MAX_THREADS):
+        raise ArgumentError(f"threads must be a whole number from 1 to {cpu.MAX_THREADS}, or None, not {threads!r}")
 
 
 def _fresh_seed() -> int:
@@ -45,13 +44,14 @@ def load(
     *,
     threads: int | None = None,
     weights: Weights | None = None,
-    verify: bool = False,
+    verify: bool | None = None,
 ) -> LoadedModule:
     """Loads a compiled model, with state of its own. An artifact is code: load only what you trust.
 
     `threads` defaults to the physical cores that the process's affinity and container quota allow.
     `weights` is for an artifact with external weights: an .irpa or safetensors file, shards, or a state dict.
-    `verify` reads all of the artifact and of a weights file, and checks them against their checksums.
+    The artifact and a weights file are checked against any checksums that they have. `verify=True` also refuses a file
+    that has none, and `verify=False` saves reading them.
     """
     check_threads(threads)
     if isinstance(artifact, str | os.PathLike):
@@ -61,8 +61,6 @@ def load(
     elif not isinstance(artifact, Artifact):
         hint = "; call its compile() first" if hasattr(artifact, "save_mlir") else ""
         raise ArgumentError(f"load takes an artifact or its path, not a {type(artifact).__name__}{hint}")
-    if verify:
-        artifact.verify()
     return LoadedModule(artifact, threads, weights, verify)
 
 
@@ -115,10 +113,12 @@ class LoadedModule(Trainer):
         artifact: Artifact,
         threads: int | None,
         weights: Weights | None,
-        verify: bool = False,
+        verify: bool | None = None,
         seed: int | None = None,
     ) -> None:
         check_compatible(artifact)
+        if verify is not False:
+            artifact.verify(insist=bool(verify))
         self._weights = find_weights(artifact.metadata, weights, verify)
         self._weights_file = os.path.abspath(weights) if isinstance(weights, str | os.PathLike) else None
         self.artifact = artifact
@@ -215,11 +215,15 @@ class LoadedModule(Trainer):
             "artifact": self.artifact,
             "threads": self._asked_threads,
             "weights": self._weights_file or arrays or None,
+            "checksums": self._weights.checksums() if self._weights_file else None,
+            "schedule": self._schedule_record(),
             "state": state.read(state.slots()),
             "accumulated": self._pending(),
         }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         LoadedModule.__init__(self, saved["artifact"], saved["threads"], saved["weights"], seed=0)
+        if saved.get("checksums") is not None and saved["checksums"] != self._weights.checksums():
+            raise ArtifactError(f"{saved['weights']!r} holds other weights than the module had that was pickled")
         self._state.write(saved["state"])
-        self._resume(saved.get("accumulated"))
+        self._resume(saved.get("accumulated"), saved.get("schedule"))

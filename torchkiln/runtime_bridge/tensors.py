@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from torchkiln.common.arrays import dtype_name, is_torch, to_numpy
 from torchkiln.common.signature import TensorSpec
@@ -39,7 +39,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def checksum(value: Any) -> int:
-    return zlib.crc32(as_bytes(to_numpy(value)).data, zlib.crc32(describe(value).encode()))
+    return zlib_ng.crc32(as_bytes(to_numpy(value)).data, zlib_ng.crc32(describe(value).encode()))
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

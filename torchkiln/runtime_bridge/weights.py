@@ -6,7 +6,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torchkiln.common.files import StrPath
 from torchkiln.common.signature import TensorSpec
 from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge.files import tensor_files
+from torchkiln.runtime_bridge.files.contents import Contents
 from torchkiln.runtime_bridge.files.stored import UNTYPED, Stored
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Metadata
 from torchkiln.runtime_bridge.tensors import (
@@ -23,6 +24,7 @@ from torchkiln.runtime_bridge.tensors import (
     address_of,
     aligned_copy,
     as_bytes,
+    checksum,
     describe,
     describe_spec,
     is_tensor,
@@ -37,19 +39,28 @@ class LentWeights(dict[str, np.ndarray]):
     """Arrays that are used where they lie. Their owner keeps them alive and unchanged while it calls the module."""
 
 
-def find_weights(metadata: Metadata, weights: Weights | None, verify: bool = False) -> dict[ExternalWeight, np.ndarray]:
+class FoundWeights(dict[ExternalWeight, np.ndarray]):
+    files: Collection[Contents] = ()  # the mapped ones that the arrays lie in
+
+    def checksums(self) -> list[int]:
+        for file in self.files:
+            file.check_unchanged()
+        return [checksum(array) for array in self.values()]
+
+
+def find_weights(metadata: Metadata, weights: Weights | None, verify: bool | None = None) -> FoundWeights:
     """Each external weight in aligned memory: a file's own pages where possible, and a copy of anything else."""
     if not metadata.external:
         if weights is not None:
             raise ArgumentError("this artifact holds its own weights; export with external_weights=True to swap them")
-        return {}
+        return FoundWeights()
     if weights is None:
         raise ArgumentError("this artifact's weights are external: give their .irpa or .safetensors file as weights")
     is_file = isinstance(weights, str | os.PathLike)
     if not is_file and not isinstance(weights, Mapping):
         raise ArgumentError(f"weights must be a file's path or a state dict, not a {type(weights).__name__}")
     named: Any = weights if isinstance(weights, Mapping) else tensor_files.open_tensors(weights, verify)
-    found, problems, copied = {}, [], 0
+    found, problems, copied = FoundWeights(), [], 0
     for weight in metadata.external:
         spec = metadata.signature.state[weight.slot].spec
         try:
@@ -65,6 +76,8 @@ def find_weights(metadata: Metadata, weights: Weights | None, verify: bool = Fal
         if is_file and re.search(r"-\d+-of-\d+\.safetensors$", str(weights)):
             more.append("this file is one shard: give the folder, or the .index.json file in it")
         raise ArtifactError("\n  ".join(["the weights do not fit the artifact:", *problems[:8], *more]))
+    if is_file and copied < sum(array.nbytes for array in found.values()):
+        found.files = {stored.source for stored in named.values() if stored.source.is_mapped}
     if copied >= _NOTABLE_COPY_BYTES:
         warnings.warn(
             f"{copied >> 20} MiB of {weights!r} is not aligned, so it was copied and is not shared between processes. "
@@ -113,6 +126,4 @@ def by_scope(found: Mapping[ExternalWeight, np.ndarray]) -> dict[str, dict[str, 
 
 def repack_weights(source: StrPath, destination: StrPath) -> None:
     """Rewrites weights as one .irpa or safetensors file, by `destination`'s name, aligned and with checksums."""
-    tensors = tensor_files.open_tensors(source)
-    tensor_files.check_intact(source, tensors)
-    tensor_files.write_tensors(destination, tensors)
+    tensor_files.write_tensors(destination, tensor_files.open_tensors(source))

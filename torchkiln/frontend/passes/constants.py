@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import zlib
 from typing import Any
 
 import numpy as np
 import torch
+from zlib_ng import zlib_ng
 
 from torchkiln.common.arrays import to_numpy
 from torchkiln.errors import ExportError
@@ -18,7 +18,7 @@ _COPY_BUDGET = 128 << 20
 
 
 def _checksum(array: np.ndarray) -> int:
-    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+    return zlib_ng.crc32(array.reshape(-1).view(np.uint8).data)
 
 
 class Constants:

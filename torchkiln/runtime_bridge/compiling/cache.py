@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import time
-import zlib
 from pathlib import Path
+
+from zlib_ng import zlib_ng
 
 from torchkiln.common.files import replacing
 from torchkiln.errors import ArgumentError, ArtifactError
@@ -19,18 +19,20 @@ from torchkiln.runtime_bridge.artifact import Artifact
 
 _DEFAULT_MEGABYTES = 4096
 _MAX_ENTRIES = 1000
-_ABANDONED_SECONDS = 3600
 
 
 class Cache:
     def __init__(self) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         self.folder = Path(os.environ.get("TORCHKILN_CACHE_DIR") or Path(home, "torchkiln"))
+        self.folder = Path(os.path.expanduser(self.folder))
         megabytes = os.environ.get("TORCHKILN_CACHE_MB") or _DEFAULT_MEGABYTES
         try:
             self.capacity = int(float(megabytes) * 2**20)
         except (ValueError, OverflowError):
             raise ArgumentError(f"TORCHKILN_CACHE_MB must be a number of megabytes, not {megabytes!r}") from None
+        if str(self.folder).startswith("~"):  # This user has no home, as in many containers.
+            self.capacity = 0
 
     def get(self, key: str) -> Artifact | None:
         with contextlib.suppress(OSError):
@@ -56,15 +58,12 @@ class Cache:
             self._evict()
 
     def _evict(self) -> None:
-        """Removes the least recently used entries, and what interrupted writers left. Other files are not ours."""
+        """Removes the least recently used entries. Other files are not ours."""
         entries = []
-        for path in self.folder.glob("*" + "[0-9a-f]" * 32 + "*"):
+        for path in self.folder.glob("*" + "[0-9a-f]" * 32 + "*.vmfb"):
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
-                if path.suffix == ".vmfb":
-                    entries.append((status.st_mtime_ns, status.st_size, path))
-                elif path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
+                entries.append((status.st_mtime_ns, status.st_size, path))
         total = 0
         for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
             total += size
@@ -73,4 +72,4 @@ class Cache:
 
 
 def _entry_name(key: str, content: mmap.mmap | memoryview) -> str:
-    return f"{key}-{zlib.crc32(content):08x}.vmfb"
+    return f"{key}-{zlib_ng.crc32(content):08x}.vmfb"

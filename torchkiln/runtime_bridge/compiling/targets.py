@@ -13,7 +13,7 @@ import iree.compiler._mlir_libs
 from torchkiln.common.files import system_errors
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.cpu import absent_features, host_architecture, normalize_architecture
-from torchkiln.runtime_bridge.features import switched, unchecked
+from torchkiln.runtime_bridge.features import CHECKED, switched, unchecked
 from torchkiln.runtime_bridge.metadata import Target
 
 IREE_COMPILE = str(Path(iree.compiler._mlir_libs.__file__).with_name("iree-compile"))
@@ -70,9 +70,15 @@ def resolve_target(name: str) -> Target:
         raise ArgumentError(f"unknown target {name!r} ({error}): use {_FORMS}") from None
     if asked := unchecked(architecture, switched(architecture, filter(None, features.split(",")))):
         raise ArgumentError(f"target {name!r}: load cannot check a CPU for {', '.join(sorted(asked))}, so leave it out")
-    masked = [f"-{feature}" for feature in absent_features()] if name == "host" else []
-    usable = switched(architecture, [*switches, *masked])
+    usable = switched(architecture, [*switches, *(_host_switches(architecture) if name == "host" else ())])
     return Target(architecture, triple, cpu, tuple(sorted(usable - unchecked(architecture, usable))), name)
+
+
+def _host_switches(architecture: str) -> list[str]:
+    """LLVM goes by an Arm core's name, so it finds no features in one that it does not know. The system has them."""
+    absent = absent_features()
+    present = CHECKED[architecture].keys() - absent if architecture == "aarch64" else ()
+    return [*(f"+{name}" for name in sorted(present)), *(f"-{name}" for name in absent)]
 
 
 def resolve_targets(names: str | Sequence[str]) -> list[Target]:

@@ -17,8 +17,6 @@ from torchkiln.errors import ExecutionError
 from torchkiln.runtime_bridge.binding import IREE_ERRORS, rt
 from torchkiln.runtime_bridge.cpu import Cores, allowed_cores
 
-MAX_THREADS = 256  # IREE's limit
-
 # Keeps up to 64 freed buffers while all buffers together are under 4 GiB, so that a call finds its pages mapped.
 ALLOCATOR = "caching:device_local=*;4gib;64"
 

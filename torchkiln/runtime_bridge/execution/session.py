@@ -43,6 +43,8 @@ class Session:
         self.device: Device = get_device(threads)
         self._weights = own_changing(weights or {})  # IREE knows them only by address
         self._handles: list[Any] = []
+        self._files = [*artifact.mapped_files, *getattr(weights, "files", ())]
+        self._check_files()
         weakref.finalize(self, _release, self._handles, self.device).atexit = False
         release_scratch()
         try:
@@ -64,7 +66,20 @@ class Session:
             raise ArtifactError(f"the artifact has no function {name!r}")
         return function
 
+    def _check_files(self) -> None:
+        for file in self._files:
+            file.check_unchanged()
+
     def invoke(self, function: rt.VmFunction, inputs: rt.VmVariantList, count: int) -> rt.VmVariantList:
+        if not self._files:
+            return self._invoke(function, inputs, count)
+        self._check_files()
+        try:
+            return self._invoke(function, inputs, count)
+        finally:
+            self._check_files()
+
+    def _invoke(self, function: rt.VmFunction, inputs: rt.VmVariantList, count: int) -> rt.VmVariantList:
         outputs = rt.VmVariantList(count)
         try:
             self._handles[1].invoke(function, inputs, outputs)
@@ -82,6 +97,7 @@ class Session:
 
     def invoke_uninterrupted(self, calls: Iterable[tuple[rt.VmFunction, rt.VmVariantList]]) -> None:
         """No Python code runs between these calls, so neither does a signal's handler, such as Ctrl-C's."""
+        self._check_files()
         arguments = [(function, inputs, rt.VmVariantList(0)) for function, inputs in calls]
         try:
             collections.deque(itertools.starmap(self._handles[1].invoke, arguments), maxlen=0)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from torchkiln.runtime_bridge.binding import IREE_ERRORS, rt
+from torchkiln.runtime_bridge.files.contents import Contents
 from torchkiln.runtime_bridge.files.stored import UNTYPED, Stored
 
 
@@ -23,8 +24,7 @@ def write(path: Path, tensors: Mapping[str, Stored]) -> None:
     try:
         index.create_archive_file(str(path))
         # IREE sizes the file first, and does not report a write that fails as the file is closed.
-        with open(path, "rb") as file:
-            written = read(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        written = read(Contents(path).data)
     except IREE_ERRORS as error:
         raise OSError(f"the disk may be full: {error}") from None
     if written.keys() != tensors.keys() or not all(tensor.is_intact(name) for name, tensor in written.items()):

@@ -7,8 +7,9 @@ whole file. A reader finds it, and can explain a refusal, even where this IREE r
 from __future__ import annotations
 
 import mmap
-import zlib
 from collections.abc import Iterable
+
+from zlib_ng import zlib_ng
 
 from torchkiln.errors import ArtifactError
 
@@ -16,7 +17,7 @@ _MARKER = b"torchkiln-artifact:"
 _SEAL_LENGTH = 24  # hexadecimal digits: the file's size, then the checksum of its ends
 _WHOLE_KEY = b'{"checksum":"'
 _WHOLE_LENGTH = 8
-_END_BYTES = 4 << 20  # reading all of the weights would make loading slow
+_END_BYTES = 4 << 20  # These are checked even where the whole file is not.
 _SEARCHED_BYTES = 256 << 20
 _ADVICE = "Copy it again, or compile the model again"
 
@@ -47,7 +48,8 @@ def check_ends(data: mmap.mmap) -> None:
         raise ArtifactError(f"it is {cause}. {_ADVICE}")
 
 
-def check_whole(data: mmap.mmap) -> None:
+def check_whole(data: mmap.mmap, insist: bool) -> None:
+    """Format 1 has no checksum of a file's middle, which is an error only if we `insist`."""
     check_ends(data)
     start = _find(data)
     after = start + _SEAL_LENGTH
@@ -55,6 +57,8 @@ def check_whole(data: mmap.mmap) -> None:
     if len(data) <= after + 2 * _END_BYTES:  # its ends are all of it
         return
     if data[after:digits] != _WHOLE_KEY:
+        if not insist:
+            return
         raise ArtifactError("an earlier torchkiln wrote it, with no checksum of its middle. Compile the model again")
     if data[digits : digits + _WHOLE_LENGTH] != _whole_checksum(data, start):
         raise ArtifactError(f"it is damaged. {_ADVICE}")
@@ -72,7 +76,7 @@ def _checksum(data: mmap.mmap, spans: Iterable[slice]) -> bytes:
     checksum = 0
     with memoryview(data) as view:
         for span in spans:
-            checksum = zlib.crc32(view[span], checksum)
+            checksum = zlib_ng.crc32(view[span], checksum)
     return b"%08x" % checksum
 
 

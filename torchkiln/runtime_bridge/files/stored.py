@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from torchkiln.common.arrays import numpy_dtype
+from torchkiln.runtime_bridge.files.contents import Contents
 from torchkiln.runtime_bridge.tensors import as_bytes
 
 UNTYPED = "bytes"  # the dtype of an archive's entry that does not say what it holds
@@ -19,6 +20,7 @@ class Stored:
     shape: tuple[int, ...]
     data: np.ndarray  # its bytes
     checksum: int | None = None  # as the file records it
+    source: Contents | None = None  # the file that `data` lies in
 
     @classmethod
     def of(cls, array: np.ndarray) -> Stored:
@@ -30,7 +32,7 @@ class Stored:
 
     def with_checksum(self, name: str) -> Stored:
         description = f"{name}:{self.dtype}{list(self.shape)}".encode(errors="backslashreplace")
-        return replace(self, checksum=zlib.crc32(self.data.data, zlib.crc32(description)))
+        return replace(self, checksum=zlib_ng.crc32(self.data.data, zlib_ng.crc32(description)))
 
     def is_intact(self, name: str) -> bool:
         return self.checksum is None or self.checksum == self.with_checksum(name).checksum

@@ -1,9 +1,9 @@
-"""Files of named tensors: safetensors, whole or in shards, and IREE's .irpa. They are read by mapping them."""
+"""Files of named tensors: safetensors, whole or in shards, and IREE's .irpa."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +14,10 @@ from torchkiln.common.files import StrPath, replacing
 from torchkiln.errors import ArtifactError
 from torchkiln.runtime_bridge.binding import IREE_ERRORS
 from torchkiln.runtime_bridge.files import irpa, safetensors
+from torchkiln.runtime_bridge.files.contents import Contents
 from torchkiln.runtime_bridge.files.kinds import Kind, refuse_other_kinds
 from torchkiln.runtime_bridge.files.stored import Stored
 
-_ALWAYS_CHECKED_BYTES = 8 << 20  # reading more would slow down a load
 _MALFORMED = (*IREE_ERRORS, KeyError, TypeError, AttributeError, ArithmeticError, MemoryError)
 
 
@@ -32,19 +32,20 @@ def write_tensors(path: StrPath, tensors: Mapping[str, np.ndarray | Stored]) -> 
 
 
 def read_tensors(path: StrPath) -> dict[str, np.ndarray]:
-    """Read-only arrays over the mapped file, checked against any checksums that it has."""
+    """Arrays over the file, checked against any checksums that it has."""
     tensors = open_tensors(path)
-    check_intact(path, tensors)
     return {name: as_array(path, name, tensor) for name, tensor in tensors.items()}
 
 
-def open_tensors(path: StrPath, verify: bool = False) -> dict[str, Stored]:
-    """The tensors of a file, an index of shards, or a model's folder. `verify` insists on checksums that match."""
+def open_tensors(path: StrPath, verify: bool | None = None) -> dict[str, Stored]:
+    """The tensors of a file, an index of shards, or a model's folder. `verify` is as for `load`."""
     source = _in_folder(Path(path)) if os.path.isdir(path) else Path(path)
     is_index = refuse_other_kinds(source, Kind.WEIGHTS, Kind.SHARD_INDEX) is Kind.SHARD_INDEX
     tensors = _open_shards(source) if is_index else _open_file(source)
-    if verify or sum(tensor.data.size for tensor in tensors.values()) <= _ALWAYS_CHECKED_BYTES:
-        check_intact(path, tensors)
+    if verify is not False:
+        _check_intact(path, tensors)
+        for contents in {tensor.source for tensor in tensors.values() if tensor.source}:
+            contents.note_checksum()
     if verify and any(tensor.checksum is None for tensor in tensors.values()):
         raise ArtifactError(
             f"{os.fspath(path)!r} has no checksums to verify: another tool or an earlier torchkiln wrote it. "
@@ -53,7 +54,7 @@ def open_tensors(path: StrPath, verify: bool = False) -> dict[str, Stored]:
     return tensors
 
 
-def check_intact(path: StrPath, tensors: Mapping[str, Stored]) -> None:
+def _check_intact(path: StrPath, tensors: Mapping[str, Stored]) -> None:
     for name, tensor in tensors.items():
         if not tensor.is_intact(name):
             raise ArtifactError(f"{os.fspath(path)!r} is damaged: {name!r} does not match its checksum")
@@ -70,13 +71,13 @@ def as_array(path: StrPath, name: str, tensor: Stored) -> np.ndarray:
 
 
 def _open_file(path: Path) -> dict[str, Stored]:
-    with open(path, "rb") as file:
-        try:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return (irpa if data[:4] == b"IRPA" else safetensors).read(data)
-        except _MALFORMED as error:
-            cause = str(error).partition("\n")[0][:200]
-            raise ArtifactError(f"{str(path)!r} is not a whole safetensors or .irpa file: {cause}") from None
+    try:
+        contents = Contents(path)
+        tensors = (irpa if contents.data[:4] == b"IRPA" else safetensors).read(contents.data)
+    except _MALFORMED as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise ArtifactError(f"{str(path)!r} is not a whole safetensors or .irpa file: {cause}") from None
+    return {name: dataclasses.replace(tensor, source=contents) for name, tensor in tensors.items()}
 
 
 def _in_folder(folder: Path) -> Path:

@@ -19,7 +19,7 @@ from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.execution.state import State
 from torchkiln.runtime_bridge.training import checkpoints
 from torchkiln.runtime_bridge.training.loop import Loop
-from torchkiln.runtime_bridge.training.schedule import Schedule
+from torchkiln.runtime_bridge.training.schedule import Record, Schedule
 
 
 class Trainer(abc.ABC):
@@ -99,7 +99,8 @@ class Trainer(abc.ABC):
         elif loop.schedule and (loop.schedule.scheduler, loop.schedule.may_step) == (scheduler, step):
             loop.settle()
         else:
-            loop.schedule = Schedule(scheduler, step, loop.plan, self._state)
+            loop.schedule = Schedule(scheduler, step, loop.plan, self._state, loop.saved_schedule)
+            loop.saved_schedule = None
 
     def _settled_state(self) -> State:
         if self._live_loop:
@@ -135,16 +136,19 @@ class Trainer(abc.ABC):
     def save_checkpoint(self, path: StrPath, *, frozen: bool = True) -> None:
         """Writes all state to a safetensors file, atomically. `frozen=False` leaves out what never changes."""
         state = self._settled_state()
-        checkpoints.save(path, state, [] if frozen else self._plan.frozen, self._pending())
+        checkpoints.save(path, state, [] if frozen else self._plan.frozen, self._pending(), self._schedule_record())
 
     def load_checkpoint(self, path: StrPath) -> None:
         loop = self._live_loop
-        pending = checkpoints.load(path, self._state, self._plan, loop.sums.spec if loop else None)
-        self._resume(pending)
+        self._resume(*checkpoints.load(path, self._state, self._plan, loop.sums.spec if loop else None))
+
+    def _schedule_record(self) -> Record | None:
+        loop = self._live_loop
+        return loop.schedule.record() if loop and loop.schedule else loop and loop.saved_schedule
 
     def _pending(self) -> np.ndarray | None:
         return self._live_loop.sums.array if self._live_loop and self._live_loop.sums.count else None
 
-    def _resume(self, pending: np.ndarray | None) -> None:
+    def _resume(self, pending: np.ndarray | None, schedule: Record | None) -> None:
         if self._live_loop:
-            self._live_loop.resume(pending)
+            self._live_loop.resume(pending, schedule)

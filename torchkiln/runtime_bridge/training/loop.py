@@ -21,7 +21,7 @@ from torchkiln.runtime_bridge.execution.placement import Placement
 from torchkiln.runtime_bridge.execution.ports import Port
 from torchkiln.runtime_bridge.execution.session import Session, argument_list
 from torchkiln.runtime_bridge.tensors import ALIGNMENT, aligned_empty
-from torchkiln.runtime_bridge.training.schedule import Schedule
+from torchkiln.runtime_bridge.training.schedule import Record, Schedule
 
 
 class GradientSums:
@@ -88,6 +88,7 @@ class Loop:
         }
         self.sums = GradientSums(self._update.method.inputs)
         self.schedule: Schedule | None = None
+        self.saved_schedule: Record | None = None  # from a checkpoint, until a scheduler is followed
         self.results: Any = None
 
     def caller(self, method: Method) -> Caller:
@@ -127,16 +128,19 @@ class Loop:
             self._updated()
 
     def _updated(self) -> None:
+        self.saved_schedule = None
         if self.schedule:
             self.schedule.advance()
 
-    def resume(self, pending: np.ndarray | None) -> None:
+    def resume(self, pending: np.ndarray | None, saved: Record | None) -> None:
         if pending is None:
             self.sums.clear()
         else:
             self.sums.array[...] = pending
         if self.schedule:
-            self.schedule.restart()
+            self.schedule.restart(saved or {})
+        else:
+            self.saved_schedule = saved or {}
 
 
 class _BatchCaller(Caller):
