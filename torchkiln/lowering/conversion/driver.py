@@ -290,4 +290,5 @@ def convert(
         for slot, tensor in function.state_read.items():
             tensor.is_frozen = slot in parameters and parameters[slot].read_only
     rounds = "torchkiln.round_activations" in module.operation.attributes
-    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, parameters, rounds)
+    is_cache = "torchkiln.state_is_a_cache" in module.operation.attributes
+    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, parameters, rounds, is_cache)

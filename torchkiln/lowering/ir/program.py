@@ -89,6 +89,7 @@ class Program:
     state: dict[int, Tensor]  # each slot's initial value
     parameters: Mapping[int, Parameter]
     may_round_activations: bool  # before products with narrow weights
+    state_is_a_cache: bool = False  # If so, a call that is refused may have changed it.
 
 
 current_block: contextvars.ContextVar[Block] = contextvars.ContextVar("block")

@@ -94,7 +94,7 @@ class NarrowMatrix:
     """Constant weights `(codes - lowest) * scales + offsets`, where `codes - lowest` is unsigned, of `bits`."""
 
     key: Hashable
-    codes: np.ndarray  # [column, run, step]
+    codes: np.ndarray  # [column, run, step]; for a stack of experts, these arrays have that axis first
     lowest: int
     bits: int
     scales: np.ndarray  # [column, run], as `offsets`
@@ -105,7 +105,7 @@ class NarrowMatrix:
     def steady_offset(self) -> float | None:
         """The offset in scales, if it is the usual one everywhere and a column has one scale."""
         middle = -(1 << self.bits - 1)
-        is_steady = (self.scales == self.scales[:, :1]).all() and (self.offsets == self.scales * middle).all()
+        is_steady = (self.scales == self.scales[..., :1]).all() and (self.offsets == self.scales * middle).all()
         return middle if is_steady else None
 
 
@@ -120,6 +120,8 @@ class RoundedProduct(Contraction):
         left: Scalar,
         right: Scalar,
         matrices: Sequence[NarrowMatrix],
+        expert: Scalar | None = None,
     ) -> None:
         super().__init__(shape, axes, [depth], left, right, len(shape) - 1)
         self.matrices = tuple(matrices)
+        self.expert = expert  # of a row, if the one matrix is a stack
