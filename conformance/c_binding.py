@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,16 @@ class Model:
         results = (self.library.tensor * result_count)()
         self.library.call(function, self.handle, self._lent(inputs), results)
         return list(map(self._taken, results))
+
+    def repeatable(self, function: str, inputs: Sequence[np.ndarray]) -> Callable[[], None]:
+        """A call that releases its one result unread, for timing."""
+        lent, result = self._lent(inputs), ctypes.byref(self.library.tensor())
+
+        def call() -> None:
+            self.library.call(function, self.handle, lent, result)
+            self.library.call("release", result)
+
+        return call
 
     def read_state(self, name: str) -> np.ndarray:
         result = self.library.tensor()

@@ -83,11 +83,13 @@ def _generator_constants(metadata: Metadata) -> Iterator[str]:
     about = metadata.extras[KEY]
     stops = about["defaults"].get("eos_token_id")
     stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
+    sizes = {name: about[name] for name in ("max_length", "max_batch", "vocabulary")}
+    sizes["longest_step"] = about.get("longest_step") or about["max_length"]
     yield c_text.comment(
-        "The generator's columns and rows of cache, its logits, and the tokens that end a text, then -1."
+        "The generator's columns and rows of cache, its number of logits, the most tokens that a step takes of a row, "
+        "and the tokens that end a text, followed by -1."
     )
-    for name in ("max_length", "max_batch", "vocabulary"):
-        yield f"#define KILN_{name.upper()} {int(about[name])}\n"
+    yield from (f"#define KILN_{name.upper()} {int(size)}\n" for name, size in sizes.items())
     yield f"#define KILN_STOP_TOKENS {{{', '.join(str(int(token)) for token in [*stops, -1])}}}\n"
 
 
