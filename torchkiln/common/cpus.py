@@ -38,6 +38,26 @@ class Cpu:
     bfloat16_dot: DotInstruction | None = None
 
 
+@dataclass(frozen=True)
+class DenormalSwitches:
+    """LLVM's inline assembly that makes a thread keep denormal numbers, and flush them to zero again."""
+
+    keep: str
+    flush: str
+    clobbered: str
+
+
+# MXCSR can only be read into memory. These go past the 128 bytes below the stack that a function may be using.
+_IN_MXCSR = "leaq -136(%rsp), %rsp; stmxcsr (%rsp); {}, (%rsp); ldmxcsr (%rsp); leaq 136(%rsp), %rsp"
+_IN_FPCR = "mrs x9, fpcr\n{} x9, x9, #0x1000000\nmsr fpcr, x9"
+DENORMAL_SWITCHES = {
+    "x86_64": DenormalSwitches(
+        _IN_MXCSR.format("andl $$~0x8040"), _IN_MXCSR.format("orl $$0x8040"), "~{flags},~{memory}"
+    ),
+    "aarch64": DenormalSwitches(_IN_FPCR.format("bic"), _IN_FPCR.format("orr"), "~{x9},~{memory}"),
+}
+
+
 def _with(base: Cpu, name: str, *features: str) -> Cpu:
     return replace(base, name=name, needs=base.needs | set(features))
 

@@ -50,15 +50,33 @@ def exp_factors(x: Scalar, sign: int = 1) -> tuple[Scalar, Scalar]:
     return _twice_exp(fma(n, -sign * low, fma(n, -sign * high, x)), sign), scale
 
 
-def exp(x: Scalar) -> Scalar:
+def flushing_exp(x: Scalar) -> Scalar:
+    """Cheaper than `exp`, and zero where that is denormal."""
     near_one, scale = exp_factors(x)
     return near_one * scale
 
 
+def _scaled(twice: Scalar, n: Scalar, is_zero: Scalar) -> Scalar:
+    """twice * 2^(n - 1), in two steps, since a float holds neither the smallest of those powers nor the largest.
+
+    A zero comes from a factor of zero: a product that underflows is slow on some CPUs, and masks make many of them.
+    """
+    half, first = _nearest_power(n, 0.5)
+    return twice * first * where(is_zero, 0.0, _nearest_power(n - half, 1.0, -1)[1])
+
+
+def exp(x: Scalar) -> Scalar:
+    lowest, highest = by_width(x, (-103.98, 89.0), (-745.14, 710.0))
+    bounded, (high, low) = between(x, lowest, highest), ln2_parts(x)
+    n = _nearest_power(bounded, 1 / LN2)[0]
+    return _scaled(_twice_exp(fma(n, -low, fma(n, -high, bounded)), 1), n, x < lowest)
+
+
 def exp2(x: Scalar) -> Scalar:
-    x = between(x, 1.0 - exponent_bias(x), exponent_bias(x) + 1.0)
-    n, scale = _nearest_power(x, 1.0, -1)
-    return _twice_exp(x - n, LN2) * scale
+    lowest = -float(exponent_bias(x) + fraction_bits(x))
+    bounded = between(x, lowest, exponent_bias(x) + 1.0)
+    n = _nearest_power(bounded, 1.0)[0]
+    return _scaled(_twice_exp(bounded - n, LN2), n, x <= lowest)
 
 
 def _expm1_in_range(x: Scalar) -> Scalar:
@@ -110,7 +128,7 @@ def split_exponent(x: Scalar, lowest: float = math.sqrt(0.5)) -> tuple[Scalar, S
     """m in [lowest, 2 lowest) and the int32 e with x = m * 2^e, for a positive x."""
     width = fraction_bits(x)
     subnormal = bits_of(x) < (1 << width)
-    # Arithmetic reads a subnormal number as zero. Its bits, as an integer, are a multiple of it.
+    # A subnormal number has no leading one. Its bits, as an integer, are a multiple of it.
     as_integer = (bits_of(x) | bits_of(const(2.0**width, x.dtype))).bitcast(x.dtype) - 2.0**width
     bits = bits_of(where(subnormal, as_integer, x))
     exponent = (bits - bits_of(const(lowest, x.dtype))) >> width

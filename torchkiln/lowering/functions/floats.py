@@ -56,7 +56,7 @@ def bits_of(x: Scalar) -> Scalar:
 
 
 def ordinal(x: Scalar) -> Scalar:
-    """Counts floats from zero, as an integer of their width. Unlike floats, these keep subnormal numbers apart."""
+    """Counts floats from zero, as an integer of their width."""
     integer = dtypes.BY_NAME[f"int{x.dtype.bits}"]
     return where(x.bitcast(integer) < 0, integer.lowest - x.bitcast(integer), x.bitcast(integer))
 

@@ -52,7 +52,7 @@ def lgamma(x: Scalar) -> Scalar:
     z = where(small, a + _STEPS, a)
     value = (z - 0.5) * (log(z) - 1) + (0.5 * math.log(2 * math.pi) - 0.5) + _stirling_correction(z)
     value = where(a.eq(1) | a.eq(2), 0, value - log(where(small, skipped, 1)))
-    reflected = log(math.pi / abs(sin_and_cos_of_pi_times(x)[0])) - value
+    reflected = math.log(math.pi) - log(abs(sin_and_cos_of_pi_times(x)[0])) - value
     return where(is_inf(x), INF, where(x < 0, reflected, value))
 
 

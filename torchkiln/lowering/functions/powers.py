@@ -90,7 +90,7 @@ def _positive_power(x: Scalar, y: Scalar) -> Scalar:
     high, low = _long_log(x)
     product, error = exact_product(y, high)
     rough = y * log2(x) * LN2
-    in_range = abs(rough) < 720
+    in_range = abs(rough) < 750
     value = exp(where(in_range, product, rough))
     value = where(in_range & is_finite(value), fma(value, fma(y, low, error), value), value)
     # A whole power that an f64 can hold must come out exactly: users round it down.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.functions.exponential import exp
+from torchkiln.lowering.functions.exponential import flushing_exp
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, named, product, smaller
@@ -205,11 +205,11 @@ class FusedAttention(MatchedKernel):
                 routine.write(self.top, [lane], apply(Opcode.FAST_MAX, value, routine.read(self.top, lane)))
             top = routine.read(self.top, lane)
             top = routine.bind(where(top.eq(-math.inf), 0.0, top))
-            fade = routine.bind(exp(before - top))
+            fade = routine.bind(flushing_exp(before - top))
             routine.write(self.fade, [lane], fade)
             routine.write(self.total, [lane], routine.read(self.total, lane) * fade)
             with routine.loop(count) as row:
-                weight = exp(routine.read(self.scores, row * width + lane) - top)
+                weight = flushing_exp(routine.read(self.scores, row * width + lane) - top)
                 routine.write(self.scores, [row * width + lane], weight)
                 routine.write(self.total, [lane], routine.read(self.total, lane) + weight)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, Self, TypeVar
+from typing import ClassVar, Protocol, Self, TypeVar
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import DType
@@ -78,6 +78,8 @@ class Kernel(Protocol):
 
 
 class MatchedKernel(Kernel, Protocol):
+    keeps_exact_zeros: ClassVar[bool] = True  # and sums of small whole numbers, as adding term by term does
+
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> Self | None:
         """The kernel for `node`, if this kind computes it well."""

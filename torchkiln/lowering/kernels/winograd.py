@@ -53,6 +53,7 @@ _FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own i
 
 
 class Winograd(Planar):
+    keeps_exact_zeros = False
     transforms: tuple[Transform, Transform]
 
     @classmethod

@@ -16,6 +16,7 @@ from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.graph import Graph
 from torchkiln.lowering.passes.planning import Constants, Planner
 from torchkiln.lowering.passes.portable_planning import PortablePlanner
+from torchkiln.lowering.passes.sensitivity import Sensitivity
 from torchkiln.lowering.passes.tuned_planning import TunedPlanner
 from torchkiln.lowering.targets.run_dots import RunDot
 
@@ -29,6 +30,7 @@ class Lowering:
     cpu: Cpu | None
     constants: Constants
     graph: Graph = field(init=False)
+    sensitivity: Sensitivity | None = None
     fusion: Fusion | None = None
     planner: Planner | None = None
     plan: Plan | None = None
@@ -56,9 +58,16 @@ def round_activations(method: Lowering) -> None:
         method.read_graph()
 
 
+def find_sensitive_products(method: Lowering) -> None:
+    if method.cpu:
+        method.sensitivity = Sensitivity(method.graph, method.function.block.results)
+
+
 def choose_kernels(method: Lowering) -> None:
     def kernel_for(node: Node) -> Kernel | None:
-        return next(filter(None, (kind.match(node, cpu) for kind in KERNELS if cpu)), None)
+        is_exact = method.sensitivity and method.sensitivity.needs_exact_sums(node)
+        kinds = (kind for kind in KERNELS if kind.keeps_exact_zeros or not is_exact)
+        return next(filter(None, (kind.match(node, cpu) for kind in kinds if cpu)), None)
 
     if cpu := method.cpu:
         method.graph = Graph(method.function.block, kernel_for)
@@ -77,7 +86,11 @@ def fuse(method: Lowering) -> None:
 def share_packed_weights(method: Lowering) -> None:
     assert method.fusion
     parts = method.function, method.fusion, method.constants
-    method.planner = TunedPlanner(*parts, method.cpu) if method.cpu else PortablePlanner(*parts)
+    method.planner = (
+        TunedPlanner(*parts, method.cpu, method.sensitivity)
+        if method.cpu and method.sensitivity
+        else PortablePlanner(*parts)
+    )
     method.planner.share_packed_weights()
 
 
@@ -110,6 +123,7 @@ PASSES: tuple[Callable[[Lowering], None], ...] = (
     recognise_integer_products,
     recognise_attention,
     round_activations,
+    find_sensitive_products,
     choose_kernels,
     fuse,
     share_packed_weights,

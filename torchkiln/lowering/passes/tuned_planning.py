@@ -11,7 +11,7 @@ from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, estimate, product, stride_of, total, variables_of
 from torchkiln.lowering.ir.program import Block, Branch, Function
-from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, walk
+from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, has_floats, loads_in, replace_all, walk
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Steps, Update
@@ -25,6 +25,8 @@ from torchkiln.lowering.kernels.parts.packing import ConstantView
 from torchkiln.lowering.passes.assembly import Assembly, Box, InBox, assembly_of
 from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
 from torchkiln.lowering.passes.planning import Constants, Planner
+from torchkiln.lowering.passes.sensitivity import Sensitivity
+from torchkiln.lowering.targets.denormals import keep_denormals
 
 _SMALLEST_SHARED = 4096  # elements; a smaller matrix is cheaper to keep twice
 _FEW_OUTPUTS = 16
@@ -40,9 +42,13 @@ def _innermost(tensor: Computed, order: Sequence[int]) -> list[int]:
 
 
 class TunedPlanner(Planner, KernelContext):
-    def __init__(self, function: Function, fusion: Fusion, constants: Constants, cpu: Cpu) -> None:
+    def __init__(
+        self, function: Function, fusion: Fusion, constants: Constants, cpu: Cpu, sensitivity: Sensitivity
+    ) -> None:
         super().__init__(function, fusion, constants)
         self.cpu, self.sums_in_registers = cpu, math.prod(cpu.tiles[0]) * cpu.lanes
+        self._sensitivity = sensitivity
+        self._may_flush = False  # denormal numbers, in the products of the kernel that is being built
         self.shares_weights = constants.are_shared
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
@@ -110,7 +116,10 @@ class TunedPlanner(Planner, KernelContext):
         is_part = any(buffer in self._partly_written for buffer in outputs)
         written = 0 if is_part else total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
-        return Dispatch(in_workgroups(routine, cycles), kind, flops, dtype, pieces_of(routine, cycles), is_part)
+        shared = in_workgroups(routine, cycles)
+        if not (flops != 0 and self._may_flush) and any(map(has_floats, values_in(routine.body))):
+            shared = keep_denormals(shared, self.cpu)
+        return Dispatch(shared, kind, flops, dtype, pieces_of(routine, cycles), is_part)
 
     def copier(self, buffer: Buffer) -> Dispatch:
         target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
@@ -155,7 +164,26 @@ class TunedPlanner(Planner, KernelContext):
 
     def _run_kernel(self, tensor: Computed, output: Output) -> None:
         self.origin = (source := self._product_of(tensor)).origin
+        self._may_flush = not self._needs_denormals(source)
         self.graph.kernels[source].build(self, output)
+        self._may_flush = False
+
+    def _needs_denormals(self, product: Computed) -> bool:
+        """For its own readers, for those of a product that is joined to it, or for an operand that it computes."""
+        kernel = self.graph.kernels[product]
+        joined = [
+            self._product_of(middle)
+            for middle, each in self.fusion.between.items()
+            if each is kernel and isinstance(middle, Computed)
+        ]
+        computed: list[Node] = [product]
+        for node in computed:
+            computed += (
+                each for each in self.graph.operands[node] if each in self.fusion.inlined and each not in computed
+            )
+        return any(
+            map(self._sensitivity.needs_denormals, [product, *joined])
+        ) or not self._sensitivity.magnifiers.isdisjoint(computed[1:])
 
     def _kernel_order(self, tensor: Computed, whole: Computed) -> list[int]:
         """The layout of `whole`, into which a kernel writes `tensor`."""

@@ -143,8 +143,9 @@ class Trainer(abc.ABC):
         self._resume(*checkpoints.load(path, self._state, self._plan, loop.sums.spec if loop else None))
 
     def _schedule_record(self) -> Record | None:
-        loop = self._live_loop
-        return loop.schedule.record() if loop and loop.schedule else loop and loop.saved_schedule
+        if (loop := self._live_loop) is None:
+            return None
+        return loop.schedule.record() if loop.schedule else loop.saved_schedule
 
     def _pending(self) -> np.ndarray | None:
         return self._live_loop.sums.array if self._live_loop and self._live_loop.sums.count else None
