@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,8 @@ import transformers
 
 import torchkiln
 from conformance.comparing import assert_same
+from conformance.eager_products import with_eager_products
 from conformance.tiny_models import PROMPTS, TEXTS, TOKENS, save_bert, tiny_llama
-
-
-def with_eager_products(function: Callable[[], Any]) -> tuple[Any, set[str]]:
-    """The result, and the products and convolutions that PyTorch itself has run for it."""
-    with torch.profiler.profile() as profile:
-        result = function()
-    return result, {event.name for event in profile.events()} & {"aten::linear", "aten::conv2d", "aten::matmul"}
 
 
 def assert_generates_alike(fast: Any, model: Any, *args: Any, **settings: Any) -> None:

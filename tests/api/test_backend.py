@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support import assert_same
 from torchkiln import aot
-from torchkiln.api import backend
+from torchkiln.api.jit import forms
 
 
 @pytest.fixture(autouse=True)
@@ -112,21 +112,20 @@ def test_ops_on_lists_and_the_fast_paths_of_transformer_layers():
 
 
 def test_frozen_weights_are_loaded_again_when_they_change(monkeypatch):
-    exports, export = [], backend.export
-    monkeypatch.setattr(
-        backend, "export", lambda *args, **kwargs: exports.append(export(*args, **kwargs)) or exports[-1]
-    )
+    exports, export = [], forms.export
+    monkeypatch.setattr(forms, "export", lambda *args, **kwargs: exports.append(export(*args, **kwargs)) or exports[-1])
     model, x = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval(), torch.randn(2, 4)
     run = ours(model, options={"freeze": True})
     with torch.no_grad():
         for change in (
             lambda: None,
+            lambda: model[0].weight.data[2].mul_(2),
             lambda: model[1].running_mean.add_(1),
             lambda: setattr(model[0].weight, "data", torch.randn(8, 4)),
             lambda: setattr(model[0], "bias", copy.deepcopy(model[1].weight)),
         ):
             change()
-            assert_same(run(x), model(x))
+            assert_same([run(x), run(x)], [model(x)] * 2)
     assert [len(each.signature.methods[0].inputs) for each in exports] == [1]
 
 

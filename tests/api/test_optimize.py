@@ -1,21 +1,22 @@
 """`torchkiln.optimize` on plain modules: what it compiles, when, and what it must never reuse."""
 
 import copy
-import importlib
+import gc
 import inspect
 import pickle
-import sys
-import textwrap
+import random
 import threading
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import torchkiln
+from conformance.eager_products import with_eager_products
 from tests.support import assert_same
-from torchkiln.api.optimize import source
-from torchkiln.api.optimize.survey import Survey
+from torchkiln.frontend.isolation import isolated
 
 
 @pytest.fixture
@@ -39,30 +40,102 @@ class Pictures(nn.Module):
         return {"features": self.conv(x)[:, :, :rows].mean((2, 3)) * self.gain}
 
 
-def test_one_program_takes_any_batch_and_size_and_follows_changes(compiles, disk_cache):
+def assert_alike(fast, model, *args, **kwargs):
+    """Equal results, and no product in eager once it has compiled."""
+    assert_same(fast(*args, **kwargs), model(*args, **kwargs))
+    assert not with_eager_products(lambda: fast(*args, **kwargs))[1]
+
+
+def test_one_program_takes_any_batch_and_size(compiles, disk_cache):
     model = Pictures().eval()
     fast = torchkiln.optimize(model, threads=1)
     assert type(fast) is Pictures and inspect.signature(fast.forward) == inspect.signature(model.forward)
     assert "forward" not in vars(model) and not compiles()
-    for shape in [(1, 3, 8, 12), (5, 3, 20, 7), (1, 3, 9, 9)]:
-        x = torch.randn(shape)
-        assert_same(fast(x), model(x))
-    assert compiles() == 1
+    fast(torch.randn(1, 3, 8, 12))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for shape in [(1, 3, 8, 12), (5, 3, 20, 7), (1, 3, 9, 9)]:
+            assert_alike(fast, model, x := torch.randn(shape))
+        with pytest.raises(RuntimeError, match="fail_on_recompile.*kwargs"):
+            fast(x, rows=3)
+    assert compiles() == 1 and not fast(x)["features"].requires_grad
+    assert with_eager_products(lambda: model(x))[1]
+    for other in (torchkiln.optimize(fast), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)):
+        assert_alike(other, model, x)
+    assert compiles() == 0
+    other.conv.bias.data.add_(1)
+    assert_same(other(x)["features"], fast(x)["features"] + 2)
     for rows in (3, 4, 5, 6):
         assert_same(fast(x, rows=rows), model(x, rows=rows))
     assert compiles() == 2  # for the first value, and then for all
 
-    for other in (torchkiln.optimize(model), pickle.loads(pickle.dumps(fast)), copy.deepcopy(fast)):
-        assert_same(other(x), model(x))
-    assert compiles() == 0
 
-    for change in (lambda m: m.conv.weight.data.mul_(2), lambda m: setattr(m, "gain", 3.0)):
-        before = model(x)
-        change(fast)
-        assert_same(model(x), before)
-        change(model)
-        assert_same(fast(x), model(x))
+def test_every_change_to_a_weight_is_seen_without_a_compile(compiles):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval(), torch.randn(2, 4)
+    fast, other = torchkiln.optimize(model), torchkiln.optimize(model)
+    for change in (
+        lambda: None,
+        lambda: model[0].weight.data[3, 1].add_(1),
+        lambda: fast[0].weight.detach().numpy().__setitem__((2, 2), 5),
+        lambda: model[1].running_mean.add_(1),
+        lambda: setattr(fast[0].weight, "data", torch.randn(8, 4)),
+        lambda: setattr(fast[0], "bias", nn.Parameter(torch.randn(8))),
+        lambda: fast.load_state_dict({name: value + 1 for name, value in model.state_dict().items()}),
+    ):
+        change()
+        for each in (fast, other, fast, other):
+            assert_same(each(x), model(x))
     assert compiles() == 2
+
+
+def test_weights_that_numpy_holds_or_that_change_at_each_call(capsys):
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)).eval(), torch.randn(2, 4)
+    held, fast = model[0].weight.detach().numpy(), torchkiln.optimize(model)
+    for _ in range(6):
+        held[0, 0] += 1
+        model[1].bias.data += 1
+        assert_same(fast(x), model(x))
+    told = capsys.readouterr().err
+    assert told.count("compiling") == 2 and "shares its memory with NumPy" in told
+
+
+def test_weights_in_a_mapped_file_are_watched(tmp_path, capsys):
+    model, x = nn.Linear(4, 8).eval(), torch.randn(2, 4)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    fast = torchkiln.optimize(model)
+    for _ in range(2):
+        assert_same(fast(x), model(x))
+        model.weight.data[1, 1] += 1
+    assert "(first call)" in capsys.readouterr().err
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return weight * 2
+
+
+def test_changes_to_settings_and_structure_reach_both(capsys):
+    model, x = nn.Sequential(Pictures(), nn.Identity()).eval(), torch.randn(2, 3, 6, 6)
+    fast = torchkiln.optimize(model)
+    first = fast[0].forward
+    for change in (
+        lambda: None,
+        lambda: setattr(fast[0], "gain", 3.0),
+        lambda: nn.utils.parametrize.register_parametrization(fast[0].conv, "weight", Doubled()),
+        lambda: (fast.append(nn.Identity()), fast.__delitem__(1)),
+    ):
+        change()
+        assert_alike(fast, model, x)
+    assert model[0].gain == 3.0 and len(model) == 2 and type(model[0].conv) is type(fast[0].conv) is not nn.Conv2d
+    assert "gain == 2.0" in capsys.readouterr().err
+    before = fast(x)["features"]
+    model[0].gain = 6.0
+    assert_same(fast(x)["features"], before * 2)
+    assert fast[0].gain == 6.0 and "compiling" not in capsys.readouterr().err
+    fast[0].forward = lambda x: -first(x)["features"]
+    assert_same(fast(x), before * -2)
+    del fast[0].forward
+    assert_same(fast(x)["features"], before * 2)
 
 
 class Counting(nn.Module):
@@ -79,8 +152,7 @@ class Counting(nn.Module):
 
 
 def test_programs_share_state_and_change_the_callers_containers():
-    model = Counting().eval()
-    fast = torchkiln.optimize(model)
+    model, fast = Counting().eval(), torchkiln.optimize(Counting().eval())
     for notes in (None, {}, None, {}):
         x, ours = torch.randn(4, 3), copy.copy(notes)
         assert_same(fast(x, ours), model(x, notes))
@@ -100,14 +172,12 @@ class Streaming(nn.Module):
         return self.carried[0] * self.carried[1]
 
 
-def test_state_in_attributes_can_be_reset_or_is_refused(disk_cache):
-    model, x = Streaming((torch.zeros(1), torch.zeros(1))).eval(), torch.ones(1)
-    fast = torchkiln.optimize(model)
+def test_state_in_attributes():
+    model, x = Streaming(None).eval(), torch.ones(2)
+    fast = torchkiln.optimize(Streaming(None).eval())
     for _ in range(2):
-        assert_same([fast(x), fast(x), fast.carried], [model(x), model(x), model.carried])
-        model.carried, fast.carried = ((torch.zeros(1), torch.zeros(1)) for _ in range(2))
-    with pytest.raises(torchkiln.ExportError, match="carried"):
-        torchkiln.optimize(Streaming((torch.zeros(1),) * 2).eval())(x)
+        assert_same([fast(x), fast(x), fast(x), fast.carried], [model(x), model(x), model(x), model.carried])
+        model.carried = fast.carried = None
 
 
 class Parity(nn.Module):
@@ -124,39 +194,216 @@ def test_sizes_that_take_another_branch_get_another_program(compiles, disk_cache
         assert compiles() == expected
 
 
-def test_a_hook_that_collects_tensors_is_warned_of(compiles):
-    model, seen = nn.Sequential(nn.ReLU()).eval(), []
-    model[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
-    fast, x = torchkiln.optimize(model), torch.randn(2)
-    with pytest.warns(UserWarning, match="stores tensors outside the model"):
-        fast(x)
-    expected = model(x)
-    assert_same(fast(x), expected)
-    assert compiles() == 1  # although eager has added to the list
-
-
-@torch.library.custom_op("optimize_tests::scaled", mutates_args=())
-def scaled(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-
-
-scaled.register_fake(torch.empty_like)
-
-
-def test_the_cache_key_follows_decompositions():
-    before = source._extensions()
-    torchkiln.aot.register_decomposition(scaled)(lambda x: x * 2)
-    assert source._extensions() != before
-
-
-class Branching(nn.Module):
+class Squeezing(nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        squeezed = (x * 2).squeeze()
+        return squeezed + squeezed.dim()
 
 
-def test_what_cannot_be_compiled_is_refused():
-    with pytest.raises(torchkiln.ExportError, match=r"if x.sum\(\) > 0"):
-        torchkiln.optimize(Branching().eval())(torch.ones(2, 2))
+@pytest.mark.parametrize("batches", [(1, 3), (3, 1)])
+def test_a_batch_of_one_that_is_squeezed_away(batches):
+    fast = torchkiln.optimize(Squeezing().eval())
+    for x in (torch.randn(rows, 4) for rows in batches):
+        assert_same(fast(x), Squeezing()(x))
+
+
+class Numbers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(4, 4), 0
+
+    def forward(self, x, temperature):
+        self.calls += 1
+        return (self.layer(x) / temperature).softmax(-1) * random.random()
+
+
+def test_a_float_argument_that_changes_compiles_nothing(compiles):
+    model, x = Numbers().eval(), torch.randn(2, 4)
+    fast, model = torchkiln.optimize(model), copy.deepcopy(model)
+    for temperature in (0.5, 0.7, 1.3, 2.0):
+        results = []
+        for each in (fast, model):
+            random.seed(temperature)
+            results.append(each(x, temperature))
+        assert_same(*results)
+    assert compiles() == 1 and fast.calls == 4
+
+
+def test_hooks_run_on_every_call_and_may_come_and_go():
+    model, seen, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()).eval(), [], torch.randn(3, 2)
+    fast = torchkiln.optimize(model)
+    fast(x)
+    handle = model[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
+    fast(x), fast(-x)
+    handle.remove()
+    fast(x)
+    assert_same(seen, [model[0](x), model[0](-x)])
+
+
+class Halting(nn.Module):
+    """Dynamo gives up a frame whose loop ends on data."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.filters = nn.Parameter(torch.randn(4, 4) / 2), nn.Parameter(torch.randn(2, 2, 1))
+
+    def forward(self, x):
+        for _ in range(5):
+            x = nn.functional.conv1d((x @ self.mix).tanh(), self.filters)
+            if x.abs().max() < 0.5:
+                break
+        return x
+
+    def similarity(self, x):
+        return torch.einsum("bij,bkj->bik", self(x), x)
+
+
+def test_products_in_python_are_compiled_and_the_line_is_named(capsys):
+    model, x = Halting().eval(), torch.randn(3, 2, 4)
+    fast = torchkiln.optimize(model)
+    assert_alike(fast, model, x)
+    assert_alike(fast.similarity, model.similarity, x)
+    assert "stays in Python" in (told := capsys.readouterr().err) and "if x.abs().max() < 0.5" in told
+    with pytest.raises(torchkiln.ExportError, match=r"if x.abs\(\).max\(\) < 0.5"):
+        torchkiln.optimize(model, fullgraph=True)(x)
+
+
+class Labelled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x, label):
+        return x @ self.weight, label.upper()
+
+
+def test_past_the_limit_of_traces_no_product_runs_in_eager(capsys, monkeypatch):
+    monkeypatch.setattr("torchkiln.api.optimize.frames._MOST_TRACES_OF_AN_ENTRY", 2)
+    monkeypatch.setattr("torchkiln.api.optimize.frames._MOST_TRACES_OF_A_FRAME", 2)
+    model, x = Labelled().eval(), torch.randn(3, 4)
+    fast = torchkiln.optimize(model)
+    for label in "abcdef":
+        assert_alike(fast, model, x, label)
+    assert "traced 2 times" in capsys.readouterr().err
+
+
+@torch.library.custom_op("optimize_tests::sorted_in_numpy", mutates_args=())
+def sorted_in_numpy(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.sort(x.numpy()))
+
+
+sorted_in_numpy.register_fake(torch.empty_like)
+
+
+class WithCustomOp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 2)
+
+    def forward(self, x):
+        return self.second(sorted_in_numpy(self.first(x).relu()))
+
+
+def test_an_op_that_cannot_be_lowered_stays_in_python(capsys):
+    model, x = WithCustomOp().eval(), torch.randn(3, 4)
+    assert_alike(torchkiln.optimize(model), model, x)
+    assert "stays in Python (optimize_tests.sorted_in_numpy" in capsys.readouterr().err
+    with pytest.raises(torchkiln.UnsupportedError, match="sorted_in_numpy"):
+        torchkiln.optimize(model, fullgraph=True)(x)
+
+
+class Checking(nn.Sequential):
+    def forward(self, x):
+        if x.dim() != 2:
+            raise ValueError("two axes, please")
+        return super().forward(x)
+
+
+def test_wrong_arguments_raise_eagers_error_and_do_no_harm(capsys):
+    model = Checking(nn.Linear(4, 4), nn.Linear(4, 2)).eval()
+    fast = torchkiln.optimize(model)
+    with pytest.raises(ValueError, match="two axes"):
+        fast(torch.ones(4))
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fast(torch.ones(2, 5))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        fast(torch.ones(2, 4).double())
+    assert_alike(fast, model, torch.randn(2, 4))
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_in_training_mode_it_trains():
+    model, x = nn.Sequential(nn.LazyLinear(3), nn.BatchNorm1d(3)), torch.randn(5, 4)
+    fast = torchkiln.optimize(model)
+    fast(x).square().sum().backward()
+    fast.zero_grad()
+    reference = copy.deepcopy(model)
+    for each in (fast, reference):
+        optimizer = torch.optim.SGD(each.parameters(), 0.1)
+        for _ in range(2):
+            each(x).sin().sum().backward()
+            optimizer.step()
+    assert_same(fast.state_dict(), reference.state_dict())
+    assert not with_eager_products(lambda: fast(x).sum().backward())[1]
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Linear(3, 2)
+
+    def forward(self, positions):
+        positions = positions.detach().requires_grad_()
+        return torch.autograd.grad(self.energy(positions).square().sum(), positions)
+
+
+def test_a_model_in_eval_mode_may_take_gradients_itself():
+    model, x = Forces().eval(), torch.randn(4, 3)
+    fast = torchkiln.optimize(model)
+    assert_same(fast(x), model(x))
+    assert not with_eager_products(lambda: fast(x))[1]
+
+
+class Views(nn.Module):
+    def forward(self, x):
+        y = x.t() * 2
+        return y, y.t()[1:], x[0]
+
+
+def test_results_keep_eagers_layouts_and_aliases():
+    ours, theirs = (each(x := torch.ones(3, 4)) for each in (torchkiln.optimize(Views().eval()), Views()))
+    for results in (ours, theirs):
+        results[0].add_(1)
+    assert_same(ours, theirs)
+    assert [each.stride() for each in ours] == [each.stride() for each in theirs] and ours[2]._base is not None
+
+
+def test_a_call_does_not_wait_for_another_models_compile():
+    model, x = nn.Sequential(nn.Linear(4, 2)).eval(), torch.randn(3, 4)
+    ready, expected = torchkiln.optimize(model), model(x)
+    ready(x)
+    thread = threading.Thread(target=torchkiln.optimize(Pictures().eval()), args=(torch.randn(2, 3, 6, 6),))
+    draws = []
+    thread.start()
+    while thread.is_alive():
+        assert_same(ready(x), expected)
+        draws += random.random(), torch.rand((), dtype=torch.float64).item()
+        thread.join(0.005)
+    assert len(set(draws)) == len(draws)
+    results = []
+    with isolated():  # as a compile holds it
+        (thread := threading.Thread(target=lambda: results.append(ready(x)))).start()
+        thread.join(60)
+    assert_same(results, [expected])
+
+
+def test_a_model_that_is_dropped_frees_its_weights():
+    fast = torchkiln.optimize(Halting().eval())
+    fast(torch.randn(3, 2, 4))
+    weight = weakref.ref(fast.mix)
+    del fast
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize(
@@ -180,81 +427,3 @@ def test_quantize():
     result = torchkiln.optimize(model, quantize="weight_int8")(x)
     assert_same(result, torchkiln.quantize(model, mode="weight_int8")(x))
     assert not torch.allclose(result, model(x), rtol=0, atol=1e-5)
-
-
-SOURCES = {
-    "edited_helpers": """
-        LIMIT = 6
-        def clip(x): return x.clamp(max=LIMIT)
-    """,
-    "edited_late": "OFFSET = 4",
-    "edited_model": """
-        import os, torch, edited_helpers
-        import torch.nn.functional as F
-        SETTINGS = {"scale": 2}
-        unrelated = 1
-        def scaled(factor):
-            return lambda x: x * factor
-        class Base(torch.nn.Module):
-            power = 2
-            def shift(self, x, by=1): return x + by
-        class Model(Base):
-            def __init__(self):
-                super().__init__()
-                self.linear, self.after = torch.nn.Linear(2, 2), scaled(3)
-                self.register_buffer("hidden", torch.ones(2), persistent=False)
-            @torch.no_grad()
-            def forward(self, x):
-                from edited_late import OFFSET
-                x = edited_helpers.clip(F.relu(self.linear(x))) * SETTINGS["scale"] + OFFSET
-                return self.after(self.shift(x)) ** self.power * float(os.getenv("EDITED_GAIN", 1))
-    """,
-}
-
-
-@pytest.fixture
-def digest_after(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.delenv("PYTEST_CURRENT_TEST")
-
-    def digest(old="", new=""):
-        for name, text in SOURCES.items():
-            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text).replace(old, new))
-            sys.modules.pop(name, None)
-        importlib.invalidate_caches()
-        torch.manual_seed(0)
-        survey = Survey(importlib.import_module("edited_model").Model())
-        assert survey.obstacle is None
-        return survey.digest
-
-    return digest
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("LIMIT = 6", "LIMIT = 5"),
-        ("max=", "min="),
-        ("OFFSET = 4", "OFFSET = 5"),
-        ('"scale": 2', '"scale": 2.5'),
-        ("scaled(3)", "scaled(4)"),
-        ("power = 2", "power = 3"),
-        ("by=1", "by=2"),
-        ("F.relu", "F.gelu"),
-        ("torch.ones", "torch.zeros"),
-    ],
-)
-def test_the_cache_key_follows_the_users_code(digest_after, old, new):
-    assert digest_after() == digest_after("unrelated = 1", "unrelated = 2") != digest_after(old, new)
-
-
-def test_the_cache_key_follows_the_environment_and_patches_to_libraries(digest_after, monkeypatch):
-    digests = [digest_after()]
-    monkeypatch.setenv("EDITED_GAIN", "2")
-    digests.append(digest_after())
-    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x)
-    digests.append(digest_after())
-    monkeypatch.setattr(nn.functional, "linear", lambda x, weight, bias: x)
-    digests.append(digest_after())
-    assert len(set(digests)) == len(digests)

@@ -6,8 +6,11 @@ import torch
 import transformers
 
 import torchkiln
-from conformance.libraries import assert_generates_alike, with_eager_products
+from conformance import libraries
+from conformance.eager_products import with_eager_products
+from conformance.libraries import assert_generates_alike
 from conformance.tiny_models import PROMPTS, TEXTS, save_bert, tiny_llama
+from tests.support import assert_same
 
 
 def compiled_names(capsys):
@@ -48,3 +51,20 @@ def test_one_program_serves_the_loops_of_generate(capsys):
     fast.generate(first, max_new_tokens=6, streamer=streamer)
     assert streamer.tokens == model.generate(first, max_new_tokens=6)[0].tolist()
     assert compiled_names(capsys) == ["LlamaForCausalLM.generate"]
+
+
+def test_generate_follows_weights_and_hooks(capsys):
+    model, first = tiny_llama(), PROMPTS["input_ids"][:1]
+    fast, seen = torchkiln.optimize(model), []
+    assert_generates_alike(fast, model, first, max_new_tokens=4)
+    model.lm_head.weight.data[:] = model.lm_head.weight.data.roll(1, 0)
+    assert_generates_alike(fast, model, first, max_new_tokens=4)
+    assert compiled_names(capsys) == ["LlamaForCausalLM.generate"] * 2
+    model.model.norm.register_forward_hook(lambda _module, _args, result: seen.append(result))
+    assert_generates_alike(fast, model, first, max_new_tokens=3)
+    assert_same(seen[:3], seen[3:], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["encoder_decoder", "cross_encoder_and_pipeline", "diffusers_pipeline"])
+def test_under_a_library(name):
+    libraries.CHECKS[name]()

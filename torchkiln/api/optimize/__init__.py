@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any
+import weakref
+from typing import Any, TypeVar
 
 import torch
 
+from torchkiln import quantization
 from torchkiln.api.exported import ExportOutput
-from torchkiln.api.optimize.methods import CompiledMethod
-from torchkiln.api.optimize.source import Source, plain_copy
+from torchkiln.api.jit.weights import move_out_of_files
+from torchkiln.api.optimize.methods import PythonMethod, TracedMethod
+from torchkiln.api.optimize.runner import Runner
+from torchkiln.api.optimize.stand_ins import Family, Pair, pair_of
 from torchkiln.common.options import PRECISIONS
 from torchkiln.errors import ArgumentError
+from torchkiln.frontend.torch_internals import uncompiled
 from torchkiln.runtime_bridge.module import check_threads
 
 __all__ = ["optimize"]
 
+Model = TypeVar("Model", bound=torch.nn.Module)
+
 _QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4")
 
-# What timm, transformers and OpenCLIP offer in place of `forward`. Other methods call compiled layers one by one.
-_WHOLE_METHODS = (
+# `forward`, and what timm, transformers and OpenCLIP offer in its place.
+_TRACED = (
     "forward",
     "forward_features",
     "forward_head",
@@ -31,48 +38,64 @@ _WHOLE_METHODS = (
     "encode_image",
     "encode_text",
 )
+_WITH_HOOKS = "_call_impl"  # nn.Module's method that runs the hooks around `forward`
 
 
-def optimize(model: Any, *, quantize: str | None = None, threads: int | None = None, **options: Any) -> Any:
-    """A copy of `model`, of the same class, whose layers run compiled. It compiles at first use, for any sizes.
+def optimize(
+    model: Model, *, quantize: str | None = None, threads: int | None = None, fullgraph: bool = False, **options: Any
+) -> Model:
+    """An object of `model`'s class that shares its weights and attributes, and whose layers run compiled.
 
-    `quantize` is a mode of `torchkiln.quantize` that needs no calibration. `options` are keywords of `compile`.
+    It compiles at first use, for any sizes. Python that cannot be traced runs between compiled graphs, or with
+    `fullgraph` is refused. `quantize` is a mode of `torchkiln.quantize` that needs no calibration, and works on a copy.
+    `options` are keywords of `compile`.
     """
     _check_model(model)
     _check_options(quantize, threads, options)
-    stand_in = plain_copy(model)
-    for network in _networks(stand_in):
-        source = Source(network, quantize, threads, options)
-        for path, module in network.named_modules():
-            has_weights = next(module.parameters(), None) is not None
-            # A parametrization is called whenever its weight is read.
-            if module is network or (has_weights and "parametrizations" not in path.split(".")):
-                _compile_methods(source, module)
-    return stand_in
+    model = uncompiled(model)
+    if (pair := pair_of(model)) is not None:
+        pair.family.reconcile()
+        model = pair.original
+    if quantize is not None:
+        model = quantization.quantize(model, mode=quantize)
+    move_out_of_files([*model.parameters(), *model.buffers()], may_be_in_use=False)
+    return Family(_Methods(Runner(options, threads, fullgraph))).stand_in_for(model, always=True)
 
 
-def _compile_methods(source: Source, module: torch.nn.Module) -> None:
-    for name in _WHOLE_METHODS:
-        if name == "forward" and any(base.__name__ == "GenerationMixin" for base in type(module).__mro__):
+@functools.lru_cache(maxsize=1024)
+def _method_names(cls: type) -> list[str]:
+    """The public methods that the class adds to PyTorch's own."""
+    own = [base for base in cls.__mro__ if not base.__module__.startswith("torch.nn.")]
+    names = {
+        name for base in own for name in vars(base) if not name.startswith("_") and not hasattr(torch.nn.Module, name)
+    }
+    return [
+        *sorted(name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))),
+        "forward",
+        _WITH_HOOKS,
+    ]
+
+
+class _Methods:
+    """Equips each stand-in of one model. When the last of them is gone, so is all that was compiled for it."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        weakref.finalize(self, runner.close).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, (self._runner,)
+
+    def __call__(self, pair: Pair) -> dict[str, PythonMethod]:
+        bases = type(pair.original).__mro__
+        # sentence-transformers' own modules tokenize, route and pool around the networks that they hold.
+        traced = () if any(base.__module__.startswith("sentence_transformers.") for base in bases) else _TRACED
+        kinds = {name: TracedMethod if name in traced else PythonMethod for name in _method_names(bases[0])}
+        if traced and any(base.__name__ == "GenerationMixin" for base in bases):
             from torchkiln.api.optimize import generating  # It imports transformers.
 
-            generating.install(source, module)
-        elif name in vars(module) or inspect.isfunction(getattr(type(module), name, None)):
-            CompiledMethod(source, module, name)
-
-
-def _networks(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """sentence-transformers' own modules tokenize, route and pool around the networks that they hold."""
-    if any(base.__module__.startswith("sentence_transformers.") for base in type(module).__mro__):
-        pending = list(module.children())
-        while pending:
-            child = pending.pop()
-            if type(child) in (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict):
-                pending += child.children()
-            elif next(child.parameters(), None) is not None:
-                yield from _networks(child)
-    else:
-        yield module
+            kinds |= generating.methods_for(pair.original)
+        return {name: kind(self._runner, pair, name) for name, kind in kinds.items()}
 
 
 def _check_model(model: Any) -> None:
@@ -99,6 +122,8 @@ def _check_options(quantize: Any, threads: Any, options: dict[str, Any]) -> None
     check_threads(threads)
     known = [name for name in inspect.signature(ExportOutput.compile).parameters if name not in ("self", "save_to")]
     if unknown := sorted(options.keys() - set(known)):
-        raise ArgumentError(f"optimize has no keyword {unknown[0]!r}; it takes quantize, threads, {', '.join(known)}")
+        raise ArgumentError(
+            f"optimize has no keyword {unknown[0]!r}; it takes quantize, threads, fullgraph, {', '.join(known)}"
+        )
     if (precision := options.get("precision", "f32")) not in PRECISIONS:
         raise ArgumentError(f"precision must be one of {', '.join(map(repr, PRECISIONS))}, not {precision!r}")

@@ -1,0 +1,95 @@
+"""Lends a model's own memory to programs, and sees every write to it, also through `.data` or NumPy."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from torchkiln.common.arrays import dtype_name, numpy_dtype, to_numpy
+from torchkiln.frontend import dynamo_internals
+from torchkiln.frontend.dynamo_internals import address, is_marked
+
+_MAPPINGS = Path("/proc/self/maps")
+
+# A write takes a storage's mark off. Whoever puts it back draws a new number, which tells the others who watch it.
+_numbers = itertools.count(1)
+_latest_number = 0
+_mark_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_left_memory: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = weakref.WeakKeyDictionary()
+
+
+def move_out_of_files(tensors: Iterable[torch.Tensor], may_be_in_use: bool = True) -> None:
+    """Gives memory of PyTorch's own to weights that lie in a private mapping, as `from_pretrained` leaves them.
+
+    There they are neither aligned nor can they be watched.
+    """
+    foreign = [each for each in tensors if _is_plain(each) and not each.untyped_storage().resizable()]
+    if not foreign or not _MAPPINGS.exists():
+        return
+    rows = [line.split() for line in _MAPPINGS.read_bytes().splitlines()]
+    files = [[int(end, 16) for end in row[0].split(b"-")] for row in rows if row[1].endswith(b"p") and row[4] != b"0"]
+    for tensor in foreign:
+        if any(start <= address(tensor) < end for start, end in files):
+            storage = tensor.untyped_storage()
+            dynamo_internals.swap_memory(storage, other := storage.clone())
+            if may_be_in_use or dynamo_internals.has_other_holders(storage):
+                _left_memory[storage] = other
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and not tensor.is_nested and not tensor.is_quantized and tensor.numel() > 0
+
+
+def start_watching(tensor: torch.Tensor) -> bool:
+    """False if a write could go unseen, because NumPy or another process holds the same memory."""
+    global _latest_number
+    if not _is_plain(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    if is_marked(tensor) and storage in _mark_numbers:
+        return True
+    if not storage.resizable() and dynamo_internals.has_other_holders(storage):
+        return False
+    _latest_number = _mark_numbers[storage] = next(_numbers)
+    try:
+        dynamo_internals.mark(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+class WeightsSeen:
+    """What some watched tensors were at one time. It keeps none of them alive."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._checked_at = _latest_number
+        self._addresses = list(map(address, tensors))
+        self._numbers = [_mark_numbers.get(tensor.untyped_storage()) for tensor in tensors]
+
+    def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """The positions of those that have been written to, or are other tensors now."""
+        now = _latest_number
+        if all(map(is_marked, tensors)) and now == self._checked_at and list(map(address, tensors)) == self._addresses:
+            return []
+        found = [
+            position
+            for position, (tensor, at, number) in enumerate(zip(tensors, self._addresses, self._numbers, strict=True))
+            if not is_marked(tensor) or address(tensor) != at or _mark_numbers.get(tensor.untyped_storage()) != number
+        ]
+        self._checked_at = -1 if found else now
+        return found
+
+
+def borrowed(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's elements in row-major order, in its own memory where it can be. `numpy()` would count as a write."""
+    if not _is_plain(tensor) or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return to_numpy(tensor.detach().clone(memory_format=torch.contiguous_format))
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr())
+    return np.frombuffer(memory, numpy_dtype(dtype_name(tensor))).reshape(tuple(tensor.shape))
