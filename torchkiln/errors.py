@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+USE_OPTIMIZE = (
+    "  torchkiln.optimize takes such a model: it runs what cannot be captured as Python, between compiled graphs."
+)
+
 
 class TorchkilnError(Exception):
     """The base of every error of ours."""

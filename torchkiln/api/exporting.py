@@ -28,12 +28,14 @@ def export(
     function_name: str | None = None,
     strict_export: bool = False,
     verify: bool = True,
+    fix_values: bool = False,
     import_symbolic_shape_expressions: bool = False,
     arg_device: Any = None,
 ) -> ExportOutput:
     """Captures an nn.Module with example arguments, an ExportedProgram, or the methods of an FxProgramsBuilder.
 
-    `external_weights` leaves all weights out of the artifact. The last two keywords are iree-turbine's: size
+    `external_weights` leaves all weights out of the artifact. With `fix_values`, a tensor's value that Python code
+    needs is fixed to the example's, and checked on each call. The last two keywords are iree-turbine's: size
     expressions are always imported, and every argument is on the CPU.
     """
     if arg_device:
@@ -49,6 +51,7 @@ def export(
         module_name=module_name or "module",
         strict=strict_export,
         verify=verify,
+        fix_values=fix_values,
         external=marks.keys(),
     )
     return ExportOutput(imported, marks, model)

@@ -29,7 +29,9 @@ def entries(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if is_torch(value) or isinstance(value, type | enum.Enum) or inspect.isroutine(value) or inspect.ismodule(value):
         return None
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.nn.Module):
+    if (torch := sys.modules.get("torch")) and isinstance(
+        value, torch.nn.Module | torch.SymInt | torch.SymFloat | torch.SymBool
+    ):
         return None
     if dataclasses.is_dataclass(value) and not hasattr(value, "__dict__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

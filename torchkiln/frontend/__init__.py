@@ -30,6 +30,7 @@ def import_model(
     module_name: str = "module",
     strict: bool = False,
     verify: bool = True,
+    fix_values: bool = False,
     external: Collection[str] = (),
 ) -> Imported:
     """Imports an nn.Module, a function, an ExportedProgram or an FxProgramsBuilder. Ops in `supported` stay whole.
@@ -43,7 +44,11 @@ def import_model(
             raise ExportError("the FxProgramsBuilder has no method; add one with its export_program decorator")
         programs = model.programs
     else:
-        programs = {function_name: capture_program(model, args, kwargs, dynamic_shapes, strict, verify=verify)}
+        programs = {
+            function_name: capture_program(
+                model, args, kwargs, dynamic_shapes, strict, verify=verify, fix_values=fix_values
+            )
+        }
     held_tensors = HeldTensors()
     methods = [trace_method(name, program, held_tensors, supported) for name, program in programs.items()]
     drop_unread_attributes(methods)

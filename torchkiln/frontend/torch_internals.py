@@ -92,6 +92,10 @@ def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
 
 
+# `all` and `any` under other names, with which torch.distributions checks its arguments.
+ALL_TRUE, ANY_TRUE = (torch._is_all_true, torch.Tensor._is_all_true), (torch._is_any_true, torch.Tensor._is_any_true)
+
+
 def operator_of(op: Any) -> Any:
     """The operator behind what `torch.library.custom_op` returns."""
     return getattr(op, "_opoverload", op)
@@ -290,6 +294,11 @@ def assume_at_least(size: torch.SymInt, least: int) -> None:
 def sizes_of_one_kept_open() -> contextlib.AbstractContextManager[Any]:
     """torch.export would fix a size that is 1 in the example, such as that of a calibration batch."""
     return shape_config.patch(backed_size_oblivious=True)
+
+
+def examples_followed() -> contextlib.AbstractContextManager[Any]:
+    """A trace computes on the examples' data too. It answers a test on data from them, and asserts that answer."""
+    return torch._functorch.config.patch(fake_tensor_propagate_real_tensors=True)
 
 
 def least_within(expression: Any, ranges: Mapping[Any, tuple[int, int | None]]) -> Any:
@@ -564,7 +573,12 @@ def quiet_failures() -> Iterator[None]:
     """A failing torch.export prints its graph so far, and logs the traceback that it then raises."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.export._trace, "print", lambda *_, **__: None, create=True))
-        for name in ("_subclasses.fake_tensor", "export._trace", "fx.experimental.recording"):
+        for name in (
+            "_subclasses.fake_tensor",
+            "export._trace",
+            "fx.experimental.recording",
+            "fx.experimental.symbolic_shapes",
+        ):
             stack.enter_context(mock.patch.object(logging.getLogger(f"torch.{name}"), "disabled", True))
         yield
 

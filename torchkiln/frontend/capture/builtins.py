@@ -1,4 +1,4 @@
-"""`len`, `int` and `float` that let a symbolic size through, where Python's own would fix it or fail."""
+"""`len`, `int` and `float` that let a symbolic size or a tensor's value through, which Python's own cannot."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ def _converting(kind: type, convert: Any) -> type:
             return isinstance(value, kind)
 
         def __call__(cls, *args: Any) -> Any:
+            if len(args) == 1 and isinstance(args[0], torch.Tensor) and not args[0].is_complex():
+                args = ((args[0].long() if kind is int else args[0].double()).item(),)
             is_symbolic = len(args) == 1 and isinstance(args[0], torch.SymInt | torch.SymFloat)
             return convert(args[0]) if is_symbolic else kind(*args)
 

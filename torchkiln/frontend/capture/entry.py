@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchkiln.common.arrays import dtype_name
-from torchkiln.errors import ExportError
+from torchkiln.errors import USE_OPTIMIZE, ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import changes
 
@@ -27,7 +27,9 @@ class Entry:
     @staticmethod
     def of(model: Any) -> Entry:
         if isinstance(model, torch.jit.ScriptModule):
-            raise ExportError("a TorchScript module cannot be exported; give the nn.Module that it was made from")
+            raise ExportError(
+                f"a TorchScript module cannot be exported; give the nn.Module that it was made from\n{USE_OPTIMIZE}"
+            )
         if isinstance(model, torch.nn.Module):
             model = torch_internals.uncompiled(model)
             return Entry(model, model, inspect.signature(model.forward), type(model).__name__)

@@ -57,6 +57,7 @@ def capture_program(
     strict: bool,
     *,
     verify: bool = True,
+    fix_values: bool = False,
     gradients: bool = False,
     siblings: Siblings | None = None,
 ) -> ExportedProgram:
@@ -74,9 +75,9 @@ def capture_program(
     is_inference = any(each.is_inference() for each in entry.root.parameters())
     with torch.inference_mode() if is_inference else contextlib.nullcontext():
         if strict:
-            program = _Capture(entry, given, dynamic_shapes, verify, gradients, siblings).with_dynamo()
+            program = _Capture(entry, given, dynamic_shapes, verify, fix_values, gradients, siblings).with_dynamo()
         if not strict or program is None:
-            program = _Capture(entry, given, dynamic_shapes, verify, gradients, siblings).run()
+            program = _Capture(entry, given, dynamic_shapes, verify, fix_values, gradients, siblings).run()
     parameters = entry.signature.parameters.values()
     program.graph_module.meta[structure.POSITIONAL] = [
         each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD
@@ -86,17 +87,25 @@ def capture_program(
 
 class _Capture:
     def __init__(
-        self, entry: Entry, given: Any, dynamic_shapes: Any, verify: bool, gradients: bool, siblings: Siblings | None
+        self,
+        entry: Entry,
+        given: Any,
+        dynamic_shapes: Any,
+        verify: bool,
+        fix_values: bool,
+        gradients: bool,
+        siblings: Siblings | None,
     ) -> None:
         self._entry, self._given, self._dynamic_shapes = entry, given, dynamic_shapes
         self._verify, self._gradients, self._siblings = verify, gradients, siblings
+        self._may_fix_values = fix_values
         self._autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         self._sandbox = Sandbox(entry.root, entry.function)
         self._state = AttributeState(self._sandbox, dict(siblings.state) if siblings else {})
         # Each of these is dearer or narrower than going without, so it is turned on only once a trace has needed it.
         self._follows_autograd = gradients
-        self._keeps_layout = self._reads_numbers = False
-        self._symbolic_scopes: list[dict[str, Any]] = []  # the globals of code that takes `len` of a selection
+        self._keeps_layout = self._reads_numbers = self._fixes_values = False
+        self._hidden_builtins: list[tuple[dict[str, Any], tuple[str, ...]]] = []  # each with a module's globals
 
     def run(self) -> ExportedProgram:
         program = self._trace_until_settled()
@@ -151,12 +160,14 @@ class _Capture:
             except Exception as error:
                 if self._watcher.saw_gradients and not self._follows_autograd:
                     self._follows_autograd = True
-                elif (scope := failures.scope_needing_length(error)) is not None and not any(
-                    scope is each for each in self._symbolic_scopes
-                ):
-                    self._symbolic_scopes.append(scope)
+                elif self._hides_builtins(error, "len"):
+                    pass
                 elif failures.needs_data(error) and not self._reads_numbers:
                     self._reads_numbers = True
+                elif self._hides_builtins(error, "int", "float"):
+                    pass
+                elif failures.needs_data(error) and self._may_fix_values and not self._fixes_values:
+                    self._fixes_values = True
                 else:
                     raise self._explained(error) from error
                 continue
@@ -167,6 +178,14 @@ class _Capture:
                 self._keeps_layout = True
             elif not self._state.keep_assigned(program, even_unread=self._siblings is not None):
                 return program
+
+    def _hides_builtins(self, error: Exception, *names: str) -> bool:
+        """Gives the code that has failed our forms of these from now on, unless it has them or does not call them."""
+        scope = failures.scope_needing(error, *names)
+        if scope is None or any(scope is each and names == hidden for each, hidden in self._hidden_builtins):
+            return False
+        self._hidden_builtins.append((scope, names))
+        return True
 
     def _pack(self) -> Any:
         return containers.pack(self._given, keep_registered=self._dynamic_shapes is not None)
@@ -191,8 +210,10 @@ class _Capture:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch_internals.recording_frames(_users_frame))
             stack.enter_context(vision.without_branches())
-            for scope in self._symbolic_scopes:
-                stack.enter_context(torch_internals.globals_added(scope, {"len": SYMBOLIC_BUILTINS["len"]}))
+            for scope, names in self._hidden_builtins:
+                stack.enter_context(torch_internals.globals_added(scope, {x: SYMBOLIC_BUILTINS[x] for x in names}))
+            if self._fixes_values:
+                stack.enter_context(torch_internals.examples_followed())
             if module is not root:
                 stack.enter_context(torch_internals.buffer_assignments_ignored())
             if self._follows_autograd:
@@ -218,7 +239,7 @@ class _Capture:
 
     def _explained(self, error: Exception) -> ExportError:
         self._refuse_misfit()
-        return failures.explained(error)
+        return failures.explained(error, self._entry.root)
 
     def _refuse_misfit(self) -> None:
         failures.refuse_misfit(self._entry, self._sandbox, self._given, self._packed)

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import vision
 from torchkiln.frontend.capture.paddings import is_never_negative
+from torchkiln.frontend.capture.raising_branches import FAILED, outcome_without_error
 from torchkiln.frontend.proof.checks import Proof
 from torchkiln.frontend.torch_internals import depends_on_data, pytree
 from torchkiln.frontend.tracing.graph import Location
@@ -38,7 +39,12 @@ class SizeTests:
     def _decide(self, condition: torch.SymBool, decide: Callable[[torch.SymBool], bool], caller: Any) -> bool:
         if vision.is_shortcut(condition, caller):
             return False
-        file = (caller.f_back if caller.f_code.co_name == "__bool__" else caller).f_code.co_filename
+        caller = caller.f_back if caller.f_code.co_name == "__bool__" else caller
+        file = caller.f_code.co_filename
+        is_on_data = any(map(depends_on_data, condition.node.expr.free_symbols))
+        if is_on_data and is_users_file(file) and (outcome := outcome_without_error(caller)) is not None:
+            torch._check(condition if outcome else torch.sym_not(condition), lambda: FAILED)
+            return outcome
         if is_users_file(file) and (outcome := self._unless_empty(condition, decide)) is not None:
             return outcome
         outcome = decide(condition)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.known_values import KnownValues
+from torchkiln.frontend.capture.raising_branches import FAILED, outcome_without_error
 from torchkiln.frontend.capture.size_tests import SizeTests
 from torchkiln.frontend.proof.sandbox import Sandbox
 from torchkiln.frontend.torch_internals import FakeTensor
@@ -38,6 +40,8 @@ class Watcher(TorchFunctionMode):
             torch.autograd.grad: self._gradients,
             Tensor.contiguous: self._contiguous,
             Tensor.to: self._to,
+            **dict.fromkeys(torch_internals.ALL_TRUE, lambda _, tensor: tensor.all()),
+            **dict.fromkeys(torch_internals.ANY_TRUE, lambda _, tensor: tensor.any()),
             Tensor.__bool__: known.read,
             torch.is_nonzero: known.read,
             **dict.fromkeys(_READS if known.reads_numbers else (), known.read),
@@ -49,6 +53,9 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # which torch.cond traces its branches with
             return func(*args, **kwargs)
+        if func is Tensor.__bool__ and (outcome := outcome_without_error(sys._getframe(1))) is not None:
+            aten._assert_async.msg(args[0].bool() if outcome else args[0].logical_not(), FAILED)
+            return outcome
         if handler := self._handlers.get(func):
             return handler(func, *args, **kwargs)
         name = getattr(func, "__name__", "")

@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, optimization_hint
 
 from torchkiln.common.signature import LayoutGuard, Size, Tree
-from torchkiln.errors import ExportError
+from torchkiln.errors import USE_OPTIMIZE, ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import FakeTensorMode, is_traceable_wrapper_subclass, pytree, storage_id
 from torchkiln.frontend.tracing import markers, strides, structure
@@ -44,7 +44,10 @@ class HeldTensor:
 
 def _require_dense(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.device.type != "cpu" or tensor.is_nested:
-        raise ExportError(f"{name} is a {tensor.layout} tensor on {tensor.device}; only dense CPU tensors compile")
+        advice = f"\n{USE_OPTIMIZE}" if tensor.is_cpu else ""
+        raise ExportError(
+            f"{name} is a {tensor.layout} tensor on {tensor.device}; only dense CPU tensors compile{advice}"
+        )
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -8,8 +8,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, optimization_hint, rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    guard_or_false,
+    optimization_hint,
+    rebind_unbacked,
+)
 
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
@@ -22,6 +28,8 @@ from torchkiln.frontend.tracing.rows import SingleRows
 from torchkiln.frontend.tracing.tracer import current_recorder
 
 aten = torch.ops.aten
+
+_READS_A_VALUE = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default, aten.equal.default)
 
 _log = logging.getLogger(__name__)
 
@@ -63,7 +71,11 @@ def _take_over_symbol(given: Any, expected: Any) -> None:
 def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
     recorder = current_recorder()
     expected = node.meta.get("val")
-    if isinstance(expected, SYMBOLIC) and not node.meta.get("unbacked_bindings"):
+    # Once the model asserts what a value is, torch.export forgets that it came from data.
+    is_asserted = (
+        isinstance(expected, SYMBOLIC) and node.target in _READS_A_VALUE and not free_unbacked_symbols(expected)
+    )
+    if isinstance(expected, SYMBOLIC) and not node.meta.get("unbacked_bindings") and not is_asserted:
         return expected
     try:
         recorder.tracer.layouts.before(node.target, args, kwargs, recorder.location)
@@ -92,11 +104,30 @@ def _run(node: torch.fx.Node, args: Any, kwargs: Any) -> Any:
     for symbol, path in bindings.items():
         if any(getattr(step, "name", None) in ("stride", "storage_offset") for step in path):
             recorder.tracer.symbols.of_layouts.add(symbol)
-    if any(shape_env.replace(symbol) != symbol for symbol in bindings):
+    if (
+        any(shape_env.replace(symbol) != symbol for symbol in bindings)
+        or not bindings
+        and _is_only_asserted(result, expected)
+    ):
         return pytree.tree_map(_restate, *(list(x) if isinstance(x, tuple | list) else x for x in (result, expected)))
     if bindings:
         rebind_unbacked(shape_env, node, result)
     return result
+
+
+def _is_only_asserted(result: Any, expected: Any) -> bool:
+    """Whether a size or value depends on data, where the captured graph has what the model asserts it to be."""
+
+    def numbers(nest: Any) -> list[Any]:
+        return [
+            number for leaf in leaves(nest) for number in (leaf.shape if isinstance(leaf, torch.Tensor) else [leaf])
+        ]
+
+    def is_open(number: Any) -> bool:
+        return isinstance(number, SYMBOLIC) and bool(free_unbacked_symbols(number))
+
+    pairs = zip(numbers(result), numbers(expected), strict=False)
+    return any(is_open(ours) and theirs is not None and not is_open(theirs) for ours, theirs in pairs)
 
 
 def _with_our_offset(node: torch.fx.Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -133,8 +164,12 @@ def _restate(result: Any, expected: Any) -> Any:
         if (symbol := symbols.expression(stated)).is_Symbol and depends_on_data(symbol) and symbol not in bound:
             symbols.define(symbol, symbols.expression(actual))
         else:
-            message = f"a size or value that depends on data is not {symbols.size(stated)}, as the model asserts"
-            recorder.emit(aten._assert_scalar.default, (actual == stated, message), ())
+            value = symbols.text(symbol)
+            message = f"a size or value that depends on data is not {value}, as the model asserts or the export assumed"
+            holds = (
+                actual if symbol is sympy.true else torch.sym_not(actual) if symbol is sympy.false else actual == stated
+            )
+            recorder.emit(aten._assert_scalar.default, (holds, message), ())
     if not is_tensor:
         return expected
     padding = [amount for actual, stated in reversed(pairs) for amount in (0, stated - actual)]
