@@ -51,6 +51,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "phi3": _GROUPED,
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "qwen3_moe": {**_GROUPED, **_EXPERTS},
+    "gpt_oss": {**_WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_neo": {**_COMMON, "attention_types": [[["global", "local"], 1]], "window_size": 6},
     "qwen3_5_text": _DELTA,
     "qwen3_next": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},

@@ -11,7 +11,7 @@ from torchao import quantization as ao
 
 from torchkiln.errors import ArgumentError
 from torchkiln.quantization import calibration as measuring
-from torchkiln.quantization import rounding
+from torchkiln.quantization import experts, rounding
 from torchkiln.quantization.narrow import Codes, make_narrow
 
 _VOCABULARY_ROWS = 4096  # A smaller table, such as one of positions, saves little and is often sensitive.
@@ -28,6 +28,17 @@ def _as_linear(module: nn.Module) -> nn.Linear:
     return linear.eval()
 
 
+def _require_finite(path: str, weight: torch.Tensor) -> None:
+    if not weight.isfinite().all():
+        raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
+
+
+def _with_finite_scales(path: str, codes: Codes) -> Codes:
+    if not (codes.scales.isfinite().all() and (codes.offsets is None or codes.offsets.isfinite().all())):
+        raise ArgumentError(f"the weight of {path or 'the model'} is too large for float16 scales; put it in keep_float")
+    return codes
+
+
 def _chosen(model: nn.Module, kind: type[nn.Module], kept: frozenset[str]) -> dict[str, nn.Module]:
     """The layers of this kind that hold a float weight."""
     # It reads its output layer's weight directly, which torchao's weights do not allow.
@@ -37,8 +48,7 @@ def _chosen(model: nn.Module, kind: type[nn.Module], kept: frozenset[str]) -> di
         if isinstance(module, kind) and path not in kept and module not in hidden:
             weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
             if type(weight) is nn.Parameter and weight.numel():
-                if not weight.isfinite().all():
-                    raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
+                _require_finite(path, weight)
                 found[path] = module
     return found
 
@@ -49,11 +59,7 @@ def _narrow_each(layers: dict[str, nn.Module], round_weight: Callable[[str, torc
     for path, layer in layers.items():
         users.setdefault(id(layer.weight), []).append(path)
     for paths in users.values():
-        codes = round_weight(paths[0], layers[paths[0]].weight)
-        if not (codes.scales.isfinite().all() and (codes.offsets is None or codes.offsets.isfinite().all())):
-            raise ArgumentError(
-                f"the weight of {paths[0] or 'the model'} is too large for float16 scales; put it in keep_float"
-            )
+        codes = _with_finite_scales(paths[0], round_weight(paths[0], layers[paths[0]].weight))
         for path in paths:
             make_narrow(layers[path], codes)
 
@@ -73,12 +79,27 @@ def narrow_tables(model: nn.Module, kept: frozenset[str], with_tied_layers: bool
     _narrow_each(chosen, lambda _, weight: rounding.to_int8(weight))
 
 
+def _narrow_experts(path: str, module: nn.Module, group_size: int | None, squares: torch.Tensor | None) -> None:
+    """To 4 bits, or without a `group_size` to 8. `squares` are those of the module's inputs."""
+
+    def round_weight(weight: torch.Tensor, reads_the_input: bool) -> Codes:
+        _require_finite(path, weight)
+        if group_size is None:
+            return rounding.to_int8(weight)
+        return _with_finite_scales(path, rounding.to_int4(weight, group_size, squares if reads_the_input else None))
+
+    experts.make_narrow_experts(module, round_weight)
+
+
 def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
     for path, module in list(model.named_modules()):
         if path and path not in kept and _is_transposed_linear(module):
             model.set_submodule(path, _as_linear(module))
     narrow_tables(model, kept, with_tied_layers=mode != "dynamic")
     layers = _chosen(model, nn.Linear, kept)
+    mixtures = {path: each for path, each in model.named_modules() if path not in kept and experts.stacks_of(each)}
+    measured = {} if mode != "weight_int4" else mixtures | (layers if calibration is None else {})
+    squares = measuring.squares_on_random_tokens(model, measured) if measured else {}
 
     def to_int4(chosen: dict[str, nn.Module], moments: dict[str, torch.Tensor]) -> None:
         _narrow_each(chosen, lambda path, weight: rounding.to_int4(weight, group_size, moments.pop(path, None)))
@@ -89,9 +110,11 @@ def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozens
     elif mode == "weight_int8":
         _narrow_each(layers, lambda _, weight: rounding.to_int8(weight))
     elif calibration is None:
-        to_int4(layers, measuring.squares_on_random_tokens(model, layers))
+        to_int4(layers, squares)
     else:
         batches = list(measuring.batches_of(calibration))
         for some in measuring.passes(layers):
             to_int4(some, measuring.input_moments(model, some, batches))
+    for path, module in mixtures.items():
+        _narrow_experts(path, module, group_size if mode == "weight_int4" else None, squares.get(path))
     return model

@@ -3,17 +3,19 @@
 A worker computes and rounds a block of rows into its own memory, a norm before them included. It then reads the weights
 as one stream, unpacks a run at a time into registers, and takes every row of the block through it. So one row, which
 waits for memory, and many, which wait for arithmetic, run the same code. The weights are packed alike for every CPU.
+In a mixture of experts, each stretch of rows that have the same expert goes through that expert's stream.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.dtypes import DType, float16, float32, int8, int16, int32
+from torchkiln.lowering.ir.dtypes import DType, float16, float32, int8, int16, int32, int64
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, named, product, smaller, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.quantized import RUN, RoundedProduct
@@ -59,12 +61,34 @@ class _InStrips(Layout):
         return False
 
 
+@contextlib.contextmanager
+def _each_stretch(routine: Routine, count: Size, value: Callable[[Size], Scalar]) -> Iterator[tuple[Size, Size, Size]]:
+    """Loops over the stretches of `count` rows that have one `value`, and gives that, their first row and their height."""
+    cursor = Private([1], int64)
+
+    def end() -> Size:
+        return routine.read(cursor, 0).as_index()
+
+    def continues() -> Scalar:
+        row = end()
+        return (row < count) & value(smaller(row, count - 1)).eq(shared)
+
+    routine.write(cursor, [0], 0)
+    with routine.loop_while(lambda: end() < count):
+        first = end()
+        shared = routine.bind(value(first))
+        with routine.loop_while(continues):
+            routine.write(cursor, [0], end() + 1)
+        yield shared.as_index(), first, end() - first
+
+
 class RoundedGemm(MatchedKernel):
     def __init__(self, source: RoundedProduct, dot: RunDot) -> None:
         self.source, self.dot, self.bits = source, dot, dot.bits
-        self.reads_often, self.reads_once = [], [source.left]
+        self.reads_often, self.reads_once = [] if source.expert is None else [source.expert], [source.left]
         self.row_axes = frozenset(source.axes[:-1])
         self.columns, self.runs = fixed(source.shape[-1]), fixed(source.depth[0].extent) // RUN
+        self.experts = source.matrices[0].codes.shape[:-3]  # their number, if the weights are a stack
         self.steady_offset = source.matrices[0].steady_offset
 
     @classmethod
@@ -83,7 +107,7 @@ class RoundedGemm(MatchedKernel):
     def _tables(self) -> np.ndarray:
         """Each run's scale and offset as words: one if f16 holds them exactly, two if not, none if they are steady."""
         if self.steady_offset is not None:
-            return np.empty((self.columns, self.runs, 0), np.int32)
+            return np.empty((*self.experts, self.columns, self.runs, 0), np.int32)
         pairs = np.concatenate([np.stack([each.scales, each.offsets], -1) for each in self.source.matrices])
         return narrowest(pairs).view(np.int32)
 
@@ -95,21 +119,23 @@ class RoundedGemm(MatchedKernel):
             codes = np.concatenate([each.codes.view(np.uint8) - np.uint8(each.lowest % 256) for each in matrices])
             if self.bits == 4:
                 codes = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
-            return pack_panels(np.concatenate([np.ascontiguousarray(codes).view(np.int32), tables], -1), 0, STRIP)
+            words = np.concatenate([np.ascontiguousarray(codes).view(np.int32), tables], -1)
+            return pack_panels(words, len(self.experts), STRIP).reshape(shape)
 
-        shape = [ceildiv(self.columns, STRIP), self.runs, self.bits + tables.shape[-1], STRIP]
+        shape = [product(self.experts) * ceildiv(self.columns, STRIP), self.runs, self.bits + tables.shape[-1], STRIP]
         return context.once((*(each.key for each in matrices), tables.tobytes()), lambda: Buffer(shape, int32, packed))
 
     def build(self, context: KernelContext, output: Output) -> None:
         source, self.cpu, self.weights = self.source, context.cpu, self._weights(context)
         if self.steady_offset is not None:
-            scales = Constant(np.concatenate([each.scales[:, 0] for each in source.matrices]))
-            output = output.after(output.element * context.addressed(scales.at(source.position[-1])))
+            scales = Constant(np.concatenate([each.scales[..., 0] for each in source.matrices]))
+            stacked = [] if source.expert is None else [source.expert.as_index()]
+            output = output.after(output.element * context.addressed(scales.at(*stacked, source.position[-1])))
         rows, most = product(source.shape[:-1]), min(_SCRATCH // (self.runs * (RUN + 8)), _MOST_ROWS)
         blocks = named(ceildiv(rows, most))
         self.codes, self.factors = Private([most * self.runs * _WORDS], int32), Private([most * self.runs * 2], float32)
         self.sums = Private([most * STRIP], float32)
-        routine = Routine([blocks, self.weights.dims[0]])
+        routine = Routine([blocks, strips := ceildiv(self.columns, STRIP)])
         block, strip = routine.position
         first = routine.index(block * rows // blocks)
         count = routine.index((block + 1) * rows // blocks - first)
@@ -117,23 +143,34 @@ class RoundedGemm(MatchedKernel):
         def position(row: Size) -> dict[Var, Size]:
             return dict(zip(source.axes, map(routine.index, unflatten(first + row, source.shape[:-1]))))
 
-        start = strip * self.weights.numel // self.weights.dims[0]
+        def multiply(start: Size, first_row: Size, height: Size) -> None:
+            with routine.loop(self.runs) as run:
+                words = start + run * self.weights.dims[2] * STRIP
+                self._multiply(routine, words, run * count + first_row, first_row, height)
+
+        strip_words = self.weights.numel // self.weights.dims[0]
         with routine.when((routine.turn.index < 1) | (strip < 1)):
-            with routine.loop(_AHEAD // LINE) as line:
-                prefetch(routine, self.weights, start + line * (LINE // 4))
+            if source.expert is None:
+                with routine.loop(_AHEAD // LINE) as line:
+                    prefetch(routine, self.weights, strip * strip_words + line * (LINE // 4))
             with routine.loop(count) as row:
                 self._round(routine, substitute(context.addressed(source.left), position(row)), row, count)
         with routine.loop(count) as row, routine.lanes(STRIP) as lane:
             routine.write(self.sums, [row * STRIP + lane], 0)
-        with routine.loop(self.runs) as run:
-            self._multiply(routine, start + run * self.weights.dims[2] * STRIP, run * count, count)
+        if source.expert is None:
+            multiply(strip * strip_words, 0, count)
+        else:
+            expert = context.addressed(source.expert)
+            with _each_stretch(routine, count, lambda row: substitute(expert, position(row))) as (chosen, row, height):
+                multiply(routine.index((chosen * strips + strip) * strip_words), row, height)
         with routine.loop(count) as row:
             at, lanes = position(row), min(2 * self.cpu.lanes, STRIP)
             with routine.loop(STRIP // lanes) as part, routine.lanes(lanes) as lane:
                 at[source.axes[-1]] = smaller(strip * STRIP, self.columns - STRIP) + part * lanes + lane
                 output.write(routine, at, routine.read(self.sums, row * STRIP + part * lanes + lane))
         flops, kind = 2 * source.numel * self.runs * RUN, f"matmul, int{self.bits} weights"
-        context.dispatch(routine, [output.buffer], kind, flops, "int8", cycles=self.weights.numel)
+        step = context.dispatch(routine, [output.buffer], kind, flops, "int8", cycles=strips * strip_words)
+        step.touches_a_part = source.expert is not None
 
     def _round(self, routine: Routine, left: Scalar, row: Size, count: Size) -> None:
         """Leaves a row's codes, and for each run its scale and the sum of its rounded values."""
@@ -166,7 +203,7 @@ class RoundedGemm(MatchedKernel):
             words, offset = [word ^ 0x80808080 for word in words], offset + scale * 128
         return [*map(routine.bind, words)], routine.bind(scale), routine.bind(offset)
 
-    def _multiply(self, routine: Routine, start: Size, slots: Size, count: Size) -> None:
+    def _multiply(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
         lanes, width = self.cpu.lanes, self.cpu.lanes * self.cpu.run_vectors
         for offset in range(0, fixed(self.weights.dims[2]) * STRIP, LINE // 4):
             prefetch(routine, self.weights, start + offset + _AHEAD // 4)
@@ -178,5 +215,6 @@ class RoundedGemm(MatchedKernel):
                 step, total = (routine.read(self.factors, 2 * (slots + row) + which) for which in range(2))
                 for column, (words, scale, offset_) in zip(columns, vectors, strict=True):
                     dots = node(Opcode.INTRINSIC, int32, (*codes, *words), detail=self.dot).to(float32)
-                    summed = fma(offset_, total, routine.read(self.sums, row * STRIP + column))
-                    routine.write(self.sums, [row * STRIP + column], fma(dots * scale, step, summed))
+                    place = (first_row + row) * STRIP + column
+                    summed = fma(offset_, total, routine.read(self.sums, place))
+                    routine.write(self.sums, [place], fma(dots * scale, step, summed))

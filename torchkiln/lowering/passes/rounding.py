@@ -13,16 +13,25 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, fixed
+from torchkiln.lowering.ir.index import Size, Var, fixed, sole_atom
 from torchkiln.lowering.ir.known import table_of
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import RUN, NarrowMatrix, RoundedProduct, affine_form
-from torchkiln.lowering.ir.rewrite import Rewriter, substitute
-from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables
-from torchkiln.lowering.ir.tensor import Computed
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
+from torchkiln.lowering.ir.scalar import Data, Scalar, guard, loop_variables, scalar
+from torchkiln.lowering.ir.tensor import Computed, Constant
 from torchkiln.lowering.kernels.parts.packing import constant_view, matrix_axes
 from torchkiln.lowering.kernels.rounded_gemm import DEEPEST, STRIP
 from torchkiln.lowering.passes.graph import Graph, redefine
+
+
+def _expert_of(node: Contraction) -> tuple[Scalar, int] | None:
+    """If each row takes its weights from a stack: which it takes, and how many there are."""
+    for load in loads_in([node.right]):
+        if isinstance(load.detail, Constant) and load.sizes and isinstance(atom := sole_atom(load.sizes[0]), Data):
+            is_by_row = atom.value.variables <= set(node.axes[:-1])
+            return (atom.value, fixed(load.detail.shape[0])) if is_by_row else None
+    return None
 
 
 def _narrow_matrix(node: Contraction) -> NarrowMatrix | None:
@@ -35,9 +44,13 @@ def _narrow_matrix(node: Contraction) -> NarrowMatrix | None:
     if column.extent < STRIP or depth.extent % RUN or depth.extent > DEEPEST or not (form := affine_form(node.right)):
         return None
     run, step = Var(depth.extent // RUN), Var(RUN)
-    in_runs = form.moved(Rewriter({depth: run.index * RUN + step.index}))
-    found = constant_view(in_runs.codes, [column, run, step])
-    zero, scale, offset = (table_of(table, [column, run]) for table in (in_runs.zero, in_runs.scale, in_runs.offset))
+    split, axes = Rewriter({depth: run.index * RUN + step.index}, lambda same: same), [column, run]
+    if chosen := _expert_of(node):
+        axes.insert(0, Var(chosen[1]))
+        split.done[chosen[0]] = scalar(axes[0].index)
+    in_runs = form.moved(split)
+    found = constant_view(in_runs.codes, [*axes, step])
+    zero, scale, offset = (table_of(table, axes) for table in (in_runs.zero, in_runs.scale, in_runs.offset))
     if found is None or zero is None or scale is None or offset is None:
         return None
     key, codes = found
@@ -64,7 +77,8 @@ def _side_by_side(parts: Sequence[tuple[Contraction, NarrowMatrix]]) -> RoundedP
     *earlier, right = (moved(node, node.right, start) for (node, _), start in zip(parts, [0, *ends]))
     for weight, end in reversed(list(zip(earlier, ends))):
         right = guard(column < end, weight, right)
-    return RoundedProduct(shape, axes, depth, moved(first, first.left, 0), right, [matrix for _, matrix in parts])
+    expert = moved(first, chosen[0], 0) if (chosen := _expert_of(first)) else None
+    return RoundedProduct(shape, axes, depth, moved(first, first.left, 0), right, [each for _, each in parts], expert)
 
 
 def round_activations(graph: Graph) -> bool:
@@ -80,7 +94,7 @@ def round_activations(graph: Graph) -> bool:
             axes = [*node.axes[:-1], *node.depth]
             left = substitute(node.left, {axis: common_axis(place, axis.extent) for place, axis in enumerate(axes)})
             shared = left, node.shape[:-1], node.depth[0].extent, matrix.bits, matrix.steady_offset
-            groups[node if node.nesting else shared].append((node, matrix))
+            groups[node if node.nesting or _expert_of(node) else shared].append((node, matrix))
     for parts in groups.values():
         whole, start = _side_by_side(parts), 0
         for node, _ in parts:
