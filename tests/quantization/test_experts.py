@@ -59,6 +59,7 @@ def test_a_generator_multiplies_experts_in_integers(mode):
     generator = small_generator(model, max_batch=1)
     kernels = generator.artifact.metadata.kernels["step"]
     assert [each.dtype for each in kernels if each.flops and ".experts." in each.module_path] == ["int8"] * 2
+    assert not [each for each in kernels if (each.kind, each.dtype) == ("copy", "float16")]  # of the cache
     tokens = torch.randint(96, (50,))
     expected = model(tokens[None]).logits[0].detach().numpy()
     errors = np.linalg.norm(generator.logits(tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)

@@ -84,7 +84,8 @@ def export_steps(
         arrangement = rehearsal.arrangement_for(model, found, expected, length, rings, verify)
         root = steps.Steps(model, found, steps.CacheShape(length, batch, is_quantized and may_narrow, arrangement))
         imported, programs = importing.import_steps(root, reorders, lowering.supported_ops())
-    imported.module.operation.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(imported.module.context)
+    for name in ("torchkiln.round_activations", "torchkiln.state_is_a_cache"):
+        imported.module.operation.attributes[name] = ir.UnitAttr.get(imported.module.context)
     exported = ExportOutput(imported, {}, programs)
     description = Description(
         max_length=length,

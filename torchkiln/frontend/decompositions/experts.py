@@ -55,13 +55,15 @@ def grouped_mm(
     if rows.dim() != 2 or weights.dim() != 3 or ends is None or bias is not None:
         raise NotImplementedError("only runs of rows times a stack of matrices, without a bias, are supported")
 
-    def multiply(group: Tensor, result: Tensor, rows: Tensor, weights: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-        start, end = bounds[group + torch.arange(2)]
-        count: Any = (end - start).clamp(min=0).item()
+    def multiply(start: Tensor, result: Tensor, rows: Tensor, weights: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+        group = (ends > start).int().argmax(0, keepdim=True)  # Empty runs take no turn.
+        count: Any = (ends[group] - start).clamp(min=0).item()
         torch._check(count >= 0)
         members = start + torch.arange(count)
-        return group + 1, result.index_put((members,), rows[members] @ weights[group].squeeze(0))
+        return ends[group], result.index_put((members,), rows[members] @ weights[group].squeeze(0))
 
-    bounds = torch.nn.functional.pad(ends.long(), (1, 0)).clamp(0, rows.shape[0])
-    start = torch.zeros(1, dtype=torch.int64), rows.new_zeros(rows.shape[0], weights.shape[2])
-    return while_loop(lambda group, *_: group < weights.shape[0], multiply, start, (rows, weights, bounds))[1]
+    def has_rows_left(start: Tensor, *others: Tensor) -> Tensor:
+        return (others[-1] > start).any()
+
+    first = torch.zeros(1, dtype=torch.int64), rows.new_zeros(rows.shape[0], weights.shape[2])
+    return while_loop(has_rows_left, multiply, first, (rows, weights, ends.long().clamp(0, rows.shape[0])))[1]

@@ -26,8 +26,9 @@ _MOST_WAITS = 8  # each takes one of a dispatch's 32 bindings; past this, a copy
 _WITNESSES = 16  # results looked at for a small one, as waiting for a buffer keeps it alive
 
 
-def settle(plan: Plan, copier: Copier) -> None:
-    _Block(plan.block, plan.replaced_state, copier, itertools.count()).settle(len(plan.function.result_dtypes))
+def settle(plan: Plan, copier: Copier, state_is_a_cache: bool = False) -> None:
+    block = _Block(plan.block, plan.replaced_state, copier, itertools.count())
+    block.settle(len(plan.function.result_dtypes), state_is_a_cache)
 
 
 class _Block:
@@ -40,7 +41,7 @@ class _Block:
         self.readers: dict[Tensor, list[int]] = defaultdict(list)
         self.overwritten: set[Tensor] = set()
 
-    def settle(self, first_kept: int) -> None:
+    def settle(self, first_kept: int, state_is_a_cache: bool = False) -> None:
         """Results from `first_kept` on may be changed in place later, so each must have its memory to itself."""
         steps, results = self.block.steps, self.block.results
         last_read = {buffer: place for place, step in enumerate(steps) for buffer in step.reads}
@@ -48,7 +49,7 @@ class _Block:
         last_check = max((place for place, step in enumerate(steps) if step.may_fail), default=-1)
         for place, step in enumerate(steps):
             free = {buffer for buffer in step.reads if buffer in self.owned and last_read[buffer] == place}
-            if place <= last_check:  # a refused call must leave the state as it was
+            if place <= last_check and not state_is_a_cache:  # a refused call must leave the state as it was
                 free -= self.state
             if isinstance(step, Control):
                 self._control(step, free)

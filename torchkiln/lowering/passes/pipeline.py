@@ -111,12 +111,12 @@ def prepare_at_load(method: Lowering) -> None:
 
 def settle_overwrites(method: Lowering) -> None:
     assert method.plan and method.planner
-    overwrites.settle(method.plan, method.planner.copier)
+    overwrites.settle(method.plan, method.planner.copier, method.program.state_is_a_cache)
 
 
 def verify(method: Lowering) -> None:
     assert method.plan
-    verifier.verify(method.plan)
+    verifier.verify(method.plan, method.program.state_is_a_cache)
 
 
 PASSES: tuple[Callable[[Lowering], None], ...] = (

@@ -19,7 +19,7 @@ def _is_constant(buffer: Tensor) -> bool:
     return isinstance(buffer, Buffer) and (buffer.data is not None or 0 in buffer.dims)
 
 
-def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor] = ()) -> None:
+def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor] = (), is_cache: bool = False) -> None:
     """Of what is `borrowed` from outside, the block may overwrite only `state`."""
     follows: dict[Tensor, int] = dict.fromkeys([*block.arguments, *borrowed, *state], 0)  # a bit for each step
     readers: dict[Tensor, int] = defaultdict(int)
@@ -40,7 +40,7 @@ def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor
         return follows.get(buffer, 0)
 
     for place, step in enumerate(block.steps):
-        if step.may_fail and not overwritten.isdisjoint(state):
+        if step.may_fail and not is_cache and not overwritten.isdisjoint(state):
             raise _fault(step, "can refuse the call after state has changed")
         reads, before = step.reads, 0
         for buffer in reads:
@@ -62,6 +62,6 @@ def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor
         read(None, buffer)
 
 
-def verify(plan: Plan) -> None:
+def verify(plan: Plan, state_is_a_cache: bool = False) -> None:
     prepared = [buffer for step in plan.preparation for buffer in step.writes]
-    _verify(plan.block, [*plan.block.arguments, *plan.state.values(), *prepared], plan.replaced_state)
+    _verify(plan.block, [*plan.block.arguments, *plan.state.values(), *prepared], plan.replaced_state, state_is_a_cache)
