@@ -75,6 +75,10 @@ def test_a_classifier_takes_text_and_has_named_sizes():
     script = "import sys; sys.modules.update(torch=None, transformers=None); import torchkiln.__main__ as m; m.main()"
     printed = subprocess.check_output([sys.executable, "-c", script, "run", "m.vmfb", "--text", TEXTS[0]], text=True)
     assert printed == f"{expected[0][0]['label']}\t{expected[0][0]['score']:.4f}\n"
+    tokens = transformers.BertTokenizer.from_pretrained("m")(TEXTS, padding=True, return_tensors="np")
+    np.savez("tokens.npz", **tokens)
+    torchkiln("run m.vmfb tokens.npz -o logits.npy")
+    assert "token_type_ids" in tokens and np.array_equal(ours.module(**tokens).logits, np.load("logits.npy"))
     with pytest.raises(ArgumentError, match=r"texts\[1\] must be a string"):
         ours(["cat", None])
 

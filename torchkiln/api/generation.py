@@ -108,7 +108,7 @@ def export_steps(
 def _check(name: str, expected: Reference, is_quantized: bool, artifact: Artifact) -> None:
     """Runs the reference's prompt and single tokens from the cache's first column, and again up to its last."""
     description = Description.of(artifact)
-    rows = Rows(load(artifact), description)
+    rows = Rows(load(artifact, verify=False), description)
     tokens, length = expected.tokens[0].tolist(), expected.prompt_length
     source = None if expected.source is None else expected.source[0]
     source = None if source is None else (source.float() if source.is_floating_point() else source).numpy()

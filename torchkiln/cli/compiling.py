@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -99,6 +100,7 @@ def _default_output(model: Path | str) -> Path:
 @click.command("compile")
 @_model_options
 @click.option("-o", "--output", type=NEW_FILE, help="By default, MODEL's name with the suffix .vmfb.")
+@click.option("--library", type=click.Path(file_okay=False, path_type=Path), help="Write a C library to this folder.")
 @click.option("--target", "targets", multiple=True, help=f"{_TARGETS} Repeat it for one file that has them all.")
 @_precision
 @click.option("--external-weights", type=NEW_FILE, help="Keep the weights in this .irpa or safetensors file.")
@@ -108,6 +110,7 @@ def _default_output(model: Path | str) -> Path:
 def compile_(
     model: Path | str,
     output: Path | None,
+    library: Path | None,
     targets: tuple[str, ...],
     precision: str,
     external_weights: Path | None,
@@ -117,17 +120,31 @@ def compile_(
     **choices: Any,
 ) -> None:
     """Compile MODEL to a .vmfb: a name on Hugging Face, a saved model's folder, a .pt2 file or torch-dialect MLIR."""
-    output = output or _default_output(model)
-    check_destinations([Path(model), *choices["calibration"]], output, external_weights)
+    if library and keep_ir and not output:
+        raise ArgumentError("--keep-ir shows how a .vmfb is compiled; with --library, give --output too")
+    output = output or (None if library else _default_output(model))
+    check_destinations([Path(model), *choices["calibration"]], output, external_weights, library)
     exported, compare = _export(model, choices, external_weights is not None)
+    target = list(targets) if len(targets) > 1 else next(iter(targets), None)
+    facts, lines = dict[str, Any](), list[str]()
+    if library:
+        with step("Compiling the library"):
+            exported.save_library(library, target=target, precision=precision)
+        facts["library"] = str(library)
+        sources = shlex.quote(str(library))
+        lines.append(f"Wrote the C library {library}. Build with: cc app.c {sources}/*.c {sources}/*.o -pthread -lm")
+    if output is None:
+        if external_weights is not None:
+            exported.save_weights(external_weights)
+        report(as_json, facts, "\n".join(lines))
+        return
     with step("Compiling"):
-        target = list(targets) if len(targets) > 1 else next(iter(targets), None)
         artifact = exported.compile(target=target, precision=precision, keep_ir=keep_ir, cache=cache)
         if external_weights is not None:
             exported.save_weights(external_weights)
         artifact.save(output)
-    facts = {"output": str(output), **facts_of(artifact)}
-    lines = [f"Wrote {output}: {len(artifact):,} bytes, for {', '.join(each.cpu for each in artifact.targets)}"]
+    facts |= {"output": str(output), **facts_of(artifact)}
+    lines += [f"Wrote {output}: {len(artifact):,} bytes, for {', '.join(each.cpu for each in artifact.targets)}"]
     if prompt := (facts["text"] or {}).get("fixed_prompt"):
         lines.append(f"Each text must start with the prompt {prompt!r}, which `run --text` and load_pipeline add")
     if compare is not None and facts["obstacle"]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -48,9 +48,10 @@ def _full_names(names: Sequence[str]) -> dict[str, str]:
     }
 
 
-def read_batch(names: Sequence[str], path: Path) -> dict[str, np.ndarray]:
+def read_batch(names: Sequence[str], path: Path, ignored: Collection[str] = ()) -> dict[str, np.ndarray]:
     """One file that holds an array for each of `names`."""
     content = _read(path)
+    content = content if isinstance(content, list) else {key: content[key] for key in content if key not in ignored}
     if len(content) == len(names) and (isinstance(content, list) or len(names) == 1):
         return dict(zip(names, content if isinstance(content, list) else content.values()))
     if isinstance(content, list) or content.keys() != set(names):
@@ -69,7 +70,7 @@ def read_inputs(method: Method, paths: Sequence[Path]) -> list[np.ndarray]:
             unnamed += content
             continue
         for key, array in content.items():
-            if named.setdefault(full_names.get(key, key), array) is not array:
+            if key not in method.ignored and named.setdefault(full_names.get(key, key), array) is not array:
                 raise ArgumentError(f"{key!r} is in the input files twice")
     if len(names) == len(named) == 1 and not unnamed:
         return list(named.values())

@@ -53,7 +53,7 @@ def export_pretrained(
     if example and not any(tensor.is_floating_point() for tensor in example.values()):
         example = source.example(_TEXT_BATCH, 0)
     if quantize:
-        batches = [data_files.read_batch(list(example), path) for path in calibration]
+        batches = [data_files.read_batch(list(example), path, source.unused_inputs) for path in calibration]
         with step("Quantizing"):
             tensors = [{key: torch.tensor(array) for key, array in batch.items()} for batch in batches]
             model = quantized(model, tensors or None, mode=quantize)
@@ -64,6 +64,7 @@ def export_pretrained(
             exported = aot.export_generator(model, max_length=max_length, **options)
             return exported, functools.partial(_compare_logits, source)
         exported = _export_dynamic(model, example, source.positions, external_weights)
+    exported.ignore_arguments(*source.unused_inputs)
     exported.extras |= text_extras(source, exported.signature.methods[0])
     return exported, functools.partial(_compare_results, source)
 

@@ -48,7 +48,9 @@ class _NarrowExperts(nn.Module):
             return result + getattr(self, f"{name}_bias")[experts] if self.has_bias else result
 
         rows = hidden_states[order // top_k_index.shape[-1]]
-        rows = self._apply_gate(project("gate_up_proj", rows)) if self.has_gate else self.act_fn(project("up_proj", rows))
+        rows = (
+            self._apply_gate(project("gate_up_proj", rows)) if self.has_gate else self.act_fn(project("up_proj", rows))
+        )
         rows = project("down_proj", rows)
         if getattr(self, "has_post_expert_norm", False):
             rows = self._apply_post_expert_norm(rows, experts)

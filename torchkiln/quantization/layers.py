@@ -35,7 +35,9 @@ def _require_finite(path: str, weight: torch.Tensor) -> None:
 
 def _with_finite_scales(path: str, codes: Codes) -> Codes:
     if not (codes.scales.isfinite().all() and (codes.offsets is None or codes.offsets.isfinite().all())):
-        raise ArgumentError(f"the weight of {path or 'the model'} is too large for float16 scales; put it in keep_float")
+        raise ArgumentError(
+            f"the weight of {path or 'the model'} is too large for float16 scales; put it in keep_float"
+        )
     return codes
 
 

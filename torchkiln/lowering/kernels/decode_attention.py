@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.functions.exponential import exp
+from torchkiln.lowering.functions.exponential import flushing_exp
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32, int32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, larger, product, smaller
@@ -160,7 +160,7 @@ class DecodeAttention(MatchedKernel):
             top = routine.bind(apply(Opcode.FAST_MAX, across_lanes(Opcode.FAST_MAX, values), before))
             routine.write(self.top, [head], top)
             top = routine.bind(where(top.eq(-math.inf), 0.0, top))
-            weights, fade = routine.bind(exp(values - top)), routine.bind(exp(before - top))
+            weights, fade = routine.bind(flushing_exp(values - top)), routine.bind(flushing_exp(before - top))
             routine.write(self.scores, [scores + row], weights)
             routine.write(self.fade, [head], fade)
             routine.write(self.total, [head], routine.read(self.total, head) * fade + across_lanes(Opcode.ADD, weights))

@@ -63,7 +63,7 @@ class _InStrips(Layout):
 
 @contextlib.contextmanager
 def _each_stretch(routine: Routine, count: Size, value: Callable[[Size], Scalar]) -> Iterator[tuple[Size, Size, Size]]:
-    """Loops over the stretches of `count` rows that have one `value`, and gives that, their first row and their height."""
+    """Loops over the stretches of `count` rows that share a `value`, and gives that, a first row and a height."""
     cursor = Private([1], int64)
 
     def end() -> Size:
@@ -120,7 +120,8 @@ class RoundedGemm(MatchedKernel):
             if self.bits == 4:
                 codes = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
             words = np.concatenate([np.ascontiguousarray(codes).view(np.int32), tables], -1)
-            return pack_panels(words, len(self.experts), STRIP).reshape(shape)
+            panels = pack_panels(words, len(self.experts), STRIP)
+            return panels.reshape(-1, *panels.shape[-3:])
 
         shape = [product(self.experts) * ceildiv(self.columns, STRIP), self.runs, self.bits + tables.shape[-1], STRIP]
         return context.once((*(each.key for each in matrices), tables.tobytes()), lambda: Buffer(shape, int32, packed))

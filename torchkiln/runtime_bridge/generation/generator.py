@@ -26,9 +26,9 @@ from torchkiln.runtime_bridge.text.tokenizer import Text
 _VOCABULARY_PADDING = 0.01  # Models that share a tokenizer may pad their tables by up to this share.
 
 
-def load_generator(artifact: Any, *, threads: int | None = None) -> Generator:
+def load_generator(artifact: Any, *, threads: int | None = None, verify: bool | None = None) -> Generator:
     """Loads what `aot.export_generator` compiled, with a cache of its own. The arguments are those of `load`."""
-    return Generator(load(artifact, threads=threads))
+    return Generator(load(artifact, threads=threads, verify=verify))
 
 
 class Generator:

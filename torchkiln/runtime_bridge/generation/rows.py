@@ -61,7 +61,7 @@ class Rows:
         """Starts from an empty cache. A NaN in it spoils even the prompts that mask it, since 0 * NaN is NaN."""
         for row in self.all:
             row.user, row.source, row.tokens = None, None, []
-        self._use(load(self._module.artifact, threads=self._module.threads))
+        self._use(load(self._module.artifact, threads=self._module.threads, verify=False))
 
     def fill(
         self, row: Row, tokens: list[int], source: np.ndarray | None, offset: int, chunk: int, wanted: int = 1

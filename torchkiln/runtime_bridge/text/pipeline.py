@@ -36,9 +36,11 @@ class Task:
     version: int = _VERSION
 
 
-def load_pipeline(artifact: Any, *, threads: int | None = None, weights: Weights | None = None) -> Pipeline:
+def load_pipeline(
+    artifact: Any, *, threads: int | None = None, weights: Weights | None = None, verify: bool | None = None
+) -> Pipeline:
     """Loads what `torchkiln compile` made of a text classifier or embedder. The arguments are those of `load`."""
-    return Pipeline(load(artifact, threads=threads, weights=weights))
+    return Pipeline(load(artifact, threads=threads, weights=weights, verify=verify))
 
 
 class Tokenization:
