@@ -56,6 +56,10 @@ neon: $(call needs,test)
 fuzz: $(call needs,test)
 	$(RUN) -m conformance.programs $(ARGS)
 
+.PHONY: c-sweep
+c-sweep: $(call needs,test)
+	$(RUN) -m conformance.c_sweep $(ARGS)
+
 .PHONY: generators
 generators: $(call needs,test)
 	$(RUN) -m conformance.generators $(ARGS)

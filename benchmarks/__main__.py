@@ -170,6 +170,12 @@ def _quantized(settings: Settings) -> str:
     return quantized.measure(settings.threads, settings.rounds, settings.models, settings.avx2)
 
 
+def _c_library(settings: Settings) -> str:
+    from benchmarks import c_library
+
+    return c_library.measure(settings.threads, settings.rounds, settings.models, settings.folder, settings.reuse)
+
+
 def _own_suite(module: str) -> Callable[[Settings], str]:
     """A suite with models of its own, whose module has `measure(threads, rounds, names)`."""
 
@@ -196,7 +202,9 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
     "quantized": _quantized,
+    "c-library": _c_library,
 }
+_PAGES = {"c-library": "c-library.md"}
 
 
 def _names(known: Sequence[str] = ()) -> Callable[..., list[str]]:
@@ -230,7 +238,7 @@ def main(suites: tuple[str, ...], publish: bool | None, **options: object) -> No
         text = SUITES[suite](settings)
         click.echo(f"\n{text}\n")
         if settings.publishes:
-            report.publish(f"{suite}-avx2" if settings.avx2 else suite, text)
+            report.publish(f"{suite}-avx2" if settings.avx2 else suite, text, _PAGES.get(suite, "performance.md"))
 
 
 if __name__ == "__main__":
