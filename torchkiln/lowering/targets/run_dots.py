@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 from torchkiln.common.cpus import Cpu, DotInstruction
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one
-from torchkiln.lowering.ir.dtypes import int8, int32
+from torchkiln.lowering.emit.intrinsics import in_order
+from torchkiln.lowering.ir.dtypes import int8, int16, int32
 from torchkiln.lowering.targets import x86
 from torchkiln.lowering.targets.dots import DOTS, recast
 
@@ -34,17 +34,34 @@ class RunDot:
     def needs_signed_weights(self) -> bool:
         return self.bits == 8 and DOTS[self.instruction].left is int8
 
+    @property
+    def _sums_in_halves(self) -> bool:
+        """Whether the whole run fits an int16, so that it is widened once."""
+        return self.instruction is DotInstruction.VPMADDUBSW and self.bits == 4
+
     def __call__(self, math: Arithmetic, *operands: Value) -> Value:
-        count, lanes = len(operands) // 2, operands[-1].lanes
-        words = [recast(math, math.widened(word, int32, lanes), int8, 4 * lanes).ir for word in operands]
-        pairs, total = list(zip(words[count:], words[:count], strict=True)), math.constant(0, int32, lanes).ir
-        if self.instruction is DotInstruction.VPMADDUBSW and self.bits == 4:
-            # The whole run fits an int16, so it is widened once.
-            halves = (x86.pair_sums(weights, activations, 32 * lanes) for weights, activations in pairs)
-            summed = functools.reduce(lambda a, b: one("arith.addi", a.type, a, b), halves)
-            return Value(x86.widened_sum(total, summed, 32 * lanes), lanes)
-        write = DOTS[self.instruction].instruction
-        assert write
-        for weights, activations in pairs:
-            total = write(total, weights, activations, 32 * lanes)
-        return Value(total, lanes)
+        count, partial = len(operands) // 2, None
+        for activations, weights in zip(operands[:count], operands[count:], strict=True):
+            partial = self.step(math, activations, weights, partial)
+        assert partial is not None
+        return self.total(math, partial)
+
+    def step(self, math: Arithmetic, activations: Value, weights: Value, partial: Value | None = None) -> Value:
+        """Adds one word of each to a `partial` sum, which only `total` can read."""
+        lanes = weights.lanes
+        left, right = (recast(math, math.widened(x, int32, lanes), int8, 4 * lanes).ir for x in (weights, activations))
+        if not self._sums_in_halves:
+            write = DOTS[self.instruction].instruction
+            assert write
+            return Value(write((partial or math.constant(0, int32, lanes)).ir, left, right, 32 * lanes), lanes)
+        halves = x86.pair_sums(left, right, 32 * lanes)
+        if partial is not None:
+            halves = one("arith.addi", halves.type, recast(math, partial, int16, 2 * lanes).ir, halves)
+        return Value(in_order(recast(math, Value(halves, 2 * lanes), int32, lanes).ir), lanes)
+
+    def total(self, math: Arithmetic, partial: Value) -> Value:
+        if not self._sums_in_halves:
+            return partial
+        lanes = partial.lanes
+        halves = recast(math, partial, int16, 2 * lanes).ir
+        return Value(x86.widened_sum(math.constant(0, int32, lanes).ir, halves, 32 * lanes), lanes)
