@@ -161,7 +161,7 @@ static void weights(void) {
   net_t *net;
   size_t size;
   char *data = contents("net/net.weights", &size);
-  SAYS(net_open("nowhere", 1, &net), "no such file");
+  SAYS(net_open("nowhere", 1, &net), "weights file: there is no such file");
   SAYS(net_open("net", 1, &net), "regular file");
   SAYS(net_open("net/net.h", 1, &net), "not the weights file");
   SAYS(net_open("tally/tally.weights", 1, &net), "another model");

@@ -33,7 +33,7 @@ typedef struct {
 /* An open model. Any number of threads may call it; if it has state, they take turns. */
 typedef struct kiln_rt_model kiln_t;
 
-/* Must call task(argument, index) once for each index below count, on any threads, and return when all have returned. */
+/* Must call task(argument, index) once for each index below count, on any threads, and return when all have. */
 typedef void kiln_parallel_for_t(void *context, int count, void (*task)(void *argument, int index), void *argument);
 
 typedef struct {

@@ -10,19 +10,17 @@
 /* The weights' header: a signature of 16 bytes, 32 that stand for the model, and the checksum of all that follows. */
 enum { SIGNATURE_END = 16, IDENTITY_END = 48, HEADER_SIZE = 64, CHUNK = 256 << 10, LANES = 4 };
 
-const char *kiln_rt_map(const char *path, Mapping *file) {
+const char *kiln_rt_map(const char *path, Mapping *file, const char *const *messages) {
+  enum { MISSING, DENIED, UNREADABLE, IRREGULAR, EMPTY }; /* the order of FILE_MESSAGES */
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0)
-    return errno == ENOENT   ? "cannot open the file: there is no such file"
-           : errno == EACCES ? "cannot open the file: permission is denied"
-                             : "cannot open the file";
+  if (descriptor < 0) return messages[errno == ENOENT ? MISSING : errno == EACCES ? DENIED : UNREADABLE];
   struct stat status;
   const char *error = NULL;
   void *data = MAP_FAILED;
-  if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) error = "the path does not name a regular file";
-  else if (!status.st_size) error = "the file is empty";
+  if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) error = messages[IRREGULAR];
+  else if (!status.st_size) error = messages[EMPTY];
   else if ((data = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)) == MAP_FAILED)
-    error = errno == ENOMEM ? OUT_OF_MEMORY : "cannot map the file";
+    error = errno == ENOMEM ? OUT_OF_MEMORY : messages[UNREADABLE];
   else *file = (Mapping){data, (size_t)status.st_size};
   close(descriptor);
   return error;
@@ -67,7 +65,8 @@ static const char *use_external_weights(kiln_t *model, const kiln_options_t *opt
   const Description *about = &kiln_rt_description;
   if (!about->external_count) return "this model has no external weights; export it with external_weights=True";
   TensorFile tensors = {0};
-  const char *error = kiln_rt_map(options->external_weights, &model->files[1]);
+  const char *path = options->external_weights;
+  const char *error = kiln_rt_map(path, &model->files[1], FILE_MESSAGES("external weights file"));
   if (!error) error = kiln_rt_parse_tensors(&model->files[1], &tensors);
   tensors.verifies &= !options->skip_checksums;
   char *found = NULL; /* A tied weight may be there under any of its names. */
@@ -75,7 +74,7 @@ static const char *use_external_weights(kiln_t *model, const kiln_options_t *opt
     char *data = NULL;
     error = kiln_rt_find_tensor(&tensors, &name->entry, &data);
     if (error == name->entry.missing && (found || !name->is_last_name)) error = NULL;
-    if (data && found && memcmp(data, found, name->entry.size)) error = "tied weights have different values in the file";
+    if (data && found && memcmp(data, found, name->entry.size)) error = "tied weights differ in the file";
     if (data) found = data;
     if (error || !name->is_last_name) continue;
     if (!(model->pieces[name->piece] = aligned(model, found, name->entry.size))) error = OUT_OF_MEMORY;
@@ -87,7 +86,8 @@ static const char *use_external_weights(kiln_t *model, const kiln_options_t *opt
 
 const char *kiln_rt_open_weights(kiln_t *model, const kiln_options_t *options) {
   const Description *about = &kiln_rt_description;
-  const char *error = options->path ? kiln_rt_map(options->path, &model->files[0]) : NULL;
+  const char *error = NULL;
+  if (options->path) error = kiln_rt_map(options->path, &model->files[0], FILE_MESSAGES("weights file"));
   if (error) return error;
   char *data = options->path ? model->files[0].data : (char *)options->weights;
   size_t size = options->path ? model->files[0].size : options->weights_size;

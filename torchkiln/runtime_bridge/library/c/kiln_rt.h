@@ -158,7 +158,10 @@ const char *kiln_rt_seed_from_system(kiln_t *model);
 
 /* files.c */
 typedef struct { char *header, *data; size_t size; bool verifies; uint32_t crc_table[8][256]; } TensorFile;
-const char *kiln_rt_map(const char *path, Mapping *file);
+#define FILE_MESSAGES(file) (const char *const[]){"cannot open the " file ": there is no such file", \
+  "cannot open the " file ": permission is denied", "cannot read the " file, "the " file " is not a regular file", \
+  "the " file " is cut short: it is empty"}
+const char *kiln_rt_map(const char *path, Mapping *file, const char *const *messages);
 void kiln_rt_unmap(Mapping *file);
 const char *kiln_rt_open_weights(kiln_t *model, const kiln_options_t *options);
 const char *kiln_rt_parse_tensors(const Mapping *file, TensorFile *tensors);

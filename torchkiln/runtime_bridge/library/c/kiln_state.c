@@ -141,7 +141,7 @@ const char *kiln_load_checkpoint(kiln_t *model, const char *path) {
   if (!model || !path) return model ? "the path is NULL" : NO_MODEL;
   Mapping file = {0};
   TensorFile tensors = {0};
-  const char *error = kiln_rt_map(path, &file);
+  const char *error = kiln_rt_map(path, &file, FILE_MESSAGES("checkpoint"));
   if (!error) error = kiln_rt_parse_tensors(&file, &tensors);
   if (!error) error = load_tensors(model, &tensors);
   free(tensors.header);
