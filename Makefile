@@ -53,8 +53,12 @@ neon: $(call needs,test)
 	$(RUN) -m conformance.neon_dots
 
 .PHONY: fuzz
-fuzz: $(call needs,test)
+fuzz: fuzz-rewrites
 	$(RUN) -m conformance.programs $(ARGS)
+
+.PHONY: fuzz-rewrites
+fuzz-rewrites: $(call needs,test)
+	$(RUN) -m conformance.rewrites
 
 .PHONY: c-sweep
 c-sweep: $(call needs,test)

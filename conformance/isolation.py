@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import torchkiln
 
@@ -32,6 +35,34 @@ def summary(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     places = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames if "torchkiln" in frame.filename]
     return f"{type(error).__name__}: {text} ({' < '.join(places[:-5:-1])})"
+
+
+def families(seeds: Sequence[int], size: int) -> list[list[int]]:
+    return [list(family) for _, family in itertools.groupby(seeds, lambda seed: seed // size)]
+
+
+def family_outcomes(
+    seeds: Sequence[int], size: int, check: Callable[[Sequence[int]], None], program: Callable[[int], object]
+) -> Iterator[Outcome]:
+    """When a family fails, its members are tried alone. If none of them then fails, they all count as failed."""
+
+    def verdict_of(members: Sequence[int]) -> tuple[str, str]:
+        try:
+            check(members)
+        except (torchkiln.ExportError, torchkiln.UnsupportedError) as error:
+            return "refused", summary(error)
+        except Exception as error:
+            return "wrong" if isinstance(error, AssertionError) and "call " in str(error) else "crash", summary(error)
+        return "right", ""
+
+    torch.set_num_threads(1)  # After a fork, autograd's threads would race to make PyTorch's pool again, and abort.
+    for family in families(seeds, size):
+        together = verdict_of(family)
+        alone = {seed: verdict_of([seed]) for seed in family if together[0] != "right" and len(family) > 1}
+        is_explained = any(verdict == together[0] for verdict, _ in alone.values())
+        for seed in family:
+            verdict, detail = alone[seed] if is_explained else together
+            yield Outcome(str(seed), verdict, detail, "" if verdict == "right" else str(program(seed)))
 
 
 def _send_all(work: Callable[..., Iterable[Any]], items: Sequence[Any], pipe: Any) -> None:

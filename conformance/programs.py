@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 import torchkiln
 from conformance.comparing import assert_same
-from conformance.isolation import Outcome, isolated, summary
+from conformance.isolation import Outcome, families, family_outcomes, isolated
 from conformance.updates import assert_same_update
 from torchkiln import aot
 
@@ -199,30 +199,12 @@ def _check_training(family: _Family, seed: int) -> None:
             return
 
 
-def _verdict(seeds: Sequence[int]) -> tuple[str, str]:
-    try:
-        (_check_training if _trains(seeds[0]) else _check_methods)(_Family(map(Program, seeds)), seeds[0])
-    except (torchkiln.ExportError, torchkiln.UnsupportedError) as error:
-        return "refused", summary(error)
-    except Exception as error:
-        return "wrong" if isinstance(error, AssertionError) and "call " in str(error) else "crash", summary(error)
-    return "right", ""
+def _check(seeds: Sequence[int]) -> None:
+    (_check_training if _trains(seeds[0]) else _check_methods)(_Family(map(Program, seeds)), seeds[0])
 
 
 def outcomes(seeds: Sequence[int]) -> Iterator[Outcome]:
-    """When a family fails, its members are tried alone. If none of them then fails, they all count as failed."""
-    torch.set_num_threads(1)  # After a fork, autograd's threads would race to make PyTorch's pool again, and abort.
-    for family in _families(seeds):
-        together = _verdict(family)
-        alone = {seed: _verdict([seed]) for seed in family if together[0] != "right" and len(family) > 1}
-        is_explained = any(verdict == together[0] for verdict, _ in alone.values())
-        for seed in family:
-            verdict, detail = alone[seed] if is_explained else together
-            yield Outcome(str(seed), verdict, detail, "" if verdict == "right" else str(Program(seed)))
-
-
-def _families(seeds: Sequence[int]) -> list[list[int]]:
-    return [list(family) for _, family in itertools.groupby(seeds, lambda seed: seed // FAMILY)]
+    return family_outcomes(seeds, FAMILY, _check, Program)
 
 
 def _isolated_outcomes(seeds: Sequence[int]) -> list[Outcome]:
@@ -243,7 +225,7 @@ def main() -> int:
     seeds = range(options.start, options.start + options.count)
     lines = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     done = {int(each["case"]): Outcome(**each) for each in map(json.loads, lines) if int(each["case"]) in seeds}
-    remaining = _families([seed for seed in seeds if seed not in done])
+    remaining = families([seed for seed in seeds if seed not in done], FAMILY)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         for future in as_completed([pool.submit(_isolated_outcomes, family) for family in remaining]):
             done.update((int(outcome.case), outcome) for outcome in future.result())

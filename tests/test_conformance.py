@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from conformance import graphs, programs
+from conformance import graphs, programs, rewrites
 from conformance.isolation import Outcome, isolated
 
 ROOT = Path(__file__).parents[1]
@@ -85,4 +85,10 @@ def test_random_network(seed):
 def test_random_programs():
     """Some of a family that trains, and of one with several methods."""
     outcomes = programs.outcomes([*range(8), *range(programs.FAMILY, programs.FAMILY + 20)])
+    assert [str(outcome) for outcome in outcomes if outcome.verdict != "right"] == []
+
+
+def test_programs_that_are_rewritten():
+    """A few of each kind: one row that is read, products that are assembled, and updates that are joined."""
+    outcomes = rewrites.outcomes([*range(8), *range(12, 18)])
     assert [str(outcome) for outcome in outcomes if outcome.verdict != "right"] == []

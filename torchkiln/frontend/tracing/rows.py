@@ -127,8 +127,9 @@ def _attention(node: Node, axis: int, rank: int, *_: Any) -> Axes:
 
 
 def _linear(node: Node, axis: int, rank: int, *_: Any) -> Axes:
-    """A bias may have rows too. A weight of one dimension leaves no axis of features, and shifts the others."""
-    return _broadcast(node, axis, 0, 2, "bias") if axis < rank - 1 and len(_shape(node.args[1])) == 2 else {}
+    """Not with a bias that may have rows of its own, nor with a weight that leaves no axis of features."""
+    bias = _operands(node).get(2, node.kwargs.get("bias"))
+    return {0: axis} if axis < rank - 1 and len(_shape(node.args[1])) == 2 and len(_shape(bias)) < 2 else {}
 
 
 def _matmul(node: Node, axis: int, rank: int, right: Node) -> Axes:
