@@ -8,6 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from torchkiln.common.timing import timings
 from torchkiln.errors import (
     ArgumentError,
     ArtifactError,
@@ -39,6 +40,7 @@ __all__ = [
     "__version__",
     "load",
     "repack_weights",
+    "timings",
 ]
 
 

@@ -24,6 +24,7 @@ from torchkiln.api.stages import Stages
 from torchkiln.common.files import StrPath, system_errors
 from torchkiln.common.options import PRECISIONS, STAGES
 from torchkiln.common.signature import Signature, state_key
+from torchkiln.common.timing import timed
 from torchkiln.errors import ArgumentError
 from torchkiln.frontend import Imported
 from torchkiln.runtime_bridge import cpu
@@ -57,7 +58,8 @@ class ExportOutput:
         self._shown = imported.module
         self._unedited_graph: bytes | None = None  # its digest, once the user has been given the module
         self._external = _external_weights(imported, marks)
-        self._stages = Stages(imported, self._external)
+        with timed("patterns"):
+            self._stages = Stages(imported, self._external)
         self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
         self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata
@@ -128,6 +130,7 @@ class ExportOutput:
     def _external_arrays(self) -> dict[str, np.ndarray]:
         return {weight.keys[0]: self._imported.tensors[state_key(weight.slot)] for weight in self._external}
 
+    @timed("compile")
     def compile(
         self,
         save_to: Any = None,
@@ -168,7 +171,8 @@ class ExportOutput:
             artifact = driver.compile_targets(lower, resolved, extra_flags, stages)
             for each in artifact.targets:
                 if check and not cpu.obstacle(each):
-                    check(artifact.for_target(each))
+                    with timed("check against eager"):
+                        check(artifact.for_target(each))
             if key:
                 store.put(key, artifact)
         if isinstance(save_to, str | os.PathLike):
@@ -201,6 +205,7 @@ class ExportOutput:
 
         library.save_library(folder, name, lower, names, extra_flags, self._external_arrays())
 
+    @timed("hash")
     def _cache_key(self, options: object) -> str:
         imported = self._imported
         imported.check_unchanged()
@@ -209,6 +214,7 @@ class ExportOutput:
         settings = (options, self.signature, self._external, self._fixed, self.extras, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
+    @timed("lower")
     def _lower(
         self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
     ) -> tuple[ir.Module, Metadata]:

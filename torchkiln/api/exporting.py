@@ -7,6 +7,7 @@ from typing import Any
 from torchkiln import frontend, lowering
 from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
+from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
 
 
@@ -16,6 +17,7 @@ def example_arguments(positional: tuple[Any, ...], args: Any) -> Any:
     return positional if args is None else args
 
 
+@timed("export")
 def export(
     model: Any,
     /,

@@ -9,6 +9,7 @@ from torchkiln import lowering
 from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.exporting import example_arguments
+from torchkiln.common.timing import timed
 from torchkiln.common.training import EXTRA
 from torchkiln.errors import UnsupportedError
 from torchkiln.frontend.isolation import isolated
@@ -16,6 +17,7 @@ from torchkiln.frontend.training.observers import observers_sized
 from torchkiln.frontend.training.step import import_training
 
 
+@timed("export_training")
 @isolated()
 def export_training(
     model: Any,

@@ -14,6 +14,7 @@ from torch.fx.experimental.sym_node import SymNode
 
 from torchkiln.common.arrays import dtype_name
 from torchkiln.common.signature import Method, Signature, StateEntry, TensorSpec, state_key
+from torchkiln.common.timing import timed
 from torchkiln.frontend.importer import Importer
 from torchkiln.frontend.passes import guards
 from torchkiln.frontend.passes.constants import Constants
@@ -55,6 +56,7 @@ def optimize(methods: Sequence[TracedMethod], held_tensors: HeldTensors) -> None
         _optimize(method, held_tensors, generator_state)
 
 
+@timed("import")
 def import_methods(
     methods: Sequence[TracedMethod], held_tensors: HeldTensors, module_name: str, references: Sequence[Reference]
 ) -> Imported:
@@ -81,7 +83,8 @@ def _optimize(method: TracedMethod, held_tensors: HeldTensors, generator_state: 
     simplify(graph, symbols)
     restrict_small_sizes(graph, symbols)
     decomposer = Decomposer(method.tracer)
-    decomposer.run(graph)
+    with timed("decompose"):
+        decomposer.run(graph)
     if generator.draws(graph):
         generator.thread_generator(graph, method.tracer)
         method.held.append(held_tensors.add("random.state", generator_state, "generator"))

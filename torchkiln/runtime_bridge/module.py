@@ -14,6 +14,7 @@ import numpy as np
 from torchkiln.common.arrays import numpy_dtype, to_numpy
 from torchkiln.common.files import StrPath
 from torchkiln.common.signature import Method
+from torchkiln.common.timing import timed
 from torchkiln.errors import ArgumentError, ArtifactError, ExecutionError
 from torchkiln.runtime_bridge import cpu, trees
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -39,6 +40,7 @@ def _fresh_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu")) if torch else secrets.randbits(62)
 
 
+@timed("load")
 def load(
     artifact: Artifact | StrPath | bytes | memoryview,
     *,

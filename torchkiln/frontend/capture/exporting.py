@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture import changes, containers, examples, failures, ready_programs, vision
@@ -230,6 +231,7 @@ class _Capture:
 
         return function if dtype is None else call
 
+    @timed("capture")
     def _export(self, module: torch.nn.Module, strict: bool) -> ExportedProgram:
         with self._sandbox.undone(), torch.autocast("cpu", enabled=False), our_composites(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
@@ -244,6 +246,7 @@ class _Capture:
     def _refuse_misfit(self) -> None:
         failures.refuse_misfit(self._entry, self._sandbox, self._given, self._packed)
 
+    @timed("proof")
     def _prove(self, program: ExportedProgram, is_guessed: bool = False) -> Proof | None:
         """None if it is not to be verified."""
         if any(map(failures.mixes_dtypes, program.graph.nodes)):
@@ -264,6 +267,7 @@ class _Capture:
                 Proof(self._sandbox, other, self._gradients).check_after(method)
         return proof if proof.evidence else None
 
+    @timed("proof of small sizes and orders")
     def _finished(self, program: ExportedProgram, proof: Proof | None) -> ExportedProgram:
         self._sizes.exclude_small_sizes(program, proof)
         examples.tune_for_given_sizes(program, self._packed)

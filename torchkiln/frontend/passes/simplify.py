@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchkiln.common.timing import timed
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.graph import (
@@ -38,6 +39,7 @@ _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 
 
+@timed("simplify")
 def simplify(graph: Graph, symbols: Symbols) -> None:
     for node in graph.nodes:
         for subgraph in node.subgraphs:

@@ -13,6 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from torchkiln.common.size_expressions import evaluate
+from torchkiln.common.timing import timed
 from torchkiln.frontend.isolation import PrivateDraws
 from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.graph import (
@@ -33,6 +34,7 @@ aten = torch.ops.aten
 _UNIFORM = {aten.view, aten._unsafe_view, aten.permute, aten.transpose, aten.unsqueeze, aten.linear, aten._to_copy}
 
 
+@timed("small sizes")
 def restrict_small_sizes(graph: Graph, symbols: Symbols) -> None:
     examples = {
         symbol: optimization_hint(symbols.shape_env.create_symintnode(symbol, hint=None))

@@ -13,6 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
 from torchkiln.frontend.isolation import isolated
 from torchkiln.frontend.proof import variations
@@ -65,6 +66,7 @@ def sampled(x: Any) -> Any:
     return x.detach().flatten()[:: x.numel() // _MOST_KEPT | 1].clone() if is_large else x
 
 
+@timed("references")
 def reference_for(method: TracedMethod, outputs: Mapping[int, str] | None = None) -> list[Reference]:
     """None if the method is not to be verified. A training step names what eager calls its further `outputs`."""
     program, meta = method.program, method.program.graph_module.meta
@@ -168,6 +170,7 @@ class _CallReference:
                     found[name] = each
         return next(iter(self._unexplained(found, precision).values()), None) if found else None
 
+    @timed("sensitivity to rounding")
     @isolated()
     def _unexplained(self, found: dict[str, Difference], precision: str) -> dict[str, Difference]:
         usual = functools.cache(lambda: self._run(self._examples)[0])

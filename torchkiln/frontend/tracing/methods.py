@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, optimization_hint
 
 from torchkiln.common.signature import LayoutGuard, Size, Tree
+from torchkiln.common.timing import timed
 from torchkiln.errors import USE_OPTIMIZE, ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import FakeTensorMode, is_traceable_wrapper_subclass, pytree, storage_id
@@ -109,6 +110,7 @@ class TracedMethod:
 Wrapper = Callable[[Callable[[], list[Any]], dict[HeldTensor, torch.Tensor]], Any]
 
 
+@timed("trace")
 @our_composites()
 def trace_method(
     name: str,

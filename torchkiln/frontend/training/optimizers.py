@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln.common.timing import timed
 from torchkiln.common.training import TrainingPlan, numeric_settings
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
@@ -127,6 +128,7 @@ class Optimizer:
                 changed.setdefault(bound[label], _cast(value, bound[label].tensor.dtype, nodes))
         return {held: value for held, value in changed.items() if value is not values[held]}
 
+    @timed("trace the optimizer")
     def _trace(self, unit: Sequence[Listed]) -> TracedUpdate:
         # PyTorch's make their state in the first update, so that a checkpoint of any age can be resumed.
         members = [Member(x.group, TensorValue.like(x.held.tensor), {} if self._is_pytorchs else x.state) for x in unit]

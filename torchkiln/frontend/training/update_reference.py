@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchkiln.common.timing import timed
 from torchkiln.common.training import UPDATE
 from torchkiln.frontend.isolation import PrivateDraws
 from torchkiln.frontend.proof.differences import Difference
@@ -26,6 +27,7 @@ _LAST_PLACES = 4  # of the weight itself, which a small change is rounded into
 class UpdateReference:
     method = UPDATE
 
+    @timed("references")
     def __init__(self, optimizer: Any, trained: Sequence[HeldTensor], clipping: Clipping) -> None:
         """`trained` has each parameter that gets a gradient, in the order of the update's inputs."""
         updated = {held: held.tensor for held in trained}
