@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 from conformance.c_binding import Library, LibraryError
 from torchkiln import aot
+from torchkiln.cli.commands import commands
 from torchkiln.errors import ArgumentError
 
 HOSTILE = 'kiln_t */ #error "x"\n/* ??/\n%s %n \\ \u202e é {0}\\'
@@ -68,3 +70,14 @@ def test_a_users_own_file_is_not_replaced(exported, tmp_path, file):
     with pytest.raises(ArgumentError, match=f"would replace .*{file}"):
         exported.save_library(tmp_path, name="net")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(file, "mine")]
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, x = nn.Linear(2, 3).eval(), torch.ones(2)
+    torch.export.save(torch.export.export(model, (x,)), "model.pt2")
+    result = CliRunner().invoke(commands, ["compile", "model.pt2", "--library", "net"], catch_exceptions=False)
+    assert result.exit_code == 0 and "cc app.c net/*.c net/*.o" in result.output
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.pt2", "net"]
+    with Library(tmp_path / "net").open() as opened:
+        np.testing.assert_allclose(opened.call("main", [x.numpy()])[0], model(x).detach(), atol=1e-6)

@@ -20,6 +20,7 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler import version as compiler_version
 
+from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
 from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -99,6 +100,16 @@ def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> N
         }
         carrier = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
         ir.Operation.create("func.return", ip=ir.InsertionPoint(carrier.regions[0].blocks.append()))
+    write_input(module, metadata.target, path)
+
+
+def write_input(module: ir.Module, target: Target, path: Path) -> None:
+    """Our own kernels keep denormal numbers. The worker is told how to make IREE's do so too."""
+    attributes, switches = module.operation.attributes, DENORMAL_SWITCHES.get(target.architecture)
+    if switches and "torchkiln.tuned" not in attributes:
+        with module.context:
+            texts = switches.keep, switches.flush, switches.clobbered
+            attributes["torchkiln.denormal_switches"] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, texts)))
     with open(path, "wb") as file:
         module.operation.write_bytecode(file)
 

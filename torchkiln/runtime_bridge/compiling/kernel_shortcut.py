@@ -38,11 +38,11 @@ hal.executable(hal.executable.variant(
 """
 
 
-def _children(op: Any, *names: str) -> Iterator[Any]:
+def children(op: Any, *names: str) -> Iterator[Any]:
     """The ops that are nested in `op` by this path."""
     for child in (view.operation for view in op.regions[0].blocks[0].operations):
         if child.name == names[0]:
-            yield from _children(child, *names[1:]) if names[1:] else [child]
+            yield from children(child, *names[1:]) if names[1:] else [child]
 
 
 def has_only_our_kernels(module: Any) -> bool:
@@ -52,7 +52,7 @@ def has_only_our_kernels(module: Any) -> bool:
 def set_bodies_aside(module: Any) -> list[Any]:
     """Leaves in each kernel one op that takes all that the body did, and the body's number."""
     bodies: list[Any] = []
-    for function in _children(module, "stream.executable", "builtin.module", "func.func"):
+    for function in children(module, "stream.executable", "builtin.module", "func.func"):
         entry = function.regions[0].blocks[0]
         *ops, end = (view.operation for view in entry.operations)
         interface = [op for op in ops if op.name in _INTERFACE]
@@ -78,8 +78,8 @@ def set_bodies_aside(module: Any) -> list[Any]:
 
 def lower_to_llvm(invocation: Any, module: Any, bodies: list[Any]) -> bool:
     """Takes the module from IREE's phase "executable-sources" to "executable-targets"."""
-    for function in _children(module, "hal.executable", "hal.executable.variant", "builtin.module", "func.func"):
-        for stand_in in list(_children(function, _STAND_IN)):
+    for function in children(module, "hal.executable", "hal.executable.variant", "builtin.module", "func.func"):
+        for stand_in in list(children(function, _STAND_IN)):
             *values, number = stand_in.operands
             block = bodies[number.owner.attributes["value"].value].clone(ip=False).regions[0].blocks[0]
             for argument, value in zip(block.arguments, values, strict=True):

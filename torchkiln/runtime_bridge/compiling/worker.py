@@ -26,6 +26,7 @@ from iree.compiler.api import ctypes_dl
 FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
 # IREE's bits for a buffer's memory, and for its use: transfers, storage, and export, which keeps it out of the cache.
 _DEVICE_LOCAL, _UNCACHED_USAGE = 0x30, 0x3 | 0xC00 | 0x10000
+_DENORMAL_SWITCHES = "torchkiln.denormal_switches"  # from driver.py
 _PHASES = ("start", "flow", "stream", "executable-sources", "executable-targets", "end")
 _KEPT_PHASES = {
     "flow": "4-flow.mlir",
@@ -182,6 +183,23 @@ def _rewrite_host_code(module: Any) -> None:
                 _mark_fresh_results(op.operation)
 
 
+def _keep_denormals(module: Any, children: Callable[..., Iterator[Any]]) -> None:
+    """IREE runs each workgroup with the CPU set to flush denormal numbers, so the kernel turns that off meanwhile."""
+    keep, flush, clobbered = module.attributes[_DENORMAL_SWITCHES]
+    for variant in children(module, "hal.executable", "hal.executable.variant"):
+        exported = {export.attributes["sym_name"].value for export in children(variant, "hal.executable.export")}
+        for function in children(variant, "builtin.module", "llvm.func"):
+            if function.attributes["sym_name"].value not in exported:
+                continue
+            blocks = function.regions[0].blocks
+            ends = (block.operations[len(block.operations) - 1] for block in blocks)
+            returns = [(end, flush) for end in ends if end.operation.name == "llvm.return"]
+            for place, code in [(blocks[0].operations[0], keep), *returns]:
+                with function.location, ir.InsertionPoint(place):
+                    effects = ir.UnitAttr.get()
+                    _create("llvm.inline_asm", [], asm_string=code, constraints=clobbered, has_side_effects=effects)
+
+
 def _parse(invocation: Any, path: str) -> None:
     """The parser copies the weights, so the pages that it has read are dropped as it goes."""
     with open(path, "rb") as file:
@@ -223,13 +241,7 @@ def compile_to(
     with context:
         bodies = shortcut["set_bodies_aside"](module) if is_short and stages == "-" else []
     kept = _KEPT_PHASES if stages != "-" else {}
-    needed = {
-        "start",
-        "stream",
-        final_phase,
-        *kept,
-        *(("executable-sources", "executable-targets") if is_short else ()),
-    }
+    needed = {"start", "stream", "executable-targets", final_phase, *kept, *["executable-sources"] * is_short}
     phases = _PHASES[: _PHASES.index(final_phase) + 1]
     for first, last in itertools.pairwise(phase for phase in phases if phase in needed):
         if not (is_short and first == "executable-sources"):
@@ -239,6 +251,9 @@ def compile_to(
         if last == "stream":
             with context:
                 rewrite_host_code(module)
+        if last == "executable-targets" and _DENORMAL_SWITCHES in module.attributes:
+            with context:
+                _keep_denormals(module, shortcut["children"])
         if last in kept:
             with open(os.path.join(stages, kept[last]), "wb") as file:
                 module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)

@@ -20,8 +20,10 @@ from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.compiling import driver
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
 from torchkiln.runtime_bridge.files import bundle, irpa
+from torchkiln.runtime_bridge.generation.description import KEY as GENERATOR
 from torchkiln.runtime_bridge.library import c_text, interface, worker
 from torchkiln.runtime_bridge.library.cpu_bits import needed_bits
+from torchkiln.runtime_bridge.library.host_code import STATE_IS_A_CACHE
 from torchkiln.runtime_bridge.library.tables import CompiledTarget, Tables
 from torchkiln.runtime_bridge.library.weights_file import SIGNATURE, WeightsFile
 from torchkiln.runtime_bridge.metadata import Metadata, Target
@@ -56,8 +58,9 @@ def library_name(folder: Path, name: str | None) -> str:
 def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, names: Sequence[str]) -> Metadata:
     source = output.with_suffix(".mlirbc")
     module, metadata = lower(target)
-    with open(source, "wb") as file:
-        module.operation.write_bytecode(file)
+    if GENERATOR in metadata.extras:
+        module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
+    driver.write_input(module, target, source)
     del module  # with its packed weights, before the compiler makes its own copy
     driver.run_worker(["-m", worker.__name__], source, output, [*names, *compiler_flags(target, flags)])
     source.unlink()

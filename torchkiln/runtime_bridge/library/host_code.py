@@ -18,6 +18,7 @@ from torchkiln.runtime_bridge.library import c_text, flow, numbers
 
 ZEROS = "torchkiln.zeros"  # on an allocation whose clearing has been taken out
 PIECE = "torchkiln.piece"  # on a constant: its name in the archive of constants
+STATE_IS_A_CACHE = "torchkiln.state_is_a_cache"  # on a module whose failed calls need not restore what they wrote
 
 _CHECK = re.compile(r"torchkiln:(?:index|value):(.*):torchkiln", re.DOTALL)
 _WRITES = 2  # among the bits of a binding's access
@@ -84,6 +85,7 @@ class Program:
         self.numbers = {name: number for number, name in enumerate(self._named, 1)}
         inner = [op for each in self._named.values() for block in each.regions[0].blocks for op in _ops(block)]
         self.changing = {_global_name(op) for op in inner if op.name == "util.global.store"}
+        self.undoes_writes = bool(self.changing) and STATE_IS_A_CACHE not in module.attributes
         passed = [len(block.arguments) for each in self._functions for block in each.regions[0].blocks]
         self.value_count = max([2, *passed, *(len(op.operands) for op in inner if op.name == "util.return")])
 
@@ -362,7 +364,7 @@ class _Function:
             buffer = self._known[inside] = self._known[outside]
             producer = outside.owner
             is_new = not isinstance(producer, ir.Block) and "alloc" in producer.operation.name
-            if self._program.changing and buffer.place is not None and not is_new and _is_written(inside):
+            if self._program.undoes_writes and buffer.place is not None and not is_new and _is_written(inside):
                 self._try("kiln_rt_will_write", [buffer.block, buffer.address, size], buffer)
         self._translate(block)
 

@@ -12,10 +12,10 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from iree.compiler import ir
 
+from torchkiln.runtime_bridge.compiling.kernel_shortcut import children
 from torchkiln.runtime_bridge.compiling.worker import compile_to, host_ops, run_phases, zero_fills
 from torchkiln.runtime_bridge.library.host_code import PIECE, ZEROS, Kernel, Program
 
@@ -40,13 +40,13 @@ class HostCode:
     local_size: int  # the bytes of scratch that a thread needs
 
 
-def _children(op: Any, name: str) -> list[ir.Operation]:
-    return [view.operation for view in op.regions[0].blocks[0].operations if view.operation.name == name]
+def _functions(module: ir.Operation) -> list[ir.Operation]:
+    return [*children(module, "util.func"), *children(module, "util.initializer")]
 
 
 def _skip_clearing(module: ir.Operation) -> None:
     """State that starts as zeros comes from calloc, whose pages are not resident until they are written."""
-    for initializer in _children(module, "util.initializer"):
+    for initializer in children(module, "util.initializer"):
         for op in list(host_ops(initializer)):
             for fill in zero_fills(op) if op.name == "stream.resource.alloca" else ():
                 op.attributes[ZEROS] = ir.UnitAttr.get()
@@ -59,7 +59,7 @@ def _constants_as_globals(module: ir.Operation) -> None:
     IREE's own kind of global cannot hold the lists in which it has packed constants together.
     """
     names: dict[ir.Attribute, str] = {}
-    for function in _children(module, "util.func") + _children(module, "util.initializer"):
+    for function in _functions(module):
         for op in host_ops(function):
             if op.name == "util.buffer.constant" and not isinstance(value := op.attributes["value"], ir.StringAttr):
                 op.attributes[PIECE] = ir.StringAttr.get(names.setdefault(value, f"torchkiln.piece{len(names)}"))
@@ -87,13 +87,13 @@ def main(source: str, output: str, symbol: str, prefix: str, *flags: str) -> Non
     run(f"{_LINK}, {_LOWER_HOST}")
     with module.context:
         kernels, local_size = dict[str, Kernel](), 0
-        for executable in _children(module, "hal.executable"):  # one, or none
-            (variant,) = _children(executable, "hal.executable.variant")
+        for executable in children(module, "hal.executable"):  # one, or none
+            (variant,) = children(executable, "hal.executable.variant")
             if "hal.executable.imports" in variant.attributes:
                 raise NotImplementedError(
                     f"a library's kernels cannot call {variant.attributes['hal.executable.imports']}"
                 )
-            for export in _children(variant, "hal.executable.export"):
+            for export in children(variant, "hal.executable.export"):
                 kernels[export.attributes["sym_name"].value] = Kernel(len(kernels), export.regions[0].blocks[0])
                 if "workgroup_local_memory" in export.attributes:
                     local_size = max(local_size, export.attributes["workgroup_local_memory"].value)
@@ -109,13 +109,13 @@ def main(source: str, output: str, symbol: str, prefix: str, *flags: str) -> Non
             local_size + -local_size % _PAGE,
         )
         Path(HOST_CODE).write_text(json.dumps(dataclasses.asdict(code)))
-        for function in _children(module, "util.func") + _children(module, "util.initializer"):
+        for function in _functions(module):
             function.erase()
-        for executable in _children(module, "hal.executable"):
+        for executable in children(module, "hal.executable"):
             executable.attributes["sym_name"] = ir.StringAttr.get(symbol)
             executable.attributes["sym_visibility"] = ir.StringAttr.get("public")  # as nothing uses it any more
     run(f"iree-io-export-parameters{{path={CONSTANTS} minimum-size=0}}")
-    for op in _children(module, "util.global") + _children(module, "ml_program.global"):
+    for op in [*children(module, "util.global"), *children(module, "ml_program.global")]:
         if str(op.attributes["type"].value) != "!hal.device":
             op.erase()
     run_phases(invocation, module, "executable-targets", "hal")
