@@ -28,11 +28,12 @@ from torch._dynamo.mutation_guard import install_generation_tagging_init
 from torch._dynamo.source import TensorProperty, TensorPropertySource, TypeDictSource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import builder, functions, torch_function, user_defined
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import quick_shapes, torch_internals
 
 __all__ = ["dict_version"]  # It changes whenever the dict does.
 
@@ -188,6 +189,7 @@ _SETTINGS = {
     "side_effect_replay_policy": "silent",
     "run_gc_after_compile": False,
     "log_compilation_metrics": False,
+    "record_runtime_overhead": False,
 }
 
 
@@ -212,6 +214,7 @@ def trace(
     with contextlib.ExitStack() as stack:
         stack.enter_context(convert_frame.compile_lock)
         stack.enter_context(torch_internals.quiet_failures())
+        stack.enter_context(_ignore_backend_decomps())  # A choice among eager's kernels would guard the batch size.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
         stack.enter_context(torch_internals.patched(torch.random, "set_rng_state", lambda _: None))
@@ -223,7 +226,11 @@ def trace(
         )
         stack.enter_context(_wrapping(builder, "_automatic_dynamic", _sizes_as_symbols, options))
         stack.enter_context(_wrapping(builder, "process_automatic_dynamic", _floats_as_symbols, options))
+        stack.enter_context(_wrapping(builder, "wrap_to_fake_tensor_and_record", _never_empty))
         stack.enter_context(_wrapping(utils, "run_node", _run_on_examples))
+        # These guard each tensor's hints from `mark_dynamic`, which change no result.
+        stack.enter_context(mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None))
+        stack.enter_context(_wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count))
         stack.enter_context(_wrapping(functions.UserFunctionVariable, "bind_args", _guard_code))
         stack.enter_context(
             _wrapping(user_defined.UserDefinedObjectVariable, "get_source_by_walking_mro", _guard_own_class)
@@ -259,6 +266,15 @@ def _sizes_as_symbols(
     return context
 
 
+def _never_empty(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where a symbol may be 1, PyTorch lets it be 0 too, and takes it not to be, unguarded."""
+    value = original(*args, **kwargs)
+    for size in value.shape if isinstance(value, torch_internals.FakeTensor) else ():
+        if isinstance(size, torch.SymInt) and size.node.hint:
+            torch._check(size >= 1)
+    return value
+
+
 def _floats_as_symbols(original: Any, options: TraceOptions, tx: Any, name: str, entry: Any, **kwargs: Any) -> Any:
     found = original(tx, name, entry, **kwargs)
     is_chosen = name.startswith(tuple(f"L[{local!r}]" for local in options.varying_floats)) and name.endswith("]")
@@ -274,6 +290,8 @@ def _run_on_examples(original: Any, tracer: Any, node: Node, args: Any, kwargs: 
     if name in _OF_ONE_DTYPE and not torch.is_autocast_enabled("cpu"):  # Without data, PyTorch lets a mix pass.
         if len({each.dtype for each in args if type(each) is torch_internals.FakeTensor}) > 1 and _are_plain(args):
             raise RuntimeError(f"the operands of {name} differ in dtype")
+    if (quick := quick_shapes.result_of(node.target, args, kwargs)) is not None:
+        return quick
     return original(tracer, node, args, kwargs, module)
 
 
@@ -291,6 +309,12 @@ def _without_drawing(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         _set_random_state(state)
+
+
+def _guard_hooks_that_count(original: Any, guard_builder: Any, guard: Any) -> None:
+    """A module has six tables of hooks. Two only describe the hooks of others, and two need gradients."""
+    if not guard.name.endswith("_with_kwargs") and (torch.is_grad_enabled() or "._backward_" not in guard.name):
+        original(guard_builder, guard)
 
 
 def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -388,7 +412,13 @@ def aot_autograd(
     )
 
 
-# Torch function modes
+# Modules and torch function modes
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    everyones = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or everyones._global_forward_hooks or everyones._global_forward_pre_hooks)
 
 
 def function_modes() -> list[Any]:

@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 _LITERALS = (bool, int, float, complex, str, type(None), type(...), torch.dtype, torch.device, torch.layout)
 _FIXED_LIBRARIES = ("torch", "torchvision", "torchkiln", "operator", "_operator", "math", "builtins", "einops")
-_FIXED_OPS = ("aten::", "prims::", "torchvision::", "quantized_decomposed::", "torchkiln::")
+_FIXED_OPS = ("aten::", "prims::", "torchvision::", "quantized_decomposed::", "torchkiln::", "transformers::")
 
 
 class _NoKey(Exception):
@@ -79,7 +79,7 @@ def _lines(module: GraphModule) -> Iterator[Any]:
 
 
 def _name_of(function: Any) -> str:
-    if isinstance(function, HigherOrderOperator):
+    if isinstance(function, HigherOrderOperator) or function in (torch.Size, torch.Tensor, int, float, bool):
         return str(function)
     if isinstance(function, OpOverload | OpOverloadPacket):
         if str(function).replace(".", "::", 1).startswith(_FIXED_OPS):

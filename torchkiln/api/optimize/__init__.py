@@ -12,7 +12,7 @@ import torch
 from torchkiln import quantization
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.jit.weights import move_out_of_files
-from torchkiln.api.optimize.methods import PythonMethod, TracedMethod
+from torchkiln.api.optimize.methods import CallWithHooks, PythonMethod, TracedMethod
 from torchkiln.api.optimize.runner import Runner
 from torchkiln.api.optimize.stand_ins import Family, Pair, pair_of
 from torchkiln.common.options import PRECISIONS
@@ -59,7 +59,7 @@ def optimize(
     if quantize is not None:
         model = quantization.quantize(model, mode=quantize)
     move_out_of_files([*model.parameters(), *model.buffers()], may_be_in_use=False)
-    return Family(_Methods(Runner(options, threads, fullgraph))).stand_in_for(model, always=True)
+    return Family(_Methods(Runner(options, threads, fullgraph))).stand_in_for(model)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,11 +69,7 @@ def _method_names(cls: type) -> list[str]:
     names = {
         name for base in own for name in vars(base) if not name.startswith("_") and not hasattr(torch.nn.Module, name)
     }
-    return [
-        *sorted(name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))),
-        "forward",
-        _WITH_HOOKS,
-    ]
+    return [*sorted(name for name in names if inspect.isfunction(inspect.getattr_static(cls, name))), "forward"]
 
 
 class _Methods:
@@ -91,6 +87,7 @@ class _Methods:
         # sentence-transformers' own modules tokenize, route and pool around the networks that they hold.
         traced = () if any(base.__module__.startswith("sentence_transformers.") for base in bases) else _TRACED
         kinds = {name: TracedMethod if name in traced else PythonMethod for name in _method_names(bases[0])}
+        kinds[_WITH_HOOKS] = CallWithHooks
         if traced and any(base.__name__ == "GenerationMixin" for base in bases):
             from torchkiln.api.optimize import generating  # It imports transformers.
 

@@ -21,6 +21,8 @@ _MAX_DEPTH = 8  # of the containers in which an argument that requires a gradien
 class PythonMethod:
     """Runs as Python on the stand-in, so the layers that it calls are compiled, and so are its own products."""
 
+    _runs_on_original = False
+
     def __init__(self, runner: Runner, pair: Pair, name: str) -> None:
         self.runner, self.pair, self.__name__ = runner, pair, name
         self.overridden = vars(pair.original).get(name)  # a method that has been set on the instance
@@ -37,14 +39,16 @@ class PythonMethod:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if dynamo_internals.is_being_traced():
             raise ArgumentError("an optimized model cannot be traced. To export or quantize a model, give the original")
-        self.pair.family.reconcile()
+        is_outermost = dense.thread.run_compiled != self.runner.run_single_op
+        reconcile = self.pair.family.reconcile if is_outermost or self._runs_on_original else lambda: None
+        reconcile()
         try:
             if dynamo_internals.stance() == "force_eager":
                 return self._run_eagerly(args, kwargs)
             with self.runner.watching(f"{type(self.pair.original).__name__}.{self.__name__}"):
                 return self._run(args, kwargs)
         finally:
-            self.pair.family.reconcile()
+            reconcile()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -53,9 +57,20 @@ class PythonMethod:
         return self.__wrapped__(*args, **kwargs)
 
 
+class CallWithHooks(PythonMethod):
+    """nn.Module's own method that calls `forward`. Only hooks, which may have products, are worth watching there."""
+
+    @dynamo_internals.between_graphs
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if dynamo_internals.has_forward_hooks(self.pair.stand_in):
+            return super().__call__(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
 class TracedMethod(PythonMethod):
     """Runs on the model's own module, under TorchDynamo."""
 
+    _runs_on_original = True
     _entry: Entry | None = None
 
     def __getstate__(self) -> dict[str, Any]:

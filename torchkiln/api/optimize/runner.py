@@ -68,7 +68,7 @@ class Runner:
         """Within it, each dense op that Python calls is compiled on its own."""
         outer = self._thread.title, dense.thread.run_compiled
         is_active = any(type(mode) is dense.DenseCalls for mode in dynamo_internals.function_modes())
-        self._thread.title, dense.thread.run_compiled = title, self._run_single_op
+        self._thread.title, dense.thread.run_compiled = title, self.run_single_op
         try:
             with contextlib.nullcontext() if is_active else dense.DenseCalls():
                 yield
@@ -80,7 +80,7 @@ class Runner:
     ) -> Any:
         return _run(self._frames, entry, function, args, kwargs)
 
-    def _run_single_op(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_single_op(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry = self._single_op_entries.get(function) or self._single_op_entries.setdefault(function, new_entry())
         if isinstance(function, type(torch.Tensor.matmul)) or function in vars(torch.Tensor).values():
             function, args = _call_method, (function.__name__, *args)

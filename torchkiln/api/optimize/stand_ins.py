@@ -1,14 +1,14 @@
 """Objects of a model's own classes that stand in for its modules, and share their attributes.
 
-Compiled methods run on the model's own modules, to which its hooks and closures refer. Parameters, buffers, hooks and
-children lie in tables that both hold. Any other attribute that is set on one is copied to the other around each call.
+Compiled methods run on the model's own modules, to which its hooks and closures refer. Parameters, buffers and hooks
+lie in tables that both hold. Any other attribute or child that is set on one is copied to the other around each call.
 """
 
 from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 from torch.jit import ScriptModule
@@ -17,9 +17,10 @@ from torch.nn import Module
 from torchkiln.frontend.dynamo_internals import dict_version
 
 _CHILDREN = "_modules"
+_PAIR = "_torchkiln_pair"
 _MISSING: Any = object()
 
-# Gives what a new stand-in holds in place of methods, by name.
+# Gives what a stand-in holds in place of methods, by name. Each has the method that it has `overridden`, or None.
 Equip = Callable[["Pair"], dict[str, Any]]
 
 
@@ -30,132 +31,99 @@ class Pair:
         self.family, self.original = family, original
         self.stand_in: Module = object.__new__(type(original))
         self._class = type(original)
-        self._agreed = dict(vars(original))  # the original's attributes when both last agreed
-        self._own = {_CHILDREN: _Children(self)} | family.equip(self)  # what the stand-in holds in their place
-        self._shown = dict(self._own)  # the same, or what the user has put over it
-        vars(self.stand_in).update(self._agreed | self._own)
+        self._methods = family.equip(self)
+        # What each held when they last agreed.
+        self._theirs = dict(vars(original))
+        self._ours = self._theirs | self._methods | {_CHILDREN: {}, _PAIR: self}
+        self._children: list[tuple[str, Any]] = []
+        vars(self.stand_in).update(self._ours)
+
+    def tables(self) -> list[dict[str, Any]]:
+        ours, theirs = vars(self.stand_in), vars(self.original)
+        return [ours, theirs, ours[_CHILDREN], theirs[_CHILDREN]]
 
     def reconcile(self) -> None:
         """Where both have changed, the stand-in's value holds."""
         ours, theirs = vars(self.stand_in), vars(self.original)
-        for name in dict.fromkeys([*ours, *theirs, *self._agreed]):
-            agreed = self._agreed.get(name, _MISSING)
-            if (value := ours.get(name, _MISSING)) is not self._shown.get(name, agreed):
-                self._from_stand_in(name, value)
-            elif (value := theirs.get(name, _MISSING)) is not agreed:
-                self._from_original(name, value)
+        for name in dict.fromkeys([*ours, *theirs, *self._theirs]).keys() - {_CHILDREN, _PAIR}:
+            if (value := ours.get(name, _MISSING)) is not self._ours.get(name, _MISSING):
+                method = self._methods.get(name)
+                if method is not None and (value is method or value is _MISSING):  # A patch has been taken off.
+                    self._agree(name, method, method.overridden or _MISSING)
+                else:
+                    self._agree(name, value, value)
+            elif (value := theirs.get(name, _MISSING)) is not self._theirs.get(name, _MISSING):
+                if name in self._methods:
+                    self._methods[name] = self.family.equip(self)[name]
+                self._agree(name, self._methods.get(name, value), value)
+        self._reconcile_children(ours[_CHILDREN], theirs[_CHILDREN])
         if type(self.stand_in) is not self._class:  # as a parametrization makes it
             self.original.__class__ = type(self.stand_in)
-        if type(self.original) is not type(self.stand_in):
-            self.stand_in.__class__ = type(self.original)
-        self._class = type(self.original)
+        self.stand_in.__class__ = self._class = type(self.original)
 
-    def _from_stand_in(self, name: str, value: Any) -> None:
-        passed = value
-        if name == _CHILDREN:
-            passed = {key: self.family.original_of(child) for key, child in value.items()}
-            value = vars(self.stand_in)[name] = self._own[name]
-        elif name in self._own and (value is self._own[name] or value is _MISSING):  # A patch has been taken off.
-            value = vars(self.stand_in)[name] = self._own[name]
-            passed = value.overridden or _MISSING
-        for table in (vars(self.original), self._agreed):
-            _put(table, name, passed)
-        if name in self._own:
-            self._shown[name] = value
+    def _agree(self, name: str, ours: Any, theirs: Any) -> None:
+        tables = vars(self.stand_in), self._ours, vars(self.original), self._theirs
+        for table, value in zip(tables, (ours, ours, theirs, theirs)):
+            if value is _MISSING:
+                table.pop(name, None)
+            else:
+                table[name] = value
 
-    def _from_original(self, name: str, value: Any) -> None:
-        _put(self._agreed, name, value)
-        if name not in self._own:
-            _put(vars(self.stand_in), name, value)
-        elif name != _CHILDREN:
-            vars(self.stand_in)[name] = self._shown[name] = self._own[name] = self.family.equip(self)[name]
-
-
-def _put(table: dict[str, Any], name: str, value: Any) -> None:
-    if value is _MISSING:
-        table.pop(name, None)
-    else:
-        table[name] = value
-
-
-class _Children(MutableMapping[str, Any]):
-    """The original's children, seen as their stand-ins."""
-
-    def __init__(self, pair: Pair) -> None:
-        self._pair = pair
-
-    def _table(self) -> dict[str, Any]:
-        return vars(self._pair.original)[_CHILDREN]
-
-    def __getitem__(self, name: str) -> Any:
-        child = self._table()[name]
+    def _reconcile_children(self, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+        if not _holds(ours, self._children):
+            _refill(theirs, [(name, self.family.original_of(child)) for name, child in ours.items()])
         # A parametrization is called whenever its weight is read.
-        return child if child is None or name == "parametrizations" else self._pair.family.stand_in_for(child)
+        self._children = [
+            (name, child if child is None or name == "parametrizations" else self.family.stand_in_for(child))
+            for name, child in theirs.items()
+        ]
+        _refill(ours, self._children)
 
-    def __setitem__(self, name: str, child: Any) -> None:
-        self._table()[name] = self._pair.family.original_of(child)
 
-    def __delitem__(self, name: str) -> None:
-        del self._table()[name]
+def _holds(table: dict[str, Any], items: list[tuple[str, Any]]) -> bool:
+    return [(name, id(value)) for name, value in table.items()] == [(name, id(value)) for name, value in items]
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._table()
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table())
-
-    def __len__(self) -> int:
-        return len(self._table())
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
+def _refill(table: dict[str, Any], items: list[tuple[str, Any]]) -> None:
+    if not _holds(table, items):
+        table.clear()
+        table.update(items)
 
 
 def pair_of(module: Any) -> Pair | None:
     """None unless `module` is a stand-in."""
-    children = getattr(module, "__dict__", {}).get(_CHILDREN)
-    return children._pair if isinstance(children, _Children) else None
+    pair = getattr(module, "__dict__", {}).get(_PAIR)
+    return pair if pair is not None and pair.stand_in is module else None
 
 
 class Family:
-    """The stand-ins of one model. A module with weights gets one when it is first looked up."""
+    """The stand-ins of one model: for itself, and for each of its modules that has weights."""
 
     def __init__(self, equip: Equip) -> None:
         self.equip = equip
         self._pairs: list[Pair] = []
-        self._start()
+        self._forget_state()
 
-    def _start(self) -> None:
+    def _forget_state(self) -> None:
         self._lock = threading.RLock()
         self._by_original: dict[int, Pair] = {}
-        self._modules: list[Module] = []
-        self._tables: list[dict[str, Any]] = []
-        self._state: tuple[list[int], list[type]] = [], []
+        # The pairs' tables and modules, and the version and class that each had when all last agreed.
+        self._seen: tuple[list[dict[str, Any]], list[Module], list[int] | None, list[type]] = [], [], None, []
 
     def __getstate__(self) -> dict[str, Any]:
         return {"equip": self.equip, "_pairs": self._pairs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start()
+        self._forget_state()
 
-    def _index(self) -> None:
-        """Takes in new pairs. Those of a copy are not whole until all of it has been made."""
-        for pair in self._pairs[len(self._by_original) :]:
-            self._by_original[id(pair.original)] = pair
-            self._modules += pair.original, pair.stand_in
-            self._tables += vars(pair.original), vars(pair.stand_in)
-
-    def stand_in_for(self, module: Module, always: bool = False) -> Module:
-        if (pair := self._by_original.get(id(module))) is not None:
-            return pair.stand_in
-        if not always and not _needs_stand_in(module):
-            return module
-        with self._lock:
-            self._index()
-            if id(module) not in self._by_original:
-                self._pairs.append(Pair(self, module))
-                self._index()
+    def stand_in_for(self, module: Module) -> Module:
+        if id(module) not in self._by_original:
+            if self._pairs and not _needs_stand_in(module):
+                return module
+            self._pairs.append(pair := Pair(self, module))
+            self._by_original[id(module)] = pair
+            pair.reconcile()
         return self._by_original[id(module)].stand_in
 
     def original_of(self, module: Any) -> Any:
@@ -163,19 +131,20 @@ class Family:
         return pair.original if pair is not None and pair.family is self else module
 
     def reconcile(self) -> None:
-        """Makes each module and its stand-in agree. Where nothing has changed, that costs 0.1 µs for each."""
-        if self._state == self._current_state() and self._tables:
+        """Makes each module and its stand-in agree."""
+        tables, modules, versions, classes = self._seen
+        if list(map(dict_version, tables)) == versions and list(map(type, modules)) == classes:
             return
         with self._lock:
-            self._index()
-            before, now = (list(zip(*state)) for state in (self._state, self._current_state()))
-            changed = (at // 2 for at, (old, new) in enumerate(itertools.zip_longest(before, now)) if old != new)
-            for number in dict.fromkeys(changed):
-                self._pairs[number].reconcile()
-            self._state = self._current_state()
-
-    def _current_state(self) -> tuple[list[int], list[type]]:
-        return list(map(dict_version, self._tables)), list(map(type, self._modules))
+            self._by_original = {id(pair.original): pair for pair in self._pairs}
+            before = dict(zip(map(id, tables), versions or ()))
+            for pair in list(self._pairs):
+                is_unchanged = all(before.get(id(table)) == dict_version(table) for table in pair.tables())
+                if not is_unchanged or type(pair.stand_in) is not type(pair.original):
+                    pair.reconcile()
+            tables = [table for pair in self._pairs for table in pair.tables()]
+            modules = [module for pair in self._pairs for module in (pair.stand_in, pair.original)]
+            self._seen = tables, modules, list(map(dict_version, tables)), list(map(type, modules))
 
 
 def _needs_stand_in(module: Module) -> bool:
