@@ -52,8 +52,9 @@ def _choice(name: str, value: Any, allowed: Sequence[str]) -> None:
 class ExportOutput:
     """What `aot.export` returns."""
 
-    def __init__(self, imported: Imported, marks: Marks, model: Any) -> None:
-        self._imported = imported
+    def __init__(self, imported: Imported, marks: Marks, model: Any, has_weights: bool = True) -> None:
+        """Unless it `has_weights`, the external ones are made up, as for a model on the meta device."""
+        self._imported, self._has_weights = imported, has_weights
         self._model = model
         self._shown = imported.module
         self._unedited_graph: bytes | None = None  # its digest, once the user has been given the module
@@ -66,7 +67,9 @@ class ExportOutput:
         # `compile` calls it with each new artifact that this machine can run. It raises if that differs from eager.
         self.check: Callable[[Artifact], None] | None = None
         if imported.references:
-            self.check = functools.partial(check_artifact, imported.references, self._external_arrays())
+            self.check = functools.partial(
+                check_artifact, imported.references, self._external_arrays(even_made_up=True)
+            )
 
     @property
     def signature(self) -> Signature:
@@ -127,7 +130,9 @@ class ExportOutput:
         self._imported.check_unchanged()
         write_tensors(path, self._external_arrays())
 
-    def _external_arrays(self) -> dict[str, np.ndarray]:
+    def _external_arrays(self, even_made_up: bool = False) -> dict[str, np.ndarray]:
+        if not (self._has_weights or even_made_up):
+            raise ArgumentError("this model was on the meta device, so it has no weights; give its checkpoint to load")
         return {weight.keys[0]: self._imported.tensors[state_key(weight.slot)] for weight in self._external}
 
     @timed("compile")

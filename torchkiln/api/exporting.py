@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from torchkiln import frontend, lowering
@@ -9,6 +10,8 @@ from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
 from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
+from torchkiln.frontend.capture import meta_models
+from torchkiln.frontend.isolation import isolated
 
 
 def example_arguments(positional: tuple[Any, ...], args: Any) -> Any:
@@ -43,17 +46,21 @@ def export(
     if arg_device:
         raise ExportError("arg_device is not supported: every argument is on the CPU")
     marks = parameters.external_marks(model, external_weights)
-    imported = frontend.import_model(
-        model,
-        example_arguments(example_args, args),
-        kwargs,
-        dynamic_shapes,
-        supported=lowering.supported_ops(),
-        function_name=function_name or "main",
-        module_name=module_name or "module",
-        strict=strict_export,
-        verify=verify,
-        fix_values=fix_values,
-        external=marks.keys(),
-    )
-    return ExportOutput(imported, marks, model)
+    args = example_arguments(example_args, args)
+    if is_meta := meta_models.is_meta(model):
+        args, kwargs = meta_models.with_memory((args, kwargs))
+    with isolated(), meta_models.materialized(model, marks) if is_meta else contextlib.nullcontext():
+        imported = frontend.import_model(
+            model,
+            args,
+            kwargs,
+            dynamic_shapes,
+            supported=lowering.supported_ops(),
+            function_name=function_name or "main",
+            module_name=module_name or "module",
+            strict=strict_export,
+            verify=verify,
+            fix_values=fix_values,
+            external=marks.keys(),
+        )
+    return ExportOutput(imported, marks, model, has_weights=not is_meta)

@@ -144,6 +144,11 @@ def uncompiled(model: Any) -> Any:
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a module keeps what looks like its attributes
 
 
+def table_holding(module: torch.nn.Module, name: str) -> dict[str, Any]:
+    """The dict in which a module keeps that parameter or buffer."""
+    return module._parameters if name in module._parameters else module._buffers
+
+
 def share_members(source: torch.nn.Module, twin: torch.nn.Module) -> None:
     """Both then have the same children, and the same parameters and buffers even while a trace replaces them."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "training"):

@@ -50,6 +50,7 @@ class Evidence:
 
 class Reference(Protocol):
     method: str
+    changes_state: bool
 
     def inputs(self) -> list[Any]:
         """Flat arguments that the call may change."""
@@ -103,6 +104,7 @@ class _CallReference:
         self._labels = {name: method.output_names[index] for index, name in self._outputs.items()}
         self._positions = [at for at, like in enumerate(traced_inputs(method.program)) if varies(like)]
         count = len(method.input_names)
+        self.changes_state = any(at >= count for at in method.changed)
         changed = [
             ARGUMENT.format(self._positions[at]) if at < count else method.held[at - count].names[0]
             for at in method.changed

@@ -94,7 +94,7 @@ class Optimizer:
         self, optimizer: Any, listed: Sequence[Listed], used: Collection[HeldTensor], held: HeldTensors, tracer: Tracer
     ) -> None:
         self._optimizer, self._held_tensors, self._tracer = optimizer, held, tracer
-        self._is_pytorchs = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
+        self.is_pytorchs = inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
         self._settings = {
             name: self._hold(name, as_tensor(value), "hyperparameter")
             for name, value in changeable_settings(optimizer).items()
@@ -102,7 +102,7 @@ class Optimizer:
         self._traces: dict[Any, TracedUpdate] = {}
         self._shared: dict[Any, HeldTensor] = {}
         self._shared_counts: collections.Counter[str] = collections.Counter()
-        units = [[each] for each in listed] if self._is_pytorchs else [[each for each in listed if each.held in used]]
+        units = [[each] for each in listed] if self.is_pytorchs else [[each for each in listed if each.held in used]]
         traced = [(unit, self._trace(unit)) for unit in units if unit]
         self._units = [(trace, self._bind(unit, trace)) for unit, trace in traced]
 
@@ -118,7 +118,7 @@ class Optimizer:
         for trace, bound in self._units:
             if (first := bound[PARAMETER, 0]) not in gradients:
                 continue
-            location = Location(first.names[0], LOCATION.file) if self._is_pytorchs else LOCATION
+            location = Location(first.names[0], LOCATION.file) if self.is_pytorchs else LOCATION
             operands = [
                 _cast((gradients if label[0] == GRADIENT else values)[bound[label]], like.dtype, nodes)
                 for label, like in trace.paths.inputs.items()
@@ -131,7 +131,7 @@ class Optimizer:
     @timed("trace the optimizer")
     def _trace(self, unit: Sequence[Listed]) -> TracedUpdate:
         # PyTorch's make their state in the first update, so that a checkpoint of any age can be resumed.
-        members = [Member(x.group, TensorValue.like(x.held.tensor), {} if self._is_pytorchs else x.state) for x in unit]
+        members = [Member(x.group, TensorValue.like(x.held.tensor), {} if self.is_pytorchs else x.state) for x in unit]
         key = tuple((member.group, type_of(member.like)) for member in members)
         if key not in self._traces:
             try:
@@ -167,13 +167,13 @@ class Optimizer:
 
     def _start(self, label: Any, unit: Sequence[Listed], trace: TracedUpdate) -> Tensor:
         if label[0] == UPDATES:
-            return torch.tensor(int(self._is_pytorchs and bool(unit[0].state)))
+            return torch.tensor(int(self.is_pytorchs and bool(unit[0].state)))
         like, (_, position, key) = trace.paths.inputs[label], label
         if key in unit[position].state:
             tensor = as_tensor(unit[position].state[key]).detach().to(like.dtype).reshape(like.shape)
         else:
             tensor = trace.initial[label]() if label in trace.initial else torch.zeros(like.shape, dtype=like.dtype)
-        return tensor.long() if key == "step" and self._is_pytorchs else tensor
+        return tensor.long() if key == "step" and self.is_pytorchs else tensor
 
     def _hold(self, name: str, tensor: Tensor, role: str = "optimizer") -> HeldTensor:
         held = self._held_tensors.add(name, tensor, role)

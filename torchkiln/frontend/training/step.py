@@ -86,7 +86,7 @@ def import_training(
         and not any(held.role == "generator" for held in methods[1].held)
     ):
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            references.append(UpdateReference(optimizer, list(gradients), clipping))
+            references.append(UpdateReference(optimizer, list(gradients), clipping, traced.is_pytorchs))
     plan.results = backward.results
     plan.frozen = [x.names[0] for x in held_tensors if x.role in _OF_THE_MODEL and x.is_state and not x.is_changed]
     return _with_steps(import_methods(methods, held_tensors, module_name, references), backward.result_count), plan
