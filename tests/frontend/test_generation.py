@@ -31,7 +31,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def generator(model):
-    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 3, reorders=True, rings=True).compile(), threads=1)
+    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 3, reorders=True).compile(), threads=1)
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def export_generator(
         raise ArgumentError(f"tokenizer must be a fast tokenizer from transformers, not a {type(tokenizer).__name__}")
     if cache_dtype not in (None, "float32", torch.float32):
         raise ArgumentError(f'cache_dtype must be "float32" or None, not {cache_dtype!r}')
-    exported = export_steps(model, max_length, max_batch, verify=verify, rings=True, may_narrow=cache_dtype is None)
+    exported = export_steps(model, max_length, max_batch, verify=verify, may_narrow=cache_dtype is None)
     if tokenizer is not None:
         exported.extras[stored_tokenizer.KEY] = stored_tokenizer.describe_tokenizer(tokenizer)
     return exported
@@ -61,10 +61,14 @@ def export_steps(
     reorders: bool = False,
     verify: bool = True,
     *,
-    rings: bool = False,
+    rings: bool = True,
+    transfers: bool = False,
     may_narrow: bool = True,
 ) -> ExportOutput:
-    """With `reorders`, there is also the method that beam search needs. `rings` limit the tokens of a call."""
+    """`reorders` adds the method that beam search needs, and `transfers` those that move a cache's contents.
+
+    Without `rings`, sliding layers keep every column, so that the cache can go back any number of tokens.
+    """
     if not (isinstance(model, torch.nn.Module) and hasattr(model, "can_generate") and model.can_generate()):
         raise ExportError(
             f"export_generator needs a transformers model that has `generate`, such as one from AutoModelForCausalLM, "
@@ -83,7 +87,9 @@ def export_steps(
         expected = reference.Reference(model, found, length)
         arrangement = rehearsal.arrangement_for(model, found, expected, length, rings, verify)
         root = steps.Steps(model, found, steps.CacheShape(length, batch, is_quantized and may_narrow, arrangement))
-        imported, programs = importing.import_steps(root, reorders, lowering.supported_ops())
+        imported, programs = importing.import_steps(
+            root, lowering.supported_ops(), reorders=reorders, transfers=transfers
+        )
     for name in ("torchkiln.round_activations", "torchkiln.state_is_a_cache"):
         imported.module.operation.attributes[name] = ir.UnitAttr.get(imported.module.context)
     exported = ExportOutput(imported, {}, programs)
@@ -99,6 +105,8 @@ def export_steps(
         ring_slots=root.ring_slots,
         is_recurrent=bool(found.states),
         has_f16_cache=root.has_narrow_keys,
+        contents=root.places if transfers else (),
+        cross_layers=list(found.cross) if transfers else (),
     )
     exported.extras[KEY] = dataclasses.asdict(description)
     exported.check = functools.partial(_check, type(model).__name__, expected, is_quantized) if verify else None

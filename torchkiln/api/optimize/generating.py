@@ -1,8 +1,8 @@
 """Puts a generator's steps, with their cache in place, under transformers' own `generate`.
 
 The loop calls `forward` with a cache, and goes on with the cache that comes back. Where the steps can serve, that is a
-`StepCache`. Where they cannot, as when the caller wants attentions or the cache itself, `forward` is compiled like any
-other method, and keys and values go in and out as arguments.
+`StepCache`. Where they cannot, as for a prompt of pictures or embeddings, `forward` is compiled like any other method,
+and fills an ordinary cache. The steps take that over at the first call that they do cover.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import itertools
 import pickle
+import warnings
 import weakref
 from typing import Any, ClassVar, NamedTuple
 
@@ -39,15 +40,21 @@ _CACHE_HOOK, _ENCODER_HOOK = "_prepare_cache_for_generation", "_maybe_prepare_en
 _LOOPS = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 _STEP_INPUTS = ("input_ids", "attention_mask", "position_ids")
 _STEP_SETTINGS = ("cache", "use_cache", "return_dict", "logits_to_keep")
+# These describe the pictures of a prompt, and mean nothing in a call without pictures.
+_ABOUT_PICTURES = (
+    *("image_grid_thw", "video_grid_thw", "second_per_grid_ts", "image_sizes", "pixel_attention_mask"),
+    *("spatial_shapes", "vision_feature_layer", "vision_feature_select_strategy"),
+)
 _LEAST_ROWS = 8  # so that most batches and beams share a program
 
 
 class _Plan(NamedTuple):
     max_length: int
-    checks_drafts: bool  # then the loop reads more logits than the last
+    checks_drafts: bool  # then the loop reads more logits than the last, and goes back
+    omits_prompt: bool  # from `max_length`
 
 
-# By the empty cache that `generate` has made for its own use.
+# By the cache that `generate` has made for its own use.
 _plans: weakref.WeakKeyDictionary[Any, _Plan] = weakref.WeakKeyDictionary()
 
 
@@ -55,11 +62,32 @@ def methods_for(model: torch.nn.Module) -> dict[str, type[PythonMethod]]:
     """What the stand-in of a model that can generate holds, by the name of the method."""
     if not (hasattr(model, _CACHE_HOOK) and hasattr(model, _ENCODER_HOOK)):
         return {}
-    return {"forward": _Forward, _CACHE_HOOK: _PlanCache, _ENCODER_HOOK: _DeferEncoder}
+    return {"forward": _Forward, "generate": _Generate, _CACHE_HOOK: _PlanCache, _ENCODER_HOOK: _DeferEncoder}
 
 
 def _is_set(value: Any) -> bool:
     return value is not None and value is not False
+
+
+def _returns_its_cache_unseen(model: Any, config: Any) -> bool:
+    """Whether a `generate` of the model's own, such as Whisper's, gets the loop's cache before we can exchange it."""
+    return bool(config.return_dict_in_generate) and type(model).generate is not transformers.GenerationMixin.generate
+
+
+def _ordinary(model: Any, cache: StepCache) -> Any:
+    """The cache that transformers would have had by now."""
+    empty = functools.partial(transformers.DynamicCache, config=model.config.get_text_config(decoder=True))
+    is_double = model.config.is_encoder_decoder
+    with dynamo_internals.without_function_modes():
+        return cache.fill(transformers.EncoderDecoderCache(empty(), empty()) if is_double else empty())
+
+
+class _Generate(PythonMethod):
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        if isinstance(cache := getattr(result, "cache", None), StepCache):
+            result.cache = _ordinary(self.pair.original, cache)
+        return result
 
 
 @dataclasses.dataclass
@@ -83,7 +111,9 @@ class _DeferEncoder(PythonMethod):
         run = functools.partial(self.__wrapped__, source, dict(arguments), name, config)
         given = {key for key, value in arguments.items() if _is_set(value) and not key.startswith("decoder_")}
         is_plain = name == self.pair.original.main_input_name and given <= {"attention_mask", "use_cache"}
-        if not (self.pair.original.config.is_encoder_decoder and is_plain) or config.return_dict_in_generate:
+        model = self.pair.original
+        wants_more = config.output_attentions or config.output_hidden_states or _returns_its_cache_unseen(model, config)
+        if not (model.config.is_encoder_decoder and is_plain) or wants_more:
             return run()
         deferred: Any = _Deferred(torch.arange(len(source)))
         encode = functools.cache(lambda: run()["encoder_outputs"])
@@ -96,9 +126,12 @@ class _PlanCache(PythonMethod):
         is_given = arguments.get("cache") is not None
         result = self.__wrapped__(config, arguments, mode, *args, **kwargs)
         checks_drafts = mode == GenerationMode.ASSISTED_GENERATION and not self.pair.original.config.is_encoder_decoder
-        is_ours = not (is_given or config.return_dict_in_generate or config.cache_implementation)
+        is_seen = is_given or config.is_assistant or _returns_its_cache_unseen(self.pair.original, config)
+        is_ours = not (is_seen or config.cache_implementation)
         if is_ours and arguments.get("cache") is not None and (mode in _LOOPS or checks_drafts):
-            _plans[arguments["cache"]] = _Plan(config.max_length, checks_drafts)
+            _plans[arguments["cache"]] = _Plan(
+                config.max_length, checks_drafts, arguments.get("inputs_embeds") is not None
+            )
         else:
             _run_deferred_encoder(arguments)
         return result
@@ -116,49 +149,68 @@ class _Forward(TracedMethod):
         return super()._run_eagerly(args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        cache = kwargs.get("cache")
-        if cache is not None and (plan := _plans.pop(cache, None)) and not args:
-            cache = self._start(plan, kwargs)
+        cache: Any = kwargs.get("cache")
+        is_in_our_loop = isinstance(cache, StepCache) or (isinstance(cache, transformers.Cache) and cache in _plans)
+        inputs = self._step_inputs(kwargs) if is_in_our_loop and not args else None
+        if inputs is not None and (plan := _plans.pop(cache, None)):
+            cache = self._start(plan, cache, inputs[0], kwargs.get("encoder_outputs"))
+        elif inputs is None and is_in_our_loop and int(cache.get_seq_length()):
+            _plans.pop(cache, None)  # Later, beams would differ in tokens that the steps have not seen.
         if not isinstance(cache, StepCache):
             _run_deferred_encoder(kwargs)
             return super()._run(args, kwargs)
-        tokens, mask, positions = map(kwargs.get, self._input_names())
+        if inputs is None:
+            _run_deferred_encoder(kwargs)
+            return super()._run(args, kwargs | {"cache": _ordinary(self.pair.original, cache)})
         with dynamo_internals.without_function_modes():
-            logits = cache.append(tokens, mask, positions, kwargs.get("logits_to_keep"))
+            logits = cache.append(*inputs, kwargs.get("logits_to_keep"))
         return CausalLMOutputWithPast(logits=logits, cache=cache)
 
     def _input_names(self) -> list[str]:
         return [f"decoder_{name}" if self.pair.original.config.is_encoder_decoder else name for name in _STEP_INPUTS]
 
-    def _start(self, plan: _Plan, arguments: dict[str, Any]) -> StepCache | None:
-        """None if the steps do not cover this call."""
+    def _step_inputs(self, arguments: dict[str, Any]) -> tuple[Any, Any, Any] | None:
+        """The tokens, mask and positions of a call that asks for no more than a step does."""
         model, names = self.pair.original, self._input_names()
-        encoded = arguments.get("encoder_outputs")
+        tokens, mask, positions = map(arguments.get, names)
         given = {name for name, value in arguments.items() if _is_set(value)}
-        if (
-            model.training
-            or names[0] not in given
-            or not given <= {*names, *_STEP_SETTINGS, "encoder_outputs", "attention_mask"}
-            or any(arguments[name].dim() != 2 for name in given & set(names))
-            or model.config.is_encoder_decoder != isinstance(encoded, _Deferred)
-        ):
+        given -= {*names, *_STEP_SETTINGS, "encoder_outputs", "attention_mask", *_ABOUT_PICTURES}
+        if model.training or tokens is None:
             return None
-        rows, length = arguments[names[0]].shape
+        # Where there may be pictures, type 0 is text. In a prompt it may also mean that tokens see those after them.
+        is_marked_as_text = hasattr(model.config, "vision_config") and tokens.shape[-1] == 1
+        for name in given & {"mm_token_type_ids", *["token_type_ids"] * is_marked_as_text}:
+            given -= set() if arguments[name].any() else {name}
+        if not arguments.get("mm_encoder_outputs"):
+            given.discard("mm_encoder_outputs")
+        if torch.is_tensor(positions) and positions.dim() == 3 and (positions[-3:] == positions[-1]).all():
+            positions = positions[-1]  # Text has one position in time, height and width.
+        is_flat = all(each is None or (torch.is_tensor(each) and each.dim() == 2) for each in (tokens, mask, positions))
+        return (tokens, mask, positions) if is_flat and not given else None
+
+    def _start(self, plan: _Plan, ordinary: Any, tokens: torch.Tensor, encoded: Any) -> StepCache | None:
+        """Takes over from the loop's `ordinary` cache. None if the steps cannot."""
+        model, (rows, length), held = self.pair.original, tokens.shape, int(ordinary.get_seq_length())
+        if model.config.is_encoder_decoder and (held or not isinstance(encoded, _Deferred)):
+            return None
         source_length = encoded.source.shape[1] if encoded and not encoded.source.is_floating_point() else 0
+        # After a prompt of embeddings, transformers' own limit counts only the new tokens.
+        most = max(plan.max_length - 1 + held * plan.omits_prompt, source_length)
         try:
-            checked_length(model, max(plan.max_length - 1, source_length))
+            checked_length(model, most)
         except ExportError:
             return None
         if (key := self._key(encoded)) is None:
             return None
-        find = functools.partial(self._steps, key, rows, max(plan.max_length - 1, source_length))
-        if (steps := find(max(length, source_length))) is None:
+        find = functools.partial(self._steps, key, rows, most, plan.checks_drafts)
+        if (steps := find(max(held + length, source_length))) is None:
             return None
-        if encoded is None:
-            return StepCache(steps, find, plan.checks_drafts)
-        if encoded.source.is_floating_point() and encoded.source.shape[1:] != steps.source_shape:
+        if encoded and encoded.source.is_floating_point() and encoded.source.shape[1:] != steps.source_shape:
             return None
-        return StepCache(steps, find, plan.checks_drafts, (encoded.source, encoded.mask, encoded.last_hidden_state))
+        sources = encoded and (encoded.source, encoded.mask, encoded.last_hidden_state)
+        with dynamo_internals.without_function_modes():
+            cache = StepCache(steps, find, rows, plan.checks_drafts, sources)
+            return cache if not held or cache.take_over(ordinary) else None
 
     def _key(self, encoded: _Deferred | None) -> str | None:
         """Stands for all that the model's steps would compute now. None if they could miss something that it does."""
@@ -176,7 +228,7 @@ class _Forward(TracedMethod):
         settings = {name: value for name, value in vars(model.config).items() if name != "_name_or_path"}
         return repr((identity, settings, transformers.__version__))
 
-    def _steps(self, key: str, rows: int, most: int, length: int) -> Steps | None:
+    def _steps(self, key: str, rows: int, most: int, goes_back: bool, length: int) -> Steps | None:
         """With room for `length` tokens now. `most` is what the call may come to, and is within the model's limit."""
         if self._known[0] != key:
             self._known = key, []
@@ -184,7 +236,8 @@ class _Forward(TracedMethod):
 
         def accepts(artifact: Artifact) -> bool:
             description = Description.of(artifact)
-            return description.max_batch >= rows and description.max_length >= length
+            has_room = description.max_batch >= rows and description.max_length >= length
+            return has_room and not (goes_back and description.ring_slots)
 
         def find() -> Steps | None:
             return next((each for each in known if each and accepts(each.artifact)), None)
@@ -204,12 +257,13 @@ class _Forward(TracedMethod):
                 title = f"{type(self.pair.original).__name__}.generate"
                 try:
                     with self.runner.compiling("more rows or tokens" if known else None, title):
-                        exported = _export(self.pair.original, rows, most, length)
+                        exported = _export(self.pair.original, rows, most, length, rings=not goes_back)
                         options: dict[str, Any] = {**settings.options, "cache": False} if name else settings.options
                         artifact = exported.compile(**options)
-                except (ExportError, UnsupportedError):
+                except (ExportError, UnsupportedError) as error:
                     if known:
                         raise
+                    warnings.warn(f"{title} will copy its cache at each token, since {error}", stacklevel=1)
                     known.append(None)
                     return None
             if name:
@@ -218,7 +272,7 @@ class _Forward(TracedMethod):
         return found
 
 
-def _export(model: torch.nn.Module, rows: int, most: int, length: int) -> ExportOutput:
+def _export(model: torch.nn.Module, rows: int, most: int, length: int, rings: bool) -> ExportOutput:
     capacity = checked_length(model, None)
     while capacity < length:
         capacity *= 4
@@ -232,4 +286,4 @@ def _export(model: torch.nn.Module, rows: int, most: int, length: int) -> Export
             twin = copy.deepcopy(model)  # An export swaps weights for fakes, while other threads may call the model.
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise ExportError(f"the model cannot be copied: {error}") from error
-        return export_steps(twin, capacity, batch, reorders=True)
+        return export_steps(twin, capacity, batch, reorders=True, rings=rings, transfers=True)

@@ -53,6 +53,19 @@ class KeyStore(torch.nn.Module):
         keys, values = ((each if slots is None else each.index_select(2, slots)).to(self.dtype) for each in chosen)
         return keys, values
 
+    def contents(self, rows: Tensor, columns: Tensor) -> list[Tensor]:
+        """A ring gives other keys in place of those that it no longer has."""
+        return [*self.read(rows, columns % self.slots)]
+
+    def restore(self, contents: Pair, rows: Tensor, is_ring: bool) -> None:
+        columns = torch.arange(contents[0].shape[2])
+        if is_ring:  # Each slot takes the last column that falls on it.
+            last, slots = columns.shape[0] - 1, torch.arange(self.slots)
+            columns = (last - (last - slots) % self.slots).clamp(min=0)
+            self.write((contents[0].index_select(2, columns), contents[1].index_select(2, columns)), rows, slots)
+        else:
+            self.write(contents, rows, columns)
+
     def reorder(self, sources: Tensor, slots: Tensor) -> None:
         rows = torch.arange(sources.shape[0])
         for buffer in (self.keys, self.values):

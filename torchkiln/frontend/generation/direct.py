@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,25 +23,30 @@ from torchkiln.frontend.capture.exporting import with_forward
 from torchkiln.frontend.capture.failures import needs_data
 from torchkiln.frontend.capture.programs import FxProgramsBuilder
 from torchkiln.frontend.capture.size_tests import SizeTests
+from torchkiln.frontend.torch_internals import pytree
 from torchkiln.frontend.tracing.locations import users_location
 from torchkiln.frontend.tracing.tracer import current_recorder
 
-Argument = tuple[torch.Tensor, Any]  # an example, and its dynamic sizes
+Argument = tuple[Any, Any]  # an example, and its dynamic sizes
 
 
 def add_method(
     programs: FxProgramsBuilder,
     method: Callable[..., Any],
     arguments: list[Argument],
-    result_shape: Callable[..., tuple[Any, ...]] | None = None,
+    blank_result: Callable[..., Any] = lambda *_: None,
 ) -> None:
-    """`method` takes the root module and tensors, and returns floats of `result_shape(*tensors)`, or else None."""
+    """`method` takes the root module and tensors, or lists of them. It returns None, a tensor or a list of tensors.
+
+    `blank_result` takes the same tensors, and makes a result of that form with one op for each tensor.
+    """
 
     @functools.wraps(method)
-    def outline(_: torch.nn.Module, *tensors: torch.Tensor) -> torch.Tensor | None:
-        return result_shape and torch.zeros(result_shape(*tensors), dtype=torch.float32)
+    def outline(_: torch.nn.Module, *tensors: Any) -> Any:
+        return blank_result(*tensors)
 
     examples, sizes = zip(*arguments, strict=True)
+    nesting = pytree.tree_structure(examples)
     program = programs.export_program(outline, args=examples, dynamic_shapes=sizes, verify=False)
     module = with_forward(programs.root_module, method)
     names = [spec.target for spec in program.graph_signature.input_specs if spec.kind != InputKind.USER_INPUT]
@@ -52,12 +58,15 @@ def add_method(
         held = {name: held[name] for name in places.values()}
         is_traced = isinstance(tensors[-1], torch_internals.FunctionalTensor)
         with _tracing(module) if is_traced else contextlib.nullcontext():
-            return torch.func.functional_call(module, held, tensors[len(names) :], tie_weights=False)
+            given = nesting.unflatten(list(tensors[len(names) :]))
+            return pytree.tree_leaves(torch.func.functional_call(module, held, given, tie_weights=False))
 
     graph = program.graph
-    with graph.inserting_before(output := graph.output_node()):
-        call = output.all_input_nodes[0] if result_shape else graph.call_function(run)
-    call.target, call.args, call.kwargs = run, tuple(graph.find_nodes(op="placeholder")), {}
+    results = graph.output_node().all_input_nodes
+    with graph.inserting_before(results[0] if results else graph.output_node()):
+        call = graph.call_function(run, tuple(graph.find_nodes(op="placeholder")))
+    for place, result in enumerate(results):
+        result.target, result.args, result.kwargs = operator.getitem, (call, place), {}
     program.graph_module.recompile()
 
 

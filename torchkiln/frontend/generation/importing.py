@@ -12,7 +12,7 @@ from transformers.integrations import sdpa_attention
 from torchkiln.common.signature import Method
 from torchkiln.errors import ExportError
 from torchkiln.frontend import FxProgramsBuilder, Imported, import_model, torch_internals
-from torchkiln.frontend.generation.direct import add_method
+from torchkiln.frontend.generation.direct import Argument, add_method
 from torchkiln.frontend.generation.steps import Steps
 
 _EXAMPLE_LENGTH = 128  # what tiles are chosen for
@@ -51,7 +51,9 @@ def _size(name: str, most: int) -> Any:
     return torch.export.Dim(name, min=1, max=max(most, 3))
 
 
-def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tuple[Imported, FxProgramsBuilder]:
+def import_steps(
+    steps: Steps, supported: frozenset[str], *, reorders: bool, transfers: bool
+) -> tuple[Imported, FxProgramsBuilder]:
     programs, found = FxProgramsBuilder(steps), steps.found
     count, width = min(2, steps.max_batch), min(_EXAMPLE_LENGTH, steps.longest_step)
     batch = _size("batch", steps.max_batch) if steps.max_batch > 1 else _FIXED
@@ -61,7 +63,11 @@ def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tup
     mask = torch.ones(count, steps.max_length, dtype=torch.bool), (batch, _FIXED)
     arguments = [tokens, rows, (torch.tensor(0), None), tokens, mask, (torch.arange(1), (kept,))]
     arguments += [] if found.source is None else [rows]
-    add_method(programs, Steps.step, arguments, lambda *given: (given[0].shape[0], given[5].shape[0], found.vocabulary))
+
+    def blank_logits(*given: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(given[0].shape[0], given[5].shape[0], found.vocabulary, dtype=torch.float32)
+
+    add_method(programs, Steps.step, arguments, blank_logits)
     if found.source is not None:
         text = torch.zeros(1, width, dtype=torch.int64)
         sizes = None if found.reads_features else (_FIXED, length)
@@ -69,11 +75,33 @@ def import_steps(steps: Steps, reorders: bool, supported: frozenset[str]) -> tup
         add_method(programs, Steps.encode, [(source, sizes), (like == 0, sizes), (torch.arange(1), None)])
     if reorders:
         add_method(programs, Steps.reorder, [rows, (torch.arange(width), (length,))])
+    if transfers:
+        _add_transfers(programs, steps, rows, (torch.arange(width), (length,)))
     with _traceable(steps.model):
         imported = import_model(programs, supported=supported, verify=False)
     for method in imported.signature.methods:
         _require_every_size(method, steps)
     return imported, programs
+
+
+def _add_transfers(programs: FxProgramsBuilder, steps: Steps, rows: Argument, columns: Argument) -> None:
+    """The methods that move a cache's contents in and out."""
+    (batch,), (length,) = rows[1], columns[1]
+    samples, has_columns = steps.contents(rows[0], columns[0]), [number is None for *_, number in steps.places]
+
+    def blank(like: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor | None) -> torch.Tensor:
+        inner = like.shape[1:] if columns is None else (like.shape[1], columns.shape[0], like.shape[3])
+        return torch.zeros(rows.shape[0], *inner, dtype=like.dtype)
+
+    def blank_contents(rows: torch.Tensor, columns: torch.Tensor) -> list[torch.Tensor]:
+        return [blank(like, rows, columns if has else None) for like, has in zip(samples, has_columns, strict=True)]
+
+    add_method(programs, Steps.contents, [rows, columns], blank_contents)
+    sizes = [{0: batch, 2: length} if has else {0: batch} for has in has_columns]
+    add_method(programs, Steps.restore, [(blank_contents(rows[0], columns[0]), sizes)])
+    if steps.found.source is not None:
+        cross = steps.cross_contents(rows[0])
+        add_method(programs, Steps.cross_contents, [rows], lambda rows: [blank(like, rows, None) for like in cross])
 
 
 def _require_every_size(method: Method, steps: Steps) -> None:

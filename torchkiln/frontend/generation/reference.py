@@ -90,6 +90,8 @@ class Reference:
         more = {} if self.source is None else {model.main_input_name: self.source}
         logits: dict[int, Tensor] = {}
         for start, end in zip([0, *range(length, count)], range(length, count + 1), strict=True):
+            if self._found.positions_keyword == "position_ids":
+                more["position_ids"] = torch.arange(start, end)[None]
             output = model(**{name: self.tokens[:, start:end]}, **more, use_cache=True, return_dict=True)
             logits |= {at: output.logits[0, at - start].double() for at in self.positions if start <= at < end}
             more = {keyword: getattr(output, keyword)}

@@ -164,6 +164,38 @@ class Steps(torch.nn.Module):
         """Row i takes these columns of row `sources[i]`, as beam search needs."""
         for store in self.cache.values():
             store.reorder(sources, columns if store.slots == self.max_length else torch.arange(store.slots))
-        for states in self.states.values():
-            states.convolution.reorder(sources)
-            states.recurrent.reorder(sources)
+        for *_, states in self._state_stores():
+            states.reorder(sources)
+
+    def _state_stores(self) -> list[tuple[int, str, caches.StateStore]]:
+        return [
+            (int(index), name, store)
+            for index, states in self.states.items()
+            for name, store in (("conv_states", states.convolution), ("recurrent_states", states.recurrent))
+        ]
+
+    @property
+    def places(self) -> list[tuple[int, str, int | None]]:
+        """Where a transformers cache has each tensor of `contents`: the layer, its attribute, and a state's number."""
+        keys = [(int(index), name, None) for index in self.cache for name in ("keys", "values")]
+        return [
+            *keys,
+            *((index, name, number) for index, name, store in self._state_stores() for number in store.numbers),
+        ]
+
+    def contents(self, rows: Tensor, columns: Tensor) -> list[Tensor]:
+        """What these rows hold: the keys and values of these columns, and then the states."""
+        keys = [tensor for store in self.cache.values() for tensor in store.contents(rows, columns)]
+        return keys + [state for *_, store in self._state_stores() for state in store.read(rows, rows >= 0).values()]
+
+    def cross_contents(self, sources: Tensor) -> list[Tensor]:
+        return [tensor.clone() for store in self.cross_cache.values() for tensor in store.read(sources)]
+
+    def restore(self, contents: list[Tensor]) -> None:
+        """Gives the first rows these `contents`, from the first column on."""
+        rows, given = torch.arange(contents[0].shape[0]), iter(contents)
+        for store in self.cache.values():
+            store.restore((next(given), next(given)), rows, is_ring=store.slots < self.max_length)
+        for *_, store in self._state_stores():
+            for number in store.numbers:
+                store.write(number, next(given), rows)

@@ -80,6 +80,8 @@ def _survey(model: Any, length: int) -> Survey:
     tokens = sample_tokens(model.get_decoder() if model.config.is_encoder_decoder else model, length)
     source = _example_source(model, length) if model.config.is_encoder_decoder else None
     inputs = {"input_ids": tokens} if source is None else {model.main_input_name: source, "decoder_input_ids": tokens}
+    if source is None and "position_ids" in parameters:
+        inputs["position_ids"] = torch.arange(length)[None]
     with torch.no_grad():
         output = model(**inputs, use_cache=True, return_dict=True)
     cache: Any = getattr(output, cache_keyword, None)
