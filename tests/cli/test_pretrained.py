@@ -168,3 +168,15 @@ def test_a_models_own_code_is_not_run_unasked(files, tmp_path):
         (folder / name).write_text(json.dumps(content))
     assert "--trust-remote-code" in torchkiln("compile remote", status=1, stdin="y\n").stderr
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_models_beams_are_followed():
+    model, tokenizer = save_chat_model("chat")
+    model.generation_config.num_beams = 3
+    model.save_pretrained("chat")
+    torchkiln("compile chat")
+    prompt = tokenizer("Once", return_tensors="pt").input_ids
+    texts = [tokenizer.decode(model.generate(prompt, max_new_tokens=9, num_beams=n)[0, 4:]) + "\n" for n in (3, 1)]
+    line = "generate chat.vmfb Once --no-chat --max-new-tokens 9"
+    assert torchkiln(line).stdout_bytes.decode() == texts[0] != texts[1]
+    assert "3 beams, which are not used together with do_sample" in torchkiln(f"{line} --top-k 5").stderr

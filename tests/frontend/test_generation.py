@@ -15,7 +15,6 @@ import transformers
 import torchkiln
 from conformance.generators import MAX_LENGTH, check, expected_tokens, small_generator, small_model, some_prompts
 from torchkiln import aot
-from torchkiln.api.generation import export_steps
 from torchkiln.errors import ArgumentError, ArtifactError, ExecutionError, ExportError, IndexOutOfRangeError
 
 PROMPT = [11, 7, 52, 7, 30]
@@ -31,7 +30,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def generator(model):
-    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 3, reorders=True).compile(), threads=1)
+    return small_generator(model)
 
 
 @pytest.fixture
@@ -57,6 +56,17 @@ def test_tokens_and_logits_are_those_of_transformers(model, generator):
         {"max_new_tokens": 12, "eos_token_id": list(range(60)), "min_new_tokens": 5},
         {"suppress_tokens": list(range(40)), "begin_suppress_tokens": list(range(70)), "num_beams": 1},
         {"bad_words_ids": [[last] for last in range(3, 30)] + [[a, b] for a in range(30, 60) for b in range(60, 90)]},
+        {"num_beams": 3, "max_new_tokens": 30, "no_repeat_ngram_size": 2},
+        {"num_beams": 2, "forced_eos_token_id": 2, "renormalize_logits": True, "suppress_tokens": list(range(3, 40))},
+        *(
+            {"num_beams": 3, "max_new_tokens": 12, "eos_token_id": [*range(2, 96, 9)], "early_stopping": stops} | more
+            for stops, more in (
+                (True, {}),
+                (False, {"length_penalty": -1.0}),
+                (False, {}),
+                ("never", {"length_penalty": 2}),
+            )
+        ),
     ],
     ids=lambda settings: ", ".join(settings),
 )
@@ -110,16 +120,8 @@ def test_streams_may_be_interleaved_and_abandoned(model, generator):
     assert [next(stream) for stream in streams] == [tokens[0] for tokens in expected]
     streams.pop()
     generator.logits(PROMPT)
+    generator.generate([PROMPT], num_beams=2)
     assert list(map(list, zip(*zip(*streams)))) == [tokens[1:] for tokens in expected[:-1]]
-
-
-def test_rows_can_be_reordered_for_beams(model, generator):
-    run, tokens, order = torchkiln.load(generator.artifact), torch.randint(96, (3, 5)), torch.tensor([2, 0, 0])
-    rows, positions, mask = torch.arange(3), torch.arange(5).repeat(3, 1), torch.ones(3, MAX_LENGTH, dtype=torch.bool)
-    run.step(tokens[:, :4], rows, torch.tensor(0), positions[:, :4], mask, torch.tensor([0]))
-    run.reorder(order, torch.arange(4))
-    logits = run.step(tokens[order, 4:], rows, torch.tensor(4), positions[:, 4:], mask, torch.tensor([0]))
-    torch.testing.assert_close(logits, model(tokens[order]).logits[:, 4:], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +137,7 @@ def test_rows_can_be_reordered_for_beams(model, generator):
         (PROMPT, {}, ArgumentError, r"prompts\[0\] must be a list of token ids"),
         (["hello"], {}, ArgumentError, "tokenizer"),
         ([PROMPT], {"num_beams": 4}, ArgumentError, "does not follow num_beams=4"),
+        ([PROMPT], {"num_beams": 2, "do_sample": True}, ArgumentError, "together with do_sample"),
         ([PROMPT], {"max_tokens": 4}, ArgumentError, "does not follow max_tokens"),
         ([PROMPT], {"top_p": 1.5}, ArgumentError, "top_p must be"),
         ([PROMPT], {"do_sample": True, "temperature": 0}, ArgumentError, "temperature must be"),
@@ -169,7 +172,9 @@ def test_a_text_encoder_decoder_whose_config_asks_for_beams():
     with pytest.raises(ArgumentError, match="num_beams=4 in the model's generation config"):
         generator.generate([PROMPT])
     prompts = some_prompts(model)
-    assert generator.generate(prompts, num_beams=1) == [expected_tokens(model, each) for each in prompts]
+    for beams in (1, 3, 1):
+        expected = [expected_tokens(model, each, num_beams=beams) for each in prompts]
+        assert generator.generate(prompts, num_beams=beams) == expected
 
 
 def test_whisper_is_told_or_detects_its_language():

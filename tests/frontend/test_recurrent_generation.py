@@ -1,11 +1,9 @@
 """Generators whose layers keep a state. conformance/generators.py has more families."""
 
 import pytest
-import torch
 
 import torchkiln
-from conformance.generators import MAX_LENGTH, check, expected_tokens, small_generator, small_model, some_prompts
-from torchkiln.api.generation import export_steps
+from conformance.generators import check, expected_tokens, small_generator, small_model, some_prompts
 from torchkiln.errors import ArgumentError
 
 SIX = {"max_new_tokens": 6, "min_new_tokens": 6}
@@ -19,7 +17,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def generator(model):
-    return torchkiln.load_generator(export_steps(model, MAX_LENGTH, 2, reorders=True).compile(), threads=1)
+    return small_generator(model, max_batch=2)
 
 
 def test_batches_and_chunked_prompts_give_the_tokens_of_transformers(model, generator):
@@ -73,13 +71,10 @@ def test_a_step_that_is_interrupted_after_it_ran_is_not_run_twice(model, generat
     assert generator.generate([prompt], **SIX) == [expected_tokens(model, prompt, **SIX)]
 
 
-def test_states_can_be_reordered_for_beams(model, generator):
-    run, tokens, order = torchkiln.load(generator.artifact), torch.randint(96, (2, 5)), torch.tensor([1, 1])
-    rows, positions, mask = torch.arange(2), torch.arange(5).repeat(2, 1), torch.ones(2, MAX_LENGTH, dtype=torch.bool)
-    run.step(tokens[:, :4], rows, torch.tensor(0), positions[:, :4], mask, torch.tensor([0]))
-    run.reorder(order, torch.arange(4))
-    logits = run.step(tokens[order, 4:], rows, torch.tensor(4), positions[:, 4:], mask, torch.tensor([0]))
-    torch.testing.assert_close(logits, model(tokens[order]).logits[:, 4:], rtol=1e-4, atol=1e-4)
+def test_beams_take_their_states_along(model, generator):
+    prompts = some_prompts(model)
+    expected = [expected_tokens(model, each, num_beams=2, **SIX) for each in prompts]
+    assert generator.generate(prompts, num_beams=2, **SIX) == expected
 
 
 def test_a_recurrent_assistant_is_refused(generator):

@@ -31,7 +31,7 @@ def export_generator(
     model: Any,
     *,
     max_length: int | None = None,
-    max_batch: int = 1,
+    max_batch: int | None = None,
     tokenizer: Any = None,
     cache_dtype: str | torch.dtype | None = None,
     verify: bool = True,
@@ -39,7 +39,8 @@ def export_generator(
     """Captures a transformers decoder or encoder-decoder with its cache, for `torchkiln.load_generator`.
 
     `max_length` bounds a prompt and its new tokens together; it defaults to the model's positions, up to 2,048.
-    `max_batch` prompts run side by side. A `tokenizer` goes into the artifact, for `chat` and `complete`.
+    `max_batch` prompts or beams run side by side; by default, as many as the model's config has beams.
+    A `tokenizer` goes into the artifact, for `chat` and `complete`.
     `cache_dtype="float32"` keeps a quantized model's keys and values out of f16.
     With `verify`, `compile` refuses a generator whose logits are not the model's.
     """
@@ -47,7 +48,9 @@ def export_generator(
         raise ArgumentError(f"tokenizer must be a fast tokenizer from transformers, not a {type(tokenizer).__name__}")
     if cache_dtype not in (None, "float32", torch.float32):
         raise ArgumentError(f'cache_dtype must be "float32" or None, not {cache_dtype!r}')
-    exported = export_steps(model, max_length, max_batch, verify=verify, may_narrow=cache_dtype is None)
+    beams = getattr(getattr(model, "generation_config", None), "num_beams", None)
+    rows = _count("max_batch", (beams or 1) if max_batch is None else max_batch, 1)
+    exported = export_steps(model, max_length, rows, rows > 1, verify=verify, may_narrow=cache_dtype is None)
     if tokenizer is not None:
         exported.extras[stored_tokenizer.KEY] = stored_tokenizer.describe_tokenizer(tokenizer)
     return exported
@@ -78,7 +81,6 @@ def export_steps(
     from torchkiln.frontend.generation import defaults, importing, reference, rehearsal, steps, survey
 
     length = survey.checked_length(model, None if max_length is None else _count("max_length", max_length, 2))
-    batch = _count("max_batch", max_batch, 1)
     is_quantized = _is_quantized(model)
     if is_quantized and model.dtype != torch.float32:  # Rounding each activation to 16 bits as well would only cost.
         model = copy.deepcopy(model).float()
@@ -86,7 +88,7 @@ def export_steps(
         found = survey.survey(model, length)
         expected = reference.Reference(model, found, length)
         arrangement = rehearsal.arrangement_for(model, found, expected, length, rings, verify)
-        root = steps.Steps(model, found, steps.CacheShape(length, batch, is_quantized and may_narrow, arrangement))
+        root = steps.Steps(model, found, steps.CacheShape(length, max_batch, is_quantized and may_narrow, arrangement))
         imported, programs = importing.import_steps(
             root, lowering.supported_ops(), reorders=reorders, transfers=transfers
         )
@@ -95,7 +97,7 @@ def export_steps(
     exported = ExportOutput(imported, {}, programs)
     description = Description(
         max_length=length,
-        max_batch=batch,
+        max_batch=max_batch,
         vocabulary=found.vocabulary,
         source_vocabulary=found.source_vocabulary,
         takes_positions=found.can_shift,
@@ -105,6 +107,7 @@ def export_steps(
         ring_slots=root.ring_slots,
         is_recurrent=bool(found.states),
         has_f16_cache=root.has_narrow_keys,
+        reorders=reorders,
         contents=root.places if transfers else (),
         cross_layers=list(found.cross) if transfers else (),
     )

@@ -45,7 +45,9 @@ _model_options = together(
     click.option("--quantize", type=click.Choice(["dynamic", "weight_int8", "weight_int4", "static"])),
     click.option("--calibration", multiple=True, type=EXISTING_FILE, help="For static: a batch of inputs. Repeatable."),
     click.option("--max-length", type=click.IntRange(2), help="Of a generator's prompt and new tokens together."),
-    click.option("--max-batch", type=click.IntRange(1), help="How many prompts a generator runs side by side."),
+    click.option(
+        "--max-batch", type=click.IntRange(1), help="How many prompts or beams a generator runs side by side."
+    ),
     click.option(
         "--cache-dtype", type=click.Choice(["float32"]), help="Keeps a quantized generator's cache out of f16."
     ),

@@ -16,6 +16,7 @@ from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.generation import Generator, load_generator
 from torchkiln.runtime_bridge.generation.description import Description
 from torchkiln.runtime_bridge.generation.reply import Reply
+from torchkiln.runtime_bridge.generation.settings import obstacle_to_beams
 
 _DEFAULT_NEW_TOKENS = 256
 
@@ -80,9 +81,11 @@ def generate(artifact: Path, prompt: str, system: str | None, chat: bool, thread
         settings["json_schema"] = _schema(settings["json_schema"])
     if "assistant_model" in settings:
         settings["assistant_model"] = load_generator(settings["assistant_model"], threads=threads)
-    if "num_beams" not in settings and (beams := Description.of(opened).defaults.get("num_beams", 1)) > 1:
+    description = Description.of(opened)
+    beams = 1 if "num_beams" in settings else description.defaults.get("num_beams", 1)
+    if beams > 1 and (obstacle := obstacle_to_beams(beams, description.defaults | settings, description)):
         settings["num_beams"] = 1
-        click.echo(f"Note: the model's config asks for {beams} beams, but this is the text of one.", err=True)
+        click.echo(f"Note: the model's config asks for {beams} beams, which are not used {obstacle}.", err=True)
     generator = load_generator(opened, threads=threads)
     encoder = next((method for method in opened.metadata.signature.methods if method.name == "encode"), None)
     if encoder is None or encoder.inputs[0].dtype == "int64":

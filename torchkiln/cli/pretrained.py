@@ -60,7 +60,7 @@ def export_pretrained(
     with step("Exporting"):
         if generates:
             tokenizer = source.tokenizer if hasattr(source.tokenizer, "backend_tokenizer") else None
-            options: dict[str, Any] = {"max_batch": max_batch or 1, "tokenizer": tokenizer, "cache_dtype": cache_dtype}
+            options: dict[str, Any] = {"max_batch": max_batch, "tokenizer": tokenizer, "cache_dtype": cache_dtype}
             exported = aot.export_generator(model, max_length=max_length, **options)
             return exported, functools.partial(_compare_logits, source)
         exported = _export_dynamic(model, example, source.positions, external_weights)

@@ -172,7 +172,7 @@ class _Forward(TracedMethod):
     def _step_inputs(self, arguments: dict[str, Any]) -> tuple[Any, Any, Any] | None:
         """The tokens, mask and positions of a call that asks for no more than a step does."""
         model, names = self.pair.original, self._input_names()
-        tokens, mask, positions = map(arguments.get, names)
+        tokens, mask, positions = (arguments.get(name) for name in names)
         given = {name for name, value in arguments.items() if _is_set(value)}
         given -= {*names, *_STEP_SETTINGS, "encoder_outputs", "attention_mask", *_ABOUT_PICTURES}
         if model.training or tokens is None:
@@ -183,7 +183,7 @@ class _Forward(TracedMethod):
             given -= set() if arguments[name].any() else {name}
         if not arguments.get("mm_encoder_outputs"):
             given.discard("mm_encoder_outputs")
-        if torch.is_tensor(positions) and positions.dim() == 3 and (positions[-3:] == positions[-1]).all():
+        if positions is not None and positions.dim() == 3 and (positions[-3:] == positions[-1]).all():
             positions = positions[-1]  # Text has one position in time, height and width.
         is_flat = all(each is None or (torch.is_tensor(each) and each.dim() == 2) for each in (tokens, mask, positions))
         return (tokens, mask, positions) if is_flat and not given else None

@@ -84,15 +84,20 @@ class Batch:
                     row.reusable(tokens, source) > len(tokens) // 2 and row.offset + sequence.limit <= capacity
                 )
                 offset = row.offset if is_worth_it else 0
-            logits.append(self._start(row, sequence, offset))
+            logits.append(first_logits(self._rows, self._description, row, sequence, offset))
             self._running[row] = row.user = self._waiting.pop(0)
         return logits
 
-    def _start(self, row: Row, sequence: Sequence, offset: int) -> np.ndarray:
-        def logits_after(tokens: list[int]) -> np.ndarray:
-            return self._rows.fill(row, tokens, sequence.source, offset, sequence.settings.prefill_chunk_size)
 
-        if (speech := self._description.speech) and sequence.tokens[1:2] == [UNKNOWN_LANGUAGE]:
-            languages = list(speech["lang_to_id"].values())
-            sequence.tokens[1] = languages[logits_after(sequence.tokens[:1])[0, languages].argmax()]
-        return logits_after(sequence.tokens)
+def first_logits(rows: Rows, description: Description, row: Row, sequence: Sequence, offset: int) -> np.ndarray:
+    """Reads the tokens of `sequence` into `row`, and gives the logits that follow them, as [1, vocabulary]."""
+
+    def logits_after(tokens: list[int]) -> np.ndarray:
+        return rows.fill(row, tokens, sequence.source, offset, sequence.settings.prefill_chunk_size)
+
+    if (speech := description.speech) and sequence.tokens[1:2] == [UNKNOWN_LANGUAGE]:
+        languages = list(speech["lang_to_id"].values())
+        if not are_finite(logits := logits_after(sequence.tokens[:1])):
+            return logits
+        sequence.tokens[1] = languages[logits[0, languages].argmax()]
+    return logits_after(sequence.tokens)

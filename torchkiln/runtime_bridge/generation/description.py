@@ -26,6 +26,7 @@ class Description:
     ring_slots: int | None = None  # how many of the last columns such a layer keeps
     is_recurrent: bool = False  # whether a layer keeps a state, which cannot go back to an earlier token
     has_f16_cache: bool = False
+    reorders: bool = False  # whether it has the method that beams need
     # If it has the methods `contents` and `restore`: where a transformers cache has each of their tensors.
     contents: Sequence[Sequence[Any]] = ()
     cross_layers: Sequence[int] = ()  # those of `cross_contents`

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchkiln.errors import ArgumentError
+from torchkiln.runtime_bridge.generation import beams
 from torchkiln.runtime_bridge.generation import prompts as checks
 from torchkiln.runtime_bridge.generation.batch import Batch
 from torchkiln.runtime_bridge.generation.description import Description
@@ -110,13 +111,9 @@ class Generator:
         raise not_finite(f"for these {name}", self._description.has_f16_cache)
 
     def _run(self, sequences: list[Sequence], warns: bool = True) -> Iterator[int]:
-        batch = Batch(self._rows, self._description, sequences)
         try:
-            while not batch.is_done:
-                draft = batch.draft()  # An assistant takes its own lock, so ours is not held.
-                with self._lock:
-                    tokens = batch.advance(draft)
-                yield from tokens
+            has_beams = sequences and sequences[0].settings.num_beams > 1
+            yield from self._search(sequences) if has_beams else self._extend(sequences)
         finally:  # An abandoned stream gives up its row.
             for sequence in sequences:
                 sequence.is_done = True
@@ -126,6 +123,21 @@ class Generator:
                 f"max_length={self.max_length}",
                 stacklevel=3,
             )
+
+    def _extend(self, sequences: list[Sequence]) -> Iterator[int]:
+        batch = Batch(self._rows, self._description, sequences)
+        while not batch.is_done:
+            draft = batch.draft()  # An assistant takes its own lock, so ours is not held.
+            with self._lock:
+                tokens = batch.advance(draft)
+            yield from tokens
+
+    def _search(self, sequences: list[Sequence]) -> Iterator[int]:
+        """No token is certain before a search ends."""
+        for sequence in (each for each in sequences if not each.is_done):
+            with self._lock:
+                beams.search(self._rows, self._description, sequence)
+            yield from sequence.new_tokens
 
     def _sequences(self, prompts: dict[str, Any], keywords: dict[str, Any]) -> list[Sequence]:
         settings = settings_for(self._description, keywords)

@@ -59,9 +59,39 @@ class Rows:
 
     def wipe(self) -> None:
         """Starts from an empty cache. A NaN in it spoils even the prompts that mask it, since 0 * NaN is NaN."""
+        self.forget(len(self.all))
         for row in self.all:
-            row.user, row.source, row.tokens = None, None, []
+            row.source = None
         self._use(load(self._module.artifact, threads=self._module.threads, verify=False))
+
+    def forget(self, count: int) -> None:
+        """Takes the first rows from their sequences, for a use that their records do not follow."""
+        for row in self.all[:count]:
+            row.user, row.tokens = None, []
+
+    def branch(self, parents: list[int], first_changed: int, texts: list[list[int]]) -> np.ndarray:
+        """Row i takes what row `parents[i]` holds, and then the last token of `texts[i]`. All read row 0's source."""
+        start, count = len(texts[0]) - 1, len(texts)
+        if first_changed < start:
+            self._module["reorder"](np.array(parents, np.int64), self._columns[first_changed:start])
+        zeros = np.zeros(count, np.int64)
+        return self._run([text[-1:] for text in texts], np.arange(count, dtype=np.int64), start, zeros, _FIRST, zeros)[
+            :, 0
+        ]
+
+    def _run(
+        self,
+        tokens: list[list[int]],
+        rows: np.ndarray,
+        start: int,
+        offsets: np.ndarray,
+        keep: np.ndarray,
+        sources: np.ndarray,
+    ) -> np.ndarray:
+        end, offsets = start + len(tokens[0]), offsets[:, None]
+        mask = (self._columns >= offsets) & (self._columns < end)
+        arguments = np.array(tokens, np.int64), rows, np.array(start, np.int64), self._columns[start:end] - offsets
+        return self._step(*arguments, mask, keep, *([] if self._encode is None else [sources]))
 
     def fill(
         self, row: Row, tokens: list[int], source: np.ndarray | None, offset: int, chunk: int, wanted: int = 1
@@ -88,17 +118,13 @@ class Rows:
     def append(self, rows: list[Row], tokens: list[list[int]], keep: np.ndarray = _FIRST) -> np.ndarray:
         """Adds equally many tokens to rows that end in the same column."""
         start = rows[0].offset + len(rows[0].tokens)
-        end = start + len(tokens[0])
-        offsets = np.array([[row.offset] for row in rows], np.int64)
-        indices = np.array([row.index for row in rows], np.int64)
-        mask = (self._columns >= offsets) & (self._columns < end)
-        arguments = np.array(tokens, np.int64), indices, np.array(start, np.int64), self._columns[start:end] - offsets
+        offsets, indices = np.array([(row.offset, row.index) for row in rows], np.int64).T.copy()
         records = [(row.tokens, row.user) for row in rows]
         for row in rows:
-            row.written = max(row.written, end - row.offset)
+            row.written = max(row.written, len(row.tokens) + len(tokens[0]))
             if self._description.is_recurrent:  # If the call is interrupted, its state may be before it or after.
                 row.tokens, row.user = [], None
-        logits = self._step(*arguments, mask, keep, *([] if self._encode is None else [indices]))
+        logits = self._run(tokens, indices, start, offsets, keep, indices)
         for row, (held, user), added in zip(rows, records, tokens, strict=True):
             held += added
             row.tokens, row.user = held, user

@@ -69,9 +69,8 @@ class Sequence:
 
     def extend(self, logits: np.ndarray) -> int | None:
         """Chooses and appends the next token, changing `logits`. A transcript does not end in its stop token."""
-        if not logits.max() < np.inf:
-            raise not_finite(f"after {len(self.tokens)} tokens of {self.name}", self._has_f16_cache)
-        self._constrain(logits)
+        self.require_finite(logits, len(self.tokens))
+        self.constrain(logits, self.tokens)
         best = int(logits.argmax())
         if logits[best] == -np.inf:
             raise ExecutionError(f"the settings forbid every token after {len(self.tokens)} tokens of {self.name}")
@@ -88,12 +87,25 @@ class Sequence:
         self.tokens.append(token)
         return token
 
+    def finish(self, tokens: list[int] | None) -> None:
+        """Takes the whole text that a search has found, if it has found any."""
+        if tokens is None:
+            raise ExecutionError(f"the settings forbid every continuation of {self.name}")
+        stops = tokens[-1] in self.settings.eos_token_id
+        self.tokens = tokens[:-1] if stops and self._is_speech else tokens
+        self.is_done, self.finish_reason = True, "stop" if stops else "length"
+
+    def require_finite(self, logits: np.ndarray, length: int) -> None:
+        if not logits.max() < np.inf:
+            raise not_finite(f"after {length} tokens of {self.name}", self._has_f16_cache)
+
     def _known(self, tokens: Iterable[int]) -> np.ndarray:
         """A config may name tokens that the model cannot give."""
         return np.array([token for token in tokens if token < self._vocabulary], np.int64)
 
-    def _constrain(self, logits: np.ndarray) -> None:
-        settings, tokens, length = self.settings, self.tokens, len(self.tokens)
+    def constrain(self, logits: np.ndarray, tokens: list[int]) -> None:
+        """Applies the settings to the logits that follow `tokens`."""
+        settings, length = self.settings, len(tokens)
         if (penalty := settings.repetition_penalty) != 1:
             seen = logits[tokens]
             logits[tokens] = np.where(seen < 0, seen * penalty, seen / penalty)

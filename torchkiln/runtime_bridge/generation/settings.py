@@ -15,14 +15,14 @@ from torchkiln.runtime_bridge.generation.description import Description
 
 # Settings that we do not follow, with the value at which they do nothing. For any other name, that is None or False.
 _NEUTRAL = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("num_beam_groups", "num_return_sequences", "typical_p", "guidance_scale"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"), 0),
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
 }
-# These change no token: they concern beams, assistants, padded results, or how transformers runs the model.
+# These change no token: they concern assistants, padded results, or how transformers runs the model.
 _IRRELEVANT = {
-    *("length_penalty", "early_stopping", "pad_token_id", "renormalize_logits", "use_cache", "cache_implementation"),
+    *("pad_token_id", "use_cache", "cache_implementation"),
     *("cache_config", "max_cache_len", "compile_config", "disable_compile"),
     *("num_assistant_tokens_schedule", "assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
 }
@@ -36,6 +36,10 @@ class Settings:
     max_length: int | None = None
     min_new_tokens: int | None = None
     min_length: int = 0
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | str = False
+    renormalize_logits: bool = False
     do_sample: bool = False
     temperature: float = 1.0
     top_k: int = 50
@@ -81,6 +85,12 @@ def _real(most: float = math.inf) -> Callable[[Any], float]:
     return convert
 
 
+def _signed(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError("a finite number")
+    return float(value)
+
+
 def _flag(value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError("True or False")
@@ -108,12 +118,14 @@ _TOKEN_LISTS = ("eos_token_id", "forced_eos_token_id", "suppress_tokens", "begin
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("max_new_tokens", "min_new_tokens", "min_length", "top_k", "no_repeat_ngram_size"), _whole(0)),
     **dict.fromkeys(("seed", "bos_token_id", "decoder_start_token_id", "forced_bos_token_id"), _whole(0)),
-    **dict.fromkeys(("max_length", "prefill_chunk_size"), _whole(1)),
+    **dict.fromkeys(("max_length", "prefill_chunk_size", "num_beams"), _whole(1)),
     **dict.fromkeys(("temperature", "repetition_penalty"), _real()),
     **dict.fromkeys(("top_p", "min_p"), _real(1)),
     **dict.fromkeys(_TOKEN_LISTS, _several(_whole(0))),
     "bad_words_ids": _several(_several(_whole(0))),
-    "do_sample": _flag,
+    **dict.fromkeys(("do_sample", "renormalize_logits"), _flag),
+    "length_penalty": _signed,
+    "early_stopping": lambda value: value if value == "never" else _flag(value),
     "language": lambda value: value if isinstance(value, str) else _several(_text)(value),
     "task": _text,
     "stop_strings": _several(_text),
@@ -146,7 +158,19 @@ def settings_for(description: Description, keywords: Mapping[str, Any]) -> Setti
         followed["do_sample"] = bool(keywords.get("temperature"))
     settings = Settings(**followed)
     _check_together(settings, description)
+    if settings.num_beams > 1 and (obstacle := obstacle_to_beams(settings.num_beams, followed, description)):
+        origin = "" if "num_beams" in keywords else " in the model's generation config"
+        raise ArgumentError(
+            f"the generator does not follow num_beams={settings.num_beams}{origin} {obstacle}. Pass num_beams=1"
+        )
     return settings
+
+
+def obstacle_to_beams(count: int, settings: Mapping[str, Any], description: Description) -> str | None:
+    if count > description.max_batch or not description.reorders:
+        return f"unless it is exported again with max_batch={count}"
+    others = ("do_sample", "stop_strings", "json_schema", "prompt_lookup_num_tokens", "assistant_model")
+    return next((f"together with {name}" for name in others if settings.get(name) or settings.get(name) == {}), None)
 
 
 def _require_neutral(name: str, value: Any, origin: str) -> None:
