@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from zlib_ng import zlib_ng
@@ -16,9 +17,12 @@ from zlib_ng import zlib_ng
 from torchkiln.common.files import replacing
 from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.compiling import kernel_cache
 
 _DEFAULT_MEGABYTES = 4096
-_MAX_ENTRIES = 1000
+_MAX_ENTRIES, _MAX_KERNELS = 1000, 5000
+_KERNELS_SHARE = 8  # Machine code takes at most one part in so many.
+_HEX = "[0-9a-f]" * 32  # Files without so many digits in their name are not ours.
 
 
 class Cache:
@@ -55,20 +59,37 @@ class Cache:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(self.folder / _entry_name(key, artifact.map_memory()), durable=False) as scratch:
                 scratch.write_bytes(artifact.map_memory())
-            self._evict()
+            room = max(self.capacity - self.evict_kernels(), len(artifact))
+            _evict(self.folder.glob(f"*{_HEX}*.vmfb"), room, _MAX_ENTRIES)
 
-    def _evict(self) -> None:
-        """Removes the least recently used entries. Other files are not ours."""
-        entries = []
-        for path in self.folder.glob("*" + "[0-9a-f]" * 32 + "*.vmfb"):
-            with contextlib.suppress(FileNotFoundError):
-                status = path.stat()
-                entries.append((status.st_mtime_ns, status.st_size, path))
-        total = 0
-        for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
-            total += size
-            if total > self.capacity or count > _MAX_ENTRIES:
-                path.unlink(missing_ok=True)
+    @property
+    def kernel_folder(self) -> Path:
+        """Where the compiler process keeps machine code."""
+        return self.folder.absolute() / "kernels"
+
+    def evict_kernels(self) -> int:
+        """Holds the kernels to their share of the capacity, and returns their bytes."""
+        with contextlib.suppress(OSError):
+            paths = self.kernel_folder.glob(f"{_HEX}*{kernel_cache.SUFFIX}")
+            return _evict(paths, self.capacity // _KERNELS_SHARE, _MAX_KERNELS)
+        return 0
+
+
+def _evict(paths: Iterable[Path], capacity: int, most: int) -> int:
+    """Removes the least recently used entries, and returns the bytes of the others. Links to one file count once."""
+    entries = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            status = path.stat()
+            entries.append((status.st_mtime_ns, status.st_size / max(status.st_nlink, 1), path))
+    total = kept = 0.0
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+        total += size
+        if round(total) > capacity or count > most:
+            path.unlink(missing_ok=True)
+        else:
+            kept = total
+    return round(kept)
 
 
 def _entry_name(key: str, content: mmap.mmap | memoryview) -> str:

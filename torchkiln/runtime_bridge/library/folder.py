@@ -57,12 +57,13 @@ def library_name(folder: Path, name: str | None) -> str:
 
 def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, names: Sequence[str]) -> Metadata:
     source = output.with_suffix(".mlirbc")
-    module, metadata = lower(target)
-    if GENERATOR in metadata.extras:
-        module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
-    driver.write_input(module, target, source)
-    del module  # with its packed weights, before the compiler makes its own copy
-    driver.run_worker(["-m", worker.__name__], source, output, [*names, *compiler_flags(target, flags)])
+    with driver.Worker(worker.__name__, output.parent, cache=True) as process:
+        module, metadata = lower(target)
+        if GENERATOR in metadata.extras:
+            module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
+        driver.write_input(module, target, source)
+        del module  # with its packed weights, before the compiler makes its own copy
+        process.run(source, output, [*names, *compiler_flags(target, flags)])
     source.unlink()
     return metadata
 

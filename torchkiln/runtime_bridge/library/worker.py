@@ -1,4 +1,4 @@
-"""The compiler process of a library: `python -m THIS INPUT OUTPUT_FOLDER SYMBOL PREFIX [iree-compile flags]`.
+"""The compiler process of a library: it takes INPUT OUTPUT_FOLDER SYMBOL PREFIX [iree-compile flags].
 
 IREE plans the memory and compiles the kernels, into an object that exports SYMBOL_library_query. The host code leaves
 its pipeline before the HAL, and becomes C functions whose names start with PREFIX.
@@ -9,19 +9,21 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-import sys
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from iree.compiler import ir
+from iree.compiler import _mlir_libs, ir
 
-from torchkiln.runtime_bridge.compiling.kernel_shortcut import children
-from torchkiln.runtime_bridge.compiling.worker import compile_to, host_ops, run_phases, zero_fills
+from torchkiln.runtime_bridge.compiling.invocations import LINK, run_passes, run_phases
+from torchkiln.runtime_bridge.compiling.ops import children, host_ops, name_of
+from torchkiln.runtime_bridge.compiling.phases import compile_to_llvm
+from torchkiln.runtime_bridge.compiling.settings import Settings, announce
+from torchkiln.runtime_bridge.compiling.synchronous import zero_fills
 from torchkiln.runtime_bridge.library.host_code import PIECE, ZEROS, Kernel, Program
 
 OBJECT, CONSTANTS, HOST_CODE = "kernels.o", "constants.irpa", "host.json"
 
-_LINK = "iree-hal-prune-executables, iree-llvmcpu-link-executables{target=llvm-cpu}"
 _FLATTEN = "affine-expand-index-ops, lower-affine"
 _LOWER_HOST = (
     f"util.func({_FLATTEN}, convert-scf-to-cf), util.initializer({_FLATTEN}, convert-scf-to-cf), "
@@ -72,55 +74,55 @@ def _constants_as_globals(module: ir.Operation) -> None:
         ir.Operation.create("ml_program.global", attributes=attributes, loc=module.location, ip=place)
 
 
-def main(source: str, output: str, symbol: str, prefix: str, *flags: str) -> None:
+def _host_code(module: ir.Operation, prefix: str) -> HostCode:
+    kernels, local_size = dict[str, Kernel](), 0
+    for variant in children(module, "hal.executable", "hal.executable.variant"):  # one, or none
+        if "hal.executable.imports" in variant.attributes:
+            raise NotImplementedError(f"a library's kernels cannot call {variant.attributes['hal.executable.imports']}")
+        for export in children(variant, "hal.executable.export"):
+            kernels[name_of(export)] = Kernel(len(kernels), export.regions[0].blocks[0])
+            if "workgroup_local_memory" in export.attributes:
+                local_size = max(local_size, export.attributes["workgroup_local_memory"].value)
+    program = Program(module, kernels, prefix)
+    text = program.source()  # which counts the pieces and the values
+    sizes = program.value_count, len(program.globals), local_size + -local_size % _PAGE
+    return HostCode(text, program.numbers, list(program.pieces), *sizes)
+
+
+def _join(objects: list[bytes], symbol: str) -> None:
+    """Adds the kernels that were compiled apart to the object with their stubs, without those of other models."""
+    os.rename(OBJECT, "stubs.o")
+    paths = [Path(f"part{number}.o") for number in range(len(objects))]
+    for path, data in zip(paths, objects):
+        path.write_bytes(data)
+    linker = [Path(_mlir_libs.__file__).with_name("iree-lld"), "-flavor", "gnu", "--relocatable", "--gc-sections"]
+    subprocess.run([*linker, "-u", f"{symbol}_library_query", "-o", OBJECT, "stubs.o", *paths], check=True)
+
+
+def main(settings: Settings, source: str, output: str, symbol: str, prefix: str, *flags: str) -> None:
     os.makedirs(output, exist_ok=True)
     source = os.path.abspath(source)
     os.chdir(output)  # A pipeline's text has no way to quote a path.
     static = ["--iree-llvmcpu-link-embedded=false", "--iree-llvmcpu-link-static"]
     static += [f"--iree-llvmcpu-static-library-output-path={OBJECT}", "--iree-hal-executable-debug-level=0"]
-    invocation, module = compile_to("executable-targets", source, "-", [*flags, *static], _skip_clearing)
-
-    def run(pipeline: str) -> None:
-        if not invocation.execute_text_pass_pipeline(pipeline):
-            os._exit(1)
-
-    run(f"{_LINK}, {_LOWER_HOST}")
+    invocation, module, kernels = compile_to_llvm(settings, source, "-", [*flags, *static], _skip_clearing)
+    objects = kernels.objects(symbol) if kernels else []
+    announce("write C")
+    run_passes(invocation, f"{LINK}, {_LOWER_HOST}")
     with module.context:
-        kernels, local_size = dict[str, Kernel](), 0
-        for executable in children(module, "hal.executable"):  # one, or none
-            (variant,) = children(executable, "hal.executable.variant")
-            if "hal.executable.imports" in variant.attributes:
-                raise NotImplementedError(
-                    f"a library's kernels cannot call {variant.attributes['hal.executable.imports']}"
-                )
-            for export in children(variant, "hal.executable.export"):
-                kernels[export.attributes["sym_name"].value] = Kernel(len(kernels), export.regions[0].blocks[0])
-                if "workgroup_local_memory" in export.attributes:
-                    local_size = max(local_size, export.attributes["workgroup_local_memory"].value)
-        program = Program(module, kernels, prefix)
         _constants_as_globals(module)
-        text = program.source()
-        code = HostCode(
-            text,
-            program.numbers,
-            list(program.pieces),
-            program.value_count,
-            len(program.globals),
-            local_size + -local_size % _PAGE,
-        )
-        Path(HOST_CODE).write_text(json.dumps(dataclasses.asdict(code)))
+        Path(HOST_CODE).write_text(json.dumps(dataclasses.asdict(_host_code(module, prefix))))
         for function in _functions(module):
             function.erase()
         for executable in children(module, "hal.executable"):
             executable.attributes["sym_name"] = ir.StringAttr.get(symbol)
             executable.attributes["sym_visibility"] = ir.StringAttr.get("public")  # as nothing uses it any more
-    run(f"iree-io-export-parameters{{path={CONSTANTS} minimum-size=0}}")
+    run_passes(invocation, f"iree-io-export-parameters{{path={CONSTANTS} minimum-size=0}}")
     for op in [*children(module, "util.global"), *children(module, "ml_program.global")]:
         if str(op.attributes["type"].value) != "!hal.device":
             op.erase()
+    announce("link" if objects else "machine code")
     run_phases(invocation, module, "executable-targets", "hal")
+    if objects and os.path.exists(OBJECT):
+        _join(objects, symbol)
     os._exit(0)  # freeing the IR would only take time
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
