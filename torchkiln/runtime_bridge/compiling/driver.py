@@ -128,7 +128,7 @@ class Worker:
         """Has it compile a module's bytecode, and returns what it logged."""
         if source.stat().st_size > _WORTH_COLLECTING_BYTES:
             gc.collect()
-        settings = Settings(default_threads(), self._cache and str(self._cache.kernel_folder))
+        settings = Settings(default_threads(), str(self._cache.kernel_folder) if self._cache else None)
         request = {"arguments": [str(source), str(output), *arguments], **dataclasses.asdict(settings)}
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # Its status says why it has ended.

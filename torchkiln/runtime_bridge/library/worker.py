@@ -95,8 +95,8 @@ def _join(objects: list[bytes], symbol: str) -> None:
     paths = [Path(f"part{number}.o") for number in range(len(objects))]
     for path, data in zip(paths, objects):
         path.write_bytes(data)
-    linker = [Path(_mlir_libs.__file__).with_name("iree-lld"), "-flavor", "gnu", "--relocatable", "--gc-sections"]
-    subprocess.run([*linker, "-u", f"{symbol}_library_query", "-o", OBJECT, "stubs.o", *paths], check=True)
+    options = ["-flavor", "gnu", "--relocatable", "--gc-sections", "-u", f"{symbol}_library_query", "-o", OBJECT]
+    subprocess.run([Path(_mlir_libs.__file__).with_name("iree-lld"), *options, "stubs.o", *paths], check=True)
 
 
 def main(settings: Settings, source: str, output: str, symbol: str, prefix: str, *flags: str) -> None:
