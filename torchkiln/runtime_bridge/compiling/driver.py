@@ -25,6 +25,7 @@ from iree.compiler import version as compiler_version
 from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
 from torchkiln.common.timing import timed
+from torchkiln.common.withheld import Withheld, withholding
 from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import denormals, phases
@@ -71,12 +72,15 @@ def compile_module(
     """
     with work_folder() as folder, Worker(phases.__name__, folder, cache) as worker:
         source, output = folder / "input.mlirbc", folder / "output.vmfb"
-        module, metadata = lower()
+        with withholding() if stages is None else contextlib.nullcontext(Withheld()) as withheld:
+            module, metadata = lower()
         _write_with_metadata(module, metadata, source)
-        del module  # with its packed weights, before the compiler makes its own copy
+        del module  # with the constants that it holds, before the compiler makes its own copy
         log = worker.run(source, output, [str(stages or "-"), *compiler_flags(metadata.target, extra_flags)])
         if extra_flags:  # they may ask for something to be printed
             sys.stderr.write(log)
+        with timed("pack and write weights"):
+            withheld.fill_in(output)
         with timed("checksums"), open(output, "rb+") as file, mmap.mmap(file.fileno(), 0) as data:
             seal.apply(data)
         return Artifact.open(output, "the compiled model")

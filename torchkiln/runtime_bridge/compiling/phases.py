@@ -6,14 +6,17 @@ It runs IREE's standard pipeline, with the host code rewritten halfway, and our 
 from __future__ import annotations
 
 import itertools
+import mmap
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from iree.compiler import api
+from iree.compiler import api, ir
 
+from torchkiln.common import withheld
 from torchkiln.runtime_bridge.compiling import denormals, synchronous
 from torchkiln.runtime_bridge.compiling.invocations import lower_our_kernels, parse, run_phases
+from torchkiln.runtime_bridge.compiling.ops import children, name_of
 from torchkiln.runtime_bridge.compiling.separate_kernels import SeparateKernels
 from torchkiln.runtime_bridge.compiling.settings import Settings, announce
 
@@ -34,6 +37,19 @@ def _keep(module: Any, phase: str, stages: str) -> None:
             module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
 
 
+def _put_in_blanks(module: Any) -> None:
+    """Private pages that are only read take no memory."""
+    for op in children(module, "util.global"):
+        if withheld.ATTRIBUTE in op.attributes:
+            number, size = op.attributes[withheld.ATTRIBUTE]
+            blank = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            blank.write(withheld.marker(number))
+            tensor = op.attributes["type"].value
+            value = ir.DenseResourceElementsAttr.get_from_buffer(blank, name_of(op), tensor, 64, context=module.context)
+            op.attributes["initial_value"] = value
+            del op.attributes[withheld.ATTRIBUTE]
+
+
 def compile_to_llvm(
     settings: Settings, source: str, stages: str, flags: Sequence[str], rewrite_host_code: Callable[[Any], None]
 ) -> tuple[Any, Any, SeparateKernels | None]:
@@ -52,6 +68,7 @@ def compile_to_llvm(
     kernels = SeparateKernels.start(session, module, settings, flags) if is_short and stages == "-" else None
     context.enable_multithreading(settings.cores > 1 and not any("print-ir" in f or "threading" in f for f in flags))
     announce("plan memory and lower")
+    _put_in_blanks(module)
     needed = {"start", "stream", "executable-targets", *["flow"] * (stages != "-"), *["executable-sources"] * is_short}
     for first, last in itertools.pairwise(phase for phase in _PHASES if phase in needed):
         with context:

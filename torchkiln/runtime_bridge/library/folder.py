@@ -15,6 +15,7 @@ import numpy as np
 from iree.compiler import ir
 
 from torchkiln.common.files import replacing, system_errors
+from torchkiln.common.withheld import withholding
 from torchkiln.errors import ArgumentError, ExportError
 from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.compiling import driver
@@ -58,13 +59,16 @@ def library_name(folder: Path, name: str | None) -> str:
 def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, names: Sequence[str]) -> Metadata:
     source = output.with_suffix(".mlirbc")
     with driver.Worker(worker.__name__, output.parent, cache=True) as process:
-        module, metadata = lower(target)
+        with withholding() as withheld:
+            module, metadata = lower(target)
         if GENERATOR in metadata.extras:
             module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
         driver.write_input(module, target, source)
-        del module  # with its packed weights, before the compiler makes its own copy
+        del module  # with the constants that it holds, before the compiler makes its own copy
         process.run(source, output, [*names, *compiler_flags(target, flags)])
     source.unlink()
+    if (output / worker.CONSTANTS).exists():
+        withheld.fill_in(output / worker.CONSTANTS)
     return metadata
 
 
