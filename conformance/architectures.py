@@ -80,13 +80,15 @@ def _check(name: str) -> Outcome:
                     _compare(result, wanted)
                 except (AssertionError, ValueError) as error:
                     return Outcome(name, "wrong", f"call {len(counts)}: {summary(error)}")
+            for use in uses:  # A trace that a later call has made may now be taken first, and lead to another.
+                use(fast)
             in_eager = with_eager_products(lambda: [use(fast) for use in uses])[1]
         except Exception as error:
             return Outcome(name, "refused" if isinstance(error, torchkiln.TorchkilnError) else "crash", summary(error))
+    print(told.getvalue() if os.environ.get("VERBOSE") else "", end="")
     if in_eager or "ran in eager" in told.getvalue():
         return Outcome(name, "in eager", ", ".join(sorted(in_eager)))
     causes = dict.fromkeys(re.findall(r"stays in Python \((.*?)\): ", told.getvalue()))
-    print(told.getvalue() if os.environ.get("VERBOSE") else "", end="")
     return Outcome(name, "right", "; ".join(causes), f"compiles {counts}, {time.monotonic() - start:.0f} s")
 
 

@@ -69,6 +69,12 @@ _SMALL_STAGES: dict[str, Callable[[int], int]] = {
     **_each(lambda stage: 16 << stage, "hidden_sizes embed_dims"),
     **_each(lambda stage: 16, "conv_dim neck_hidden_sizes"),
 }
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    "encodec": {"target_bandwidths": [3.0], "upsampling_ratios": [8, 8]},
+    "mimi": {"upsample_groups": 32, "vector_quantization_hidden_dimension": 32, "upsampling_ratios": [8, 8]},
+    "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16, "window_size": 2, "global_attn_indexes": []},
+    "depth_anything": {"reassemble_hidden_size": 32, "fusion_hidden_size": 16},
+}
 
 
 def _shrunk(config: transformers.PreTrainedConfig, is_part: bool = False) -> transformers.PreTrainedConfig:
@@ -86,7 +92,7 @@ def _shrunk(config: transformers.PreTrainedConfig, is_part: bool = False) -> tra
         changes |= {} if is_staged else {"num_hidden_layers": len(stages), "reshape_hidden_states": False}
     if config.is_encoder_decoder:
         changes["decoder_start_token_id"] = 1
-    return type(config)(**changes)
+    return type(config)(**changes | _OWN_SETTINGS.get(config.model_type, {}))
 
 
 def _tokens(rows: int, length: int) -> dict[str, torch.Tensor]:
@@ -121,10 +127,12 @@ def _is_tiny(make: Callable[[], torch.nn.Module]) -> bool:
 
 def _first_that_runs(model: torch.nn.Module, *calls: Call) -> Call:
     for args, kwargs in calls:
-        with contextlib.suppress(Exception), torch.no_grad():
+        try:
             model(*args, **kwargs)
             return args, kwargs
-    raise NotTiny("it fails in eager")
+        except Exception as error:
+            failure = error
+    raise NotTiny(f"it fails in eager: {failure}")
 
 
 def _from_transformers(family: str, class_name: str) -> Member:

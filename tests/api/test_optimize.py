@@ -194,6 +194,17 @@ def test_sizes_that_take_another_branch_get_another_program(compiles, disk_cache
         assert compiles() == expected
 
 
+def test_an_empty_batch_gets_a_trace_of_its_own():
+    model = Pictures().eval()
+    fast = torchkiln.optimize(model)
+    for x in (torch.randn(rows, 3, 5, 5) for rows in (2, 0)):
+        assert_same(fast(x), model(x))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(fast(x := torch.randn(40, 3, 5, 5)), model(x))
+        with pytest.raises(RuntimeError, match="fail_on_recompile"):
+            fast(torch.randn(2, 3, 0, 5))
+
+
 class Squeezing(nn.Module):
     def forward(self, x):
         squeezed = (x * 2).squeeze()
@@ -234,10 +245,28 @@ def test_hooks_run_on_every_call_and_may_come_and_go():
     fast = torchkiln.optimize(model)
     fast(x)
     handle = model[0].register_forward_hook(lambda _module, _args, result: seen.append(result))
-    fast(x), fast(-x)
+    fast(x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        fast(-x)
     handle.remove()
     fast(x)
     assert_same(seen, [model[0](x), model[0](-x)])
+
+
+class Smoothing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.history = []
+
+    def forward(self, x):
+        self.history.append(x * 2)
+        return self.history[0] + len(self.history)
+
+
+def test_a_list_that_is_read_after_an_append():
+    model, fast = Smoothing().eval(), torchkiln.optimize(Smoothing().eval())
+    for x in torch.randn(2, 3):
+        assert_same((fast(x), fast.history), (model(x), model.history))
 
 
 class Halting(nn.Module):
@@ -422,8 +451,13 @@ def test_bad_arguments(model, options, message):
         torchkiln.optimize(model, **options)
 
 
-def test_quantize():
+@pytest.mark.parametrize("mode", ["weight_int8", "dynamic"])
+def test_quantize_follows_the_float_weights(mode):
     model, x = nn.Sequential(nn.Linear(32, 8)).eval(), torch.randn(3, 32)
-    result = torchkiln.optimize(model, quantize="weight_int8")(x)
-    assert_same(result, torchkiln.quantize(model, mode="weight_int8")(x))
-    assert not torch.allclose(result, model(x), rtol=0, atol=1e-5)
+    fast = torchkiln.optimize(model, quantize=mode)
+    assert type(fast[0]) is nn.Linear and fast[0].weight is model[0].weight
+    for _ in range(2):
+        assert_same(result := fast(x), torchkiln.quantize(model, mode=mode)(x))
+        assert not torch.allclose(result, model(x), rtol=0, atol=1e-5)
+        assert not with_eager_products(lambda: fast(x))[1]
+        fast[0].weight.data[3] *= 2

@@ -1,41 +1,35 @@
-"""Every private name of TorchDynamo and AOTAutograd that we use, and every patch of them, with the reason for each.
+"""Every private name of TorchDynamo and AOTAutograd that we use, with its reason. `dynamo_patches` has our patches.
 
-Tested with torch 2.14. A patch whose target is gone raises, so that no release loses a guard in silence.
+Tested with torch 2.14.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import random
 import threading
 import traceback
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
-from unittest import mock
 
 import torch
 import torch._dynamo
 from torch._C._dynamo import eval_frame as hook
 from torch._C._dynamo.guards import dict_version
-from torch._dynamo import convert_frame, eval_frame, exc, guards, pgo, symbolic_convert, trace_rules, utils
+from torch._dynamo import convert_frame, eval_frame, exc, guards, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.mutation_guard import install_generation_tagging_init
-from torch._dynamo.source import TensorProperty, TensorPropertySource, TypeDictSource
+from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._dynamo.variables import builder, functions, torch_function, user_defined
-from torch.export._trace import _ignore_backend_decomps
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from torchkiln.frontend import quick_shapes, torch_internals
+from torchkiln.frontend import dynamo_patches
+from torchkiln.frontend.dynamo_patches import SkippedCall, TraceOptions, skipped_calls
 
-__all__ = ["dict_version"]  # It changes whenever the dict does.
+__all__ = ["SkippedCall", "TraceOptions", "dict_version", "skipped_calls"]  # A dict's version changes as it does.
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -167,32 +161,6 @@ class TracedFrame:
             manager.extra_state.invalidate(manager.cache_entry, guards.DeletedGuardManagerWrapper("discarded"))
 
 
-@dataclasses.dataclass(frozen=True)
-class TraceOptions:
-    whole: bool = False  # A graph break is an error.
-    sizes_vary: bool = True  # All sizes of all tensors but weights are symbols.
-    ones_vary: bool = True  # So is a batch of one, and a symbol may stand for 1.
-    numbers_vary: bool = True  # A number becomes a symbol once it has changed.
-    attributes_vary: bool = False  # So does a module's integer attribute.
-    varying_floats: tuple[str, ...] = ()  # The floats in these local variables are symbols from the start.
-    unseen_mode: type | None = None  # a torch function mode that changes no result, and is not traced
-
-
-# Dynamo's defaults trade these guards for speed, and give up after a few compiles. We keep our own count.
-_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,
-    "recompile_limit": 1 << 30,
-    "accumulated_recompile_limit": 1 << 30,
-    "allow_rnn": True,
-    "use_numpy_random_stream": True,
-    "side_effect_replay_policy": "silent",
-    "run_gc_after_compile": False,
-    "log_compilation_metrics": False,
-    "record_runtime_overhead": False,
-}
-
-
 def trace(
     request: tuple[Frame, Any, Any], backend: Backend, options: TraceOptions, on_break: Callable[[GraphBreak], None]
 ) -> TracedFrame | None:
@@ -200,140 +168,10 @@ def trace(
 
     Raises what Dynamo does if it has to give the whole frame up.
     """
-    settings = {
-        "allow_unspec_int_on_nn_module": options.attributes_vary,
-        "specialize_int": not options.numbers_vary,
-        "specialize_float": not options.numbers_vary,
-        "automatic_dynamic_shapes": options.numbers_vary,
-    }
-
-    def log_graph_break(_translator: Any, _code_options: Any, reason: str, exc: BaseException) -> None:
-        on_break(GraphBreak.of(exc))
-
     convert = convert_frame.convert_frame_assert(backend, one_graph=options.whole)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(convert_frame.compile_lock)
-        stack.enter_context(torch_internals.quiet_failures())
-        stack.enter_context(_ignore_backend_decomps())  # A choice among eager's kernels would guard the batch size.
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
-        stack.enter_context(torch_internals.patched(torch.random, "set_rng_state", lambda _: None))
-        stack.enter_context(_wrapping(user_defined, "call_random_fn", _without_drawing))
-        stack.enter_context(torch._dynamo.config.patch(_SETTINGS | settings))
-        stack.enter_context(shape_config.patch(backed_size_oblivious=options.sizes_vary and options.ones_vary))
-        stack.enter_context(
-            mock.patch.object(symbolic_convert.InstructionTranslatorBase, "log_graph_break", log_graph_break)
-        )
-        stack.enter_context(_wrapping(builder, "_automatic_dynamic", _sizes_as_symbols, options))
-        stack.enter_context(_wrapping(builder, "process_automatic_dynamic", _floats_as_symbols, options))
-        stack.enter_context(_wrapping(builder, "wrap_to_fake_tensor_and_record", _never_empty))
-        stack.enter_context(_wrapping(utils, "run_node", _run_on_examples))
-        # These guard each tensor's hints from `mark_dynamic`, which change no result.
-        stack.enter_context(mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None))
-        stack.enter_context(_wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count))
-        stack.enter_context(_wrapping(functions.UserFunctionVariable, "bind_args", _guard_code))
-        stack.enter_context(
-            _wrapping(user_defined.UserDefinedObjectVariable, "get_source_by_walking_mro", _guard_own_class)
-        )
-        if [type(mode) for mode in utils.get_torch_function_mode_stack()] == [options.unseen_mode]:
-            state = torch_function.SymbolicTorchFunctionState
-            stack.enter_context(
-                mock.patch.object(state, "in_torch_function_mode", lambda self: len(self.mode_stack) > 1)
-            )
+    with convert_frame.compile_lock, dynamo_patches.applied(options, lambda error: on_break(GraphBreak.of(error))):
         answer = convert_frame.catch_errors_wrapper(convert, Hooks())(*request)
     return answer.guarded_code and TracedFrame(answer)
-
-
-def _wrapping(
-    owner: Any, name: str, wrapper: Callable[..., Any], *first: Any
-) -> contextlib.AbstractContextManager[Any]:
-    """`wrapper` gets the original, then `first`, and then the call's arguments."""
-    original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *first, *args, **kwargs))
-
-
-def _sizes_as_symbols(
-    original: Any, options: TraceOptions, tensor: Any, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
-) -> Any:
-    """`dynamic=True` would also make symbols of all settings, and would take sizes that happen to be equal for one."""
-    context = original(tensor, tx, source, is_static, *args, **kwargs)
-    for axis, size in enumerate(() if is_static or not options.sizes_vary else tensor.shape):
-        is_batch = axis == 0 and tensor.dim() > 0 and options.ones_vary
-        varies = isinstance(size, int) and size > (0 if is_batch else 1)
-        if axis not in getattr(tensor, "_dynamo_static_indices", ()):
-            context.dynamic_sizes[axis] = DimDynamic.DYNAMIC if varies else DimDynamic.STATIC
-            context.constraint_sizes[axis] = None
-    return context
-
-
-def _never_empty(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Where a symbol may be 1, PyTorch lets it be 0 too, and takes it not to be, unguarded."""
-    value = original(*args, **kwargs)
-    for size in value.shape if isinstance(value, torch_internals.FakeTensor) else ():
-        if isinstance(size, torch.SymInt) and size.node.hint:
-            torch._check(size >= 1)
-    return value
-
-
-def _floats_as_symbols(original: Any, options: TraceOptions, tx: Any, name: str, entry: Any, **kwargs: Any) -> Any:
-    found = original(tx, name, entry, **kwargs)
-    is_chosen = name.startswith(tuple(f"L[{local!r}]" for local in options.varying_floats)) and name.endswith("]")
-    return dataclasses.replace(found, scalar=pgo.auto_dynamic) if is_chosen and type(entry.scalar) is float else found
-
-
-def _run_on_examples(original: Any, tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
-    name = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
-    if name in ("squeeze", "squeeze_") and args:  # Where a symbol may be 1, PyTorch takes it not to be, unguarded.
-        axes = torch.utils._pytree.tree_leaves((args[1:], kwargs)) or range(args[0].dim())
-        for axis in axes if args[0].dim() else ():
-            bool(args[0].shape[axis] == 1)
-    if name in _OF_ONE_DTYPE and not torch.is_autocast_enabled("cpu"):  # Without data, PyTorch lets a mix pass.
-        if len({each.dtype for each in args if type(each) is torch_internals.FakeTensor}) > 1 and _are_plain(args):
-            raise RuntimeError(f"the operands of {name} differ in dtype")
-    if (quick := quick_shapes.result_of(node.target, args, kwargs)) is not None:
-        return quick
-    return original(tracer, node, args, kwargs, module)
-
-
-_OF_ONE_DTYPE = ("linear", "matmul", "conv1d", "conv2d", "conv3d")
-
-
-def _are_plain(values: Sequence[Any]) -> bool:
-    return not any(map(torch_internals.is_traceable_wrapper_subclass, values))
-
-
-def _without_drawing(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo calls a function of `random` once for an example."""
-    state = random.getstate()
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _set_random_state(state)
-
-
-def _guard_hooks_that_count(original: Any, guard_builder: Any, guard: Any) -> None:
-    """A module has six tables of hooks. Two only describe the hooks of others, and two need gradients."""
-    if not guard.name.endswith("_with_kwargs") and (torch.is_grad_enabled() or "._backward_" not in guard.name):
-        original(guard_builder, guard)
-
-
-def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo takes for granted that a class keeps its methods."""
-    if (source := function.get_source()) is not None:
-        with contextlib.suppress(Exception):  # Some sources name no object outside the trace.
-            if tx.output.resolve_source_value(source) is function.fn:
-                guards.install_guard(source.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
-    return original(function, tx, *args, **kwargs)
-
-
-def _guard_own_class(original: Any, variable: Any, tx: Any, name: str) -> Any:
-    """Dynamo guards that no base class comes to hide an inherited attribute, but forgets the object's own class."""
-    cls = type(variable.value)
-    if name not in vars(cls) and (key := (id(cls), name)) not in tx.output.guarded_mro_absent_keys:
-        tx.output.guarded_mro_absent_keys.add(key)
-        is_absent = functools.partial(guards.GuardBuilder.DICT_NOT_CONTAINS, key=name)
-        guards.install_guard(TypeDictSource(variable.cls_source).make_guard(is_absent))
-    return original(variable, tx, name)
 
 
 def traced_code() -> list[types.CodeType]:
@@ -360,10 +198,7 @@ def is_float_argument(placeholder: Node) -> bool:
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
-def ends_at_a_break(module: GraphModule) -> bool:
-    return module.compile_subgraph_reason.graph_break
-
-
+parse_schema = torch._C.parse_schema  # A node of TorchScript gives its operator's as text.
 set_grad_enabled = torch._C._set_grad_enabled  # what a graph calls for `no_grad` and its kin
 
 
@@ -413,6 +248,9 @@ def aot_autograd(
 
 
 # Modules and torch function modes
+
+
+WEIGHT_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set")
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

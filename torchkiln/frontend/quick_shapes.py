@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torchkiln.frontend.torch_internals import FakeTensor
 
 
-def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
     """None unless there is a rule here, and no gradient or autocast is involved."""
     rule = _RULES.get(function) if callable(function) else None
     if rule is None or not args or torch.is_autocast_enabled("cpu"):
@@ -128,8 +128,28 @@ def _convolution(rank: int) -> Callable[..., Tensor | None]:
     return rule
 
 
-_RULES: dict[Any, Callable[..., Tensor | None]] = {
+def _recurrence(x: Tensor, first: Any, weights: list[Tensor], *settings: Any) -> tuple[Tensor, ...] | None:
+    """nn.RNNBase has checked the sizes."""
+    states = [first] if isinstance(first, Tensor) else list(first)
+    needs_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in (*states, *weights))
+    if (
+        needs_gradient
+        or x.dim() != 3
+        or len(settings) != 6
+        or any(each.dtype != x.dtype for each in (*states, *weights))
+    ):
+        return None
+    *_, is_bidirectional, is_batch_first = settings
+    steps, rows = (x.shape[1], x.shape[0]) if is_batch_first else x.shape[:2]
+    if states[0].shape[2] != weights[1].shape[1] or any(each.shape[1] != rows for each in states):
+        return None
+    output = _empty(x, [steps, rows, weights[1].shape[1] * (1 + is_bidirectional)])
+    return output.transpose(0, 1) if is_batch_first else output, *(_empty(x, list(each.shape)) for each in states)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.relu, F.relu6, F.silu, F.gelu, F.hardswish, F.hardsigmoid, F.mish), _elementwise),
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _recurrence),
     F.hardtanh: _clamped,
     F.linear: _linear,
     F.batch_norm: _batch_norm,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
@@ -84,12 +85,14 @@ def weight_name(position: int) -> str:
     return f"weight{position}"
 
 
-def export_form(module: GraphModule, form: Form, arguments: Sequence[Any]) -> ExportOutput:
-    """An export that takes this call. It depends on no weight's value."""
+def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_weights: bool) -> ExportOutput:
+    """An export that takes this call. Unless it is `with_weights`, it depends on no weight's value."""
     placeholders = module.graph.find_nodes(op="placeholder")
     shapes = [tuple(getattr(example(placeholders[at]), "shape", arguments[at].shape)) for at in form.tensors]
     shapes += [(example(placeholders[at]), 0) for at in form.carried]
     restated = _over_tensors(module, form, arguments, shapes)
+    for at in form.weights if with_weights else ():
+        restated.get_buffer(weight_name(at)).copy_(arguments[at].detach())
     inputs = form.inputs(arguments)
     assert inputs is not None
     failure: Exception | None = None
@@ -99,9 +102,12 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any]) -> Ex
                 # Dynamo has seen all that the model does, and guards it, so there is nothing to prove.
                 program = capture_program(restated, examples, None, axes, strict=False, verify=False)
                 tune_for_given_sizes(program, _typical(inputs))
-                exported = export(program, external_weights=True, verify=False)
+                exported = export(program, external_weights=not with_weights, verify=False)
         except (ExportError, UnsupportedError) as error:
             failure = error
+            continue
+        except (AssertionError, NotImplementedError) as error:  # A pattern needs a size to be fixed, most often.
+            failure = ExportError(f"the graph cannot be lowered: {error}")
             continue
         if takes(exported.signature.methods[0], inputs):
             return exported
@@ -146,12 +152,12 @@ def _is_held(node: Node) -> bool:
 
 
 def _attempts(inputs: list[torch.Tensor], shapes: list[Any]) -> Iterator[tuple[tuple[torch.Tensor, ...], Any]]:
-    """Examples and their free axes: all that Dynamo has left free, then only the first of each tensor, then none."""
+    """Examples and their free axes: all that Dynamo has left free, all but each tensor's last, its first, and none."""
     choices = [inputs]
     with contextlib.suppress(TypeError):  # A size has a symbol that no other size is equal to.
         choices.insert(0, _without_ones(inputs, shapes))
     tried = []
-    for count, examples in [*((None, each) for each in choices), *((1, each) for each in choices), (0, inputs)]:
+    for count, examples in [*itertools.product((None, -1, 1), choices), (0, inputs)]:
         free = [
             [axis for axis, size in enumerate(shape[:count]) if _symbolic(size) is not None and tensor.shape[axis] > 1]
             for tensor, shape in zip(examples, shapes)

@@ -53,8 +53,14 @@ class _Variant:
 class _Binding:
     """The artifacts that are loaded with one set of weights. Repeated blocks share a program, and have one each."""
 
-    def __init__(self, frozen: tuple[int, ...], arguments: Sequence[Any], changes: collections.Counter[int]) -> None:
-        self.frozen = frozen
+    def __init__(
+        self,
+        frozen: tuple[int, ...],
+        arguments: Sequence[Any],
+        changes: collections.Counter[int],
+        variants: list[_Variant],
+    ) -> None:
+        self.frozen, self.variants = frozen, variants
         self.changes = changes  # by position: before how many calls in a row the weight has changed
         self.seen = weights.WeightsSeen([arguments[at] for at in frozen])
         self.loaded: dict[_Variant, tuple[Any, Any]] = {}  # each module and its method
@@ -68,6 +74,10 @@ class Program:
         self._freezable = tuple(freezable)
         examples = [example(node) for node in module.graph.find_nodes(op="placeholder")]
         self._largest = max(freezable, key=lambda at: math.prod(examples[at].shape), default=None)
+        # The kernels for 4- and 8-bit weights need to know their values, so those artifacts serve one set alone.
+        self._holds_weights = any(
+            examples[at].dtype in (torch.int8, torch.uint8) and examples[at].dim() > 1 for at in freezable
+        )
         self._variants: list[_Variant] = []
         self._bindings: dict[int | None, _Binding] = {}  # by the address of the largest weight
         self._reason: str | None = None
@@ -75,14 +85,14 @@ class Program:
     def __call__(self, arguments: Sequence[Any], settings: Settings) -> list[Any]:
         with torch_internals.without_function_modes():
             binding = self._binding(arguments)
-            for variant in self._variants:
+            for variant in binding.variants:
                 if variant.form.weights == binding.frozen and (inputs := variant.inputs(arguments)) is not None:
                     loaded, method = binding.loaded.get(variant) or self._load(variant, binding, arguments, settings)
                     if variant.draws:
                         loaded.manual_seed(int(torch.randint(2**62, ())))  # so that torch.manual_seed repeats a run
                     return trees.unflatten(variant.method.result, method.call_flat(inputs))
         with dynamo_internals.without_function_modes():
-            self._add_variant(binding.frozen, arguments, settings)
+            self._add_variant(binding, arguments, settings)
         return self(arguments, settings)
 
     def _binding(self, arguments: Sequence[Any]) -> _Binding:
@@ -106,7 +116,9 @@ class Program:
             place = address(arguments[self._largest])
             if place not in self._bindings:
                 weakref.finalize(arguments[self._largest].untyped_storage(), _unload, weakref.ref(self), place)
-        binding = self._bindings[place] = _Binding(frozen, arguments, changes)
+        binding = self._bindings[place] = _Binding(
+            frozen, arguments, changes, [] if self._holds_weights else self._variants
+        )
         return binding
 
     def _load(self, variant: _Variant, binding: _Binding, arguments: Sequence[Any], settings: Settings) -> Any:
@@ -116,22 +128,24 @@ class Program:
         binding.loaded[variant] = loaded, loaded["main"]
         return binding.loaded[variant]
 
-    def _add_variant(self, frozen: tuple[int, ...], arguments: Sequence[Any], settings: Settings) -> None:
+    def _add_variant(self, binding: _Binding, arguments: Sequence[Any], settings: Settings) -> None:
+        frozen, variants = binding.frozen, binding.variants
+        held = {weight_name(at): arguments[at] for at in frozen if self._holds_weights}
         forms = Form.for_call(self._module, frozen, arguments)
         is_stored = self._key is not None and keys.uses_disk(settings)
         free_entries = {}
         for form in forms if is_stored else ():
-            name = keys.disk_key(settings, self._key, form, [arguments[at].stride() for at in frozen])
+            name = keys.disk_key(settings, self._key, form, [arguments[at].stride() for at in frozen], tensors=held)
             for number in itertools.count():  # The artifacts of one form differ in the sizes that they take.
                 free_entries[form] = f"{name}{number:x}"
                 if (artifact := Cache().get(free_entries[form])) is None:
                     break
                 if (stored := _Variant(form, artifact)).inputs(arguments) is not None:
-                    self._variants.append(stored)
+                    variants.append(stored)
                     return
-        known = len(self._variants)
+        known = len(variants)
         with isolated():
-            if len(self._variants) > known:  # Another thread was compiling this graph.
+            if len(variants) > known:  # Another thread was compiling this graph.
                 return
             with settings.compiling(self._reason or ("other sizes or numbers" if known else None)):
                 form, artifact = self._compile(
@@ -139,7 +153,8 @@ class Program:
                 )
             self._reason = None
             state = artifact.metadata.signature.state
-            names = {state[each.slot].spec.name for each in artifact.metadata.external if not each.read_only}
+            unchanged = {each.slot for each in artifact.metadata.external if each.read_only}
+            names = {entry.spec.name for slot, entry in enumerate(state) if slot not in unchanged}
             if written := [at for at in frozen if weight_name(at) in names]:
                 # An op such as batch norm has changed them without counting a version, so Dynamo did not see it.
                 self._freezable = tuple(at for at in self._freezable if at not in written)
@@ -147,15 +162,15 @@ class Program:
                 return
             if is_stored:
                 Cache().put(free_entries[form], artifact)
-            self._variants.append(_Variant(form, artifact))
+            variants.append(_Variant(form, artifact))
 
     def _compile(self, forms: list[Form], arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Form, Artifact]:
         for form in forms[:-1]:
             try:
-                return form, export_form(self._module, form, arguments).compile(**options)
+                return form, export_form(self._module, form, arguments, self._holds_weights).compile(**options)
             except (ExportError, UnsupportedError):
                 continue
-        return forms[-1], export_form(self._module, forms[-1], arguments).compile(**options)
+        return forms[-1], export_form(self._module, forms[-1], arguments, self._holds_weights).compile(**options)
 
 
 def _unload(reference: weakref.ref[Program], place: int) -> None:

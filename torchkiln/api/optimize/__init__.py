@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchkiln import quantization
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.jit.weights import move_out_of_files
 from torchkiln.api.optimize.methods import CallWithHooks, PythonMethod, TracedMethod
+from torchkiln.api.optimize.quantized import QuantizedTwin
 from torchkiln.api.optimize.runner import Runner
 from torchkiln.api.optimize.stand_ins import Family, Pair, pair_of
 from torchkiln.common.options import PRECISIONS
@@ -47,7 +47,7 @@ def optimize(
     """An object of `model`'s class that shares its weights and attributes, and whose layers run compiled.
 
     It compiles at first use, for any sizes. Python that cannot be traced runs between compiled graphs, or with
-    `fullgraph` is refused. `quantize` is a mode of `torchkiln.quantize` that needs no calibration, and works on a copy.
+    `fullgraph` is refused. `quantize` is a mode of `torchkiln.quantize` that needs no calibration.
     `options` are keywords of `compile`.
     """
     _check_model(model)
@@ -55,11 +55,13 @@ def optimize(
     model = uncompiled(model)
     if (pair := pair_of(model)) is not None:
         pair.family.reconcile()
+        if pair.family.twin is not None:
+            raise ArgumentError("the model has already been optimized with quantize=; give the original")
         model = pair.original
-    if quantize is not None:
-        model = quantization.quantize(model, mode=quantize)
     move_out_of_files([*model.parameters(), *model.buffers()], may_be_in_use=False)
-    return Family(_Methods(Runner(options, threads, fullgraph))).stand_in_for(model)
+    twin = None if quantize is None else QuantizedTwin(model, quantize)
+    family = Family(_Methods(Runner(options, threads, fullgraph)), twin)
+    return family.stand_in_for(model if twin is None else twin.root)
 
 
 @functools.lru_cache(maxsize=1024)

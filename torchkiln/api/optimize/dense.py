@@ -61,6 +61,8 @@ class DenseCalls(TorchFunctionMode):
                 and thread.run_compiled
                 and all(map(_can_be_compiled, pytree.tree_leaves((args, kwargs))))
             ):
+                if func in _RECURRENCES and len(args) > 1 and getattr(args[1], "dtype", None) is torch.int64:
+                    return _over_packed_sequences(thread.run_compiled, func, *args)
                 return thread.run_compiled(func, args, kwargs)
             if thread.has_paused_gradients and func in _ASKS_FOR_GRADIENTS and args[1:] != (False,):
                 torch.set_grad_enabled(True)  # The model takes gradients of its own, such as forces from an energy.
@@ -68,3 +70,21 @@ class DenseCalls(TorchFunctionMode):
 
 
 _ASKS_FOR_GRADIENTS = (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
+_RECURRENCES = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+
+
+def _over_packed_sequences(
+    run: Callable[..., Any], recurrence: Any, data: torch.Tensor, batch_sizes: torch.Tensor, first: Any, *settings: Any
+) -> tuple[torch.Tensor, ...]:
+    """Their shapes depend on data. Sequences of one length run together, as a plain batch."""
+    is_there = torch.arange(int(batch_sizes[0])) < batch_sizes[:, None]
+    padded = data.new_zeros(*is_there.shape, data.shape[1]).index_put((is_there,), data)
+    lengths, counts = is_there.sum(0).unique_consecutive(return_counts=True)
+    outputs, states, start = [], [], 0
+    for length, count in zip(lengths.tolist(), counts.tolist()):
+        rows = slice(start, start := start + count)
+        own = pytree.tree_map(lambda state, rows=rows: state[:, rows].contiguous(), first)
+        output, *last = run(recurrence, (padded[:length, rows].contiguous(), own, *settings, False), {})
+        outputs.append(torch.nn.functional.pad(output, (0, 0, 0, 0, 0, len(padded) - length)))
+        states.append(last)
+    return torch.cat(outputs, 1)[is_there], *(torch.cat(each, 1) for each in zip(*states))

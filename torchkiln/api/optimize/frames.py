@@ -48,7 +48,7 @@ class CallFails(Exception):
 
 
 def users_line(found: GraphBreak) -> str | None:
-    frames = [frame for frame in found.stack if is_users_file(frame.filename)]
+    frames = [frame for frame in found.stack if is_users_file(frame.filename)] or found.stack
     return f"{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else None
 
 
@@ -63,6 +63,9 @@ class Frames:
 
     def __init__(self, backend: Backend, options: TraceOptions, tell: Callable[[str, str], None]) -> None:
         self._backend, self._options, self._tell = backend, options, tell
+        self._refusal = "a product cannot be traced"
+        if options.numbers_vary:
+            self._refusal = "the model is not one graph, as fullgraph=True asks"
         self._hook = dynamo_internals.FrameHook(self._on_frame)
         self._traces: dict[types.CodeType, list[TracedFrame]] = collections.defaultdict(list)
         self._given_up: set[int] = set()  # ids of keys of `_traces`; equal code may belong to different functions
@@ -126,6 +129,7 @@ class Frames:
         # Some of PyTorch's rules for shapes fail where a symbol may be 1.
         for attempt in dict.fromkeys([options, dataclasses.replace(options, ones_vary=False)]):
             breaks: list[GraphBreak] = []
+            failure: Exception | None = None
             self.current.is_whole = _is_entry(code)
 
             def on_break(found: GraphBreak, breaks: list[GraphBreak] = breaks) -> None:
@@ -144,9 +148,7 @@ class Frames:
             raise CallFails
         if breaks and options.whole:
             where = f"\n  at {line}" if (line := users_line(breaks[0])) else ""
-            raise ExportError(
-                f"the model is not one graph, as fullgraph=True asks: {breaks[0].reason}{where}"
-            ) from failure
+            raise ExportError(f"{self._refusal}: {breaks[0].reason}{where}") from failure
         for found in breaks[:1]:
             self._tell(users_line(found) or place, found.reason)
         return traced

@@ -41,6 +41,8 @@ class PythonMethod:
             raise ArgumentError("an optimized model cannot be traced. To export or quantize a model, give the original")
         is_outermost = dense.thread.run_compiled != self.runner.run_single_op
         reconcile = self.pair.family.reconcile if is_outermost or self._runs_on_original else lambda: None
+        if is_outermost and self.pair.family.twin is not None:
+            self.pair.family.twin.refresh()
         reconcile()
         try:
             if dynamo_internals.stance() == "force_eager":

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from torchkiln.api.backend import compile_graph
 from torchkiln.api.jit.settings import Settings
-from torchkiln.api.optimize import dense
+from torchkiln.api.optimize import dense, scripts
 from torchkiln.api.optimize.frames import CallFails, Entry, Frames, forbidden, new_entry
 from torchkiln.common.progress import step
 from torchkiln.errors import ExportError, UnsupportedError
@@ -38,6 +38,7 @@ class Runner:
     def __init__(self, options: dict[str, Any], threads: int | None, fullgraph: bool) -> None:
         self._arguments = options, threads, fullgraph
         self.settings = Settings(options, threads, freeze=True, substitute=None if fullgraph else self._substitute)
+        scripts.intercept_calls()
         self._thread = _Thread()
         self._told: set[str] = set()
         usual = TraceOptions(whole=fullgraph, attributes_vary=True, unseen_mode=dense.DenseCalls)

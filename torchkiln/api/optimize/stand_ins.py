@@ -14,7 +14,8 @@ from typing import Any
 from torch.jit import ScriptModule
 from torch.nn import Module
 
-from torchkiln.frontend.dynamo_internals import dict_version
+from torchkiln.api.optimize.quantized import QuantizedTwin
+from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES, dict_version
 
 _CHILDREN = "_modules"
 _PAIR = "_torchkiln_pair"
@@ -25,16 +26,17 @@ Equip = Callable[["Pair"], dict[str, Any]]
 
 
 class Pair:
-    """A module and its stand-in."""
+    """A module and its stand-in. That of a narrow layer has the class and the weights of the float layer, `wide`."""
 
-    def __init__(self, family: Family, original: Module) -> None:
-        self.family, self.original = family, original
-        self.stand_in: Module = object.__new__(type(original))
+    def __init__(self, family: Family, original: Module, wide: Module | None) -> None:
+        self.family, self.original, self._is_narrow = family, original, wide is not None
+        self.stand_in: Module = object.__new__(type(original if wide is None else wide))
         self._class = type(original)
         self._methods = family.equip(self)
         # What each held when they last agreed.
         self._theirs = dict(vars(original))
         self._ours = self._theirs | self._methods | {_CHILDREN: {}, _PAIR: self}
+        self._ours |= {name: vars(wide)[name] for name in WEIGHT_TABLES} if self._is_narrow else {}
         self._children: list[tuple[str, Any]] = []
         vars(self.stand_in).update(self._ours)
 
@@ -45,7 +47,7 @@ class Pair:
     def reconcile(self) -> None:
         """Where both have changed, the stand-in's value holds."""
         ours, theirs = vars(self.stand_in), vars(self.original)
-        for name in dict.fromkeys([*ours, *theirs, *self._theirs]).keys() - {_CHILDREN, _PAIR}:
+        for name in {*ours, *theirs, *self._theirs} - {_CHILDREN, _PAIR, *(WEIGHT_TABLES if self._is_narrow else ())}:
             if (value := ours.get(name, _MISSING)) is not self._ours.get(name, _MISSING):
                 method = self._methods.get(name)
                 if method is not None and (value is method or value is _MISSING):  # A patch has been taken off.
@@ -57,6 +59,8 @@ class Pair:
                     self._methods[name] = self.family.equip(self)[name]
                 self._agree(name, self._methods.get(name, value), value)
         self._reconcile_children(ours[_CHILDREN], theirs[_CHILDREN])
+        if self._is_narrow:
+            return
         if type(self.stand_in) is not self._class:  # as a parametrization makes it
             self.original.__class__ = type(self.stand_in)
         self.stand_in.__class__ = self._class = type(self.original)
@@ -99,8 +103,8 @@ def pair_of(module: Any) -> Pair | None:
 class Family:
     """The stand-ins of one model: for itself, and for each of its modules that has weights."""
 
-    def __init__(self, equip: Equip) -> None:
-        self.equip = equip
+    def __init__(self, equip: Equip, twin: QuantizedTwin | None) -> None:
+        self.equip, self.twin = equip, twin
         self._pairs: list[Pair] = []
         self._forget_state()
 
@@ -111,7 +115,7 @@ class Family:
         self._seen: tuple[list[dict[str, Any]], list[Module], list[int] | None, list[type]] = [], [], None, []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"equip": self.equip, "_pairs": self._pairs}
+        return {"equip": self.equip, "twin": self.twin, "_pairs": self._pairs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -121,7 +125,8 @@ class Family:
         if id(module) not in self._by_original:
             if self._pairs and not _needs_stand_in(module):
                 return module
-            self._pairs.append(pair := Pair(self, module))
+            wide = next((wide for _, narrow, wide in self.twin.narrow if narrow is module), None) if self.twin else None
+            self._pairs.append(pair := Pair(self, module, wide))
             self._by_original[id(module)] = pair
             pair.reconcile()
         return self._by_original[id(module)].stand_in

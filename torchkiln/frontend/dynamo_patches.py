@@ -1,0 +1,296 @@
+"""What we change in TorchDynamo for the length of one trace, with the reason for each change.
+
+A patch whose target is gone raises, so that no release of PyTorch loses a guard in silence.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import random
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dynamo import exc, guards, pgo, symbolic_convert, utils, variables
+from torch._dynamo.source import AttrSource, TypeDictSource
+from torch._dynamo.variables import builder, functions, misc, nn_module, torch_function, user_defined
+from torch._dynamo.variables import tensor as tensor_variables
+from torch.export._trace import _ignore_backend_decomps
+from torch.fx import Node
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+from torchkiln.frontend import quick_shapes, torch_internals
+
+
+@dataclasses.dataclass(frozen=True)
+class TraceOptions:
+    whole: bool = False  # A graph break is an error.
+    sizes_vary: bool = True  # All sizes of all tensors but weights are symbols.
+    ones_vary: bool = True  # So is a batch of one, and a symbol may stand for 1.
+    numbers_vary: bool = True  # A number becomes a symbol once it has changed.
+    attributes_vary: bool = False  # So does a module's integer attribute.
+    varying_floats: tuple[str, ...] = ()  # The floats in these local variables are symbols from the start.
+    unseen_mode: type | None = None  # a torch function mode that changes no result, and is not traced
+    skips_repeats: bool = False  # for a graph that is never run; see `skipped_calls`
+
+
+# Dynamo's defaults trade these guards for speed, and give up after a few compiles. We keep our own count.
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "recompile_limit": 1 << 30,
+    "accumulated_recompile_limit": 1 << 30,
+    "allow_rnn": True,
+    "use_numpy_random_stream": True,
+    "side_effect_replay_policy": "silent",
+    "run_gc_after_compile": False,
+    "log_compilation_metrics": False,
+    "record_runtime_overhead": False,
+}
+
+
+@contextlib.contextmanager
+def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) -> Iterator[None]:
+    """The caller holds Dynamo's lock."""
+    translator, appends = symbolic_convert.InstructionTranslatorBase, _Appends()
+    settings = {
+        "allow_unspec_int_on_nn_module": options.attributes_vary,
+        "specialize_int": not options.numbers_vary,
+        "specialize_float": not options.numbers_vary,
+        "automatic_dynamic_shapes": options.numbers_vary,
+    }
+    patches = [
+        torch._dynamo.config.patch(_SETTINGS | settings),
+        # We say what went wrong ourselves.
+        mock.patch.object(translator, "log_graph_break", lambda _tx, _code, reason, exc: on_break(exc)),
+        mock.patch.object(tensor_variables.log, "disabled", True),
+        torch_internals.quiet_failures(),
+        warnings.catch_warnings(action="ignore"),
+        # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
+        torch_internals.patched(torch.random, "set_rng_state", lambda _: None),
+        _wrapping(user_defined, "call_random_fn", _without_drawing),
+        # Sizes
+        _ignore_backend_decomps(),  # A choice among eager's kernels would guard the batch size.
+        shape_config.patch(backed_size_oblivious=options.sizes_vary and options.ones_vary),
+        _wrapping(builder, "_automatic_dynamic", _sizes_as_symbols, options),
+        _wrapping(builder, "process_automatic_dynamic", _floats_as_symbols, options),
+        _wrapping(builder, "wrap_to_fake_tensor_and_record", _never_empty),
+        _wrapping(utils, "run_node", _run_on_examples),
+        # Guards that are missing
+        _wrapping(functions.UserFunctionVariable, "bind_args", _guard_code),
+        _wrapping(user_defined.UserDefinedObjectVariable, "get_source_by_walking_mro", _guard_own_class),
+        # Guards that only cost. The first is on each tensor's hints from `mark_dynamic`.
+        mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None),
+        _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
+        _wrapping(misc.LoggingLoggerVariable, "call_method", _log_after_graph),
+    ]
+    if options.skips_repeats:
+        _skipped.clear()
+        patches.append(_wrapping(nn_module.UnspecializedNNModuleVariable, "call_function", _skip_repeat, {}))
+    else:  # A graph that is never run must show all that it changes.
+        patches.append(_wrapping(translator, "_load_attr", appends.load_attribute))
+        patches.append(_wrapping(builder.VariableBuilder, "_wrap", appends.wrap))
+    if [type(mode) for mode in utils.get_torch_function_mode_stack()] == [options.unseen_mode]:
+        state = torch_function.SymbolicTorchFunctionState
+        patches.append(mock.patch.object(state, "in_torch_function_mode", lambda self: len(self.mode_stack) > 1))
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+def _wrapping(
+    owner: Any, name: str, wrapper: Callable[..., Any], *first: Any
+) -> contextlib.AbstractContextManager[Any]:
+    """`wrapper` gets the original, then `first`, and then the call's arguments."""
+    original = getattr(owner, name)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *first, *args, **kwargs))
+
+
+def _sizes_as_symbols(
+    original: Any, options: TraceOptions, tensor: Any, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
+) -> Any:
+    """`dynamic=True` would also make symbols of all settings, and would take sizes that happen to be equal for one."""
+    context = original(tensor, tx, source, is_static, *args, **kwargs)
+    for axis, size in enumerate(() if is_static or not options.sizes_vary else tensor.shape):
+        is_batch = axis == 0 and tensor.dim() > 0 and options.ones_vary
+        varies = isinstance(size, int) and size > (0 if is_batch else 1)
+        if axis not in getattr(tensor, "_dynamo_static_indices", ()):
+            context.dynamic_sizes[axis] = DimDynamic.DYNAMIC if varies else DimDynamic.STATIC
+            context.constraint_sizes[axis] = None
+    return context
+
+
+def _never_empty(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Where a symbol may be 1, PyTorch lets it be 0 too, and takes it not to be, unguarded."""
+    value = original(*args, **kwargs)
+    for size in value.shape if isinstance(value, torch_internals.FakeTensor) else ():
+        if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint:
+            torch_internals.assume_at_least(size, 1)
+    return value
+
+
+def _floats_as_symbols(original: Any, options: TraceOptions, tx: Any, name: str, entry: Any, **kwargs: Any) -> Any:
+    found = original(tx, name, entry, **kwargs)
+    is_chosen = name.startswith(tuple(f"L[{local!r}]" for local in options.varying_floats)) and name.endswith("]")
+    return dataclasses.replace(found, scalar=pgo.auto_dynamic) if is_chosen and type(entry.scalar) is float else found
+
+
+def _run_on_examples(original: Any, tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
+    name = getattr(node.target, "__name__", node.target) if node.op.startswith("call") else ""
+    if name in ("squeeze", "squeeze_") and args:  # Where a symbol may be 1, PyTorch takes it not to be, unguarded.
+        axes = torch_internals.pytree.tree_leaves((args[1:], kwargs)) or range(args[0].dim())
+        for axis in axes if args[0].dim() else ():
+            bool(args[0].shape[axis] == 1)
+    if name in _OF_ONE_DTYPE and not torch.is_autocast_enabled("cpu"):  # Without data, PyTorch lets a mix pass.
+        if len({each.dtype for each in args if type(each) is torch_internals.FakeTensor}) > 1 and _are_plain(args):
+            raise RuntimeError(f"the operands of {name} differ in dtype")
+    if (quick := quick_shapes.result_of(node.target, args, kwargs)) is not None:
+        return quick
+    return original(tracer, node, args, kwargs, module)
+
+
+_OF_ONE_DTYPE = ("linear", "matmul", "conv1d", "conv2d", "conv3d")
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    return not any(map(torch_internals.is_traceable_wrapper_subclass, values))
+
+
+def _without_drawing(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo calls a function of `random` once for an example."""
+    state = random.getstate()
+    try:
+        return original(*args, **kwargs)
+    finally:
+        random.setstate(state)
+
+
+class _LaterCall(misc.DebuggingVariable):
+    """A method that returns None. The frame's compiled code calls it once the graph has run."""
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        tx.output.root_tx.debug_locals.append((self, list(args)))
+        return variables.ConstantVariable.create(None)
+
+
+def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Libraries log from within their layers, and each message would end a graph."""
+    is_message = name in ("debug", "info", "info_once", "warning", "warning_once", "warning_advice") and not kwargs
+    if is_message and logger.source and tx.output.is_root_tracer() and all(each.is_python_constant() for each in args):
+        return _LaterCall(None, source=AttrSource(logger.source, name)).call_function(tx, args, {})
+    return original(logger, tx, name, args, kwargs)
+
+
+class _Appends:
+    """Dynamo guards the length of a list in which a hook collects results, and so would trace each call anew.
+
+    A list that the trace does not read is appended to once the graph has run.
+    """
+
+    def __init__(self) -> None:
+        self._read: set[int] = set()
+        self._deferred: set[int] = set()
+
+    def load_attribute(self, original: Any, tx: Any, name: Any) -> None:
+        owner = tx.stack[-1]
+        is_unread = name == "append" and type(owner) is variables.LazyVariableTracker and not owner.is_realized()
+        if not (is_unread and owner.peek_type() is list and tx.output.is_root_tracer()):
+            return original(tx, name)
+        if id(owner.peek_value()) in self._read or owner.source is None:
+            return original(tx, name)
+        self._deferred.add(id(owner.peek_value()))
+        guards.install_guard(owner.source.make_guard(guards.GuardBuilder.TYPE_MATCH))
+        tx.pop()
+        tx.push(_LaterCall(owner.peek_value().append, source=AttrSource(owner.source, name)))
+
+    def wrap(self, original: Any, maker: Any, value: Any) -> Any:
+        if type(value) is list:
+            self._read.add(id(value))
+            if id(value) in self._deferred:
+                self._deferred.remove(id(value))
+                raise exc.RestartAnalysis(restart_reason="a list is read after an append")
+        return original(maker, value)
+
+
+def _guard_hooks_that_count(original: Any, guard_builder: Any, guard: Any) -> None:
+    """A module has six tables of hooks. Two only describe the hooks of others, and two need gradients."""
+    if not guard.name.endswith("_with_kwargs") and (torch.is_grad_enabled() or "._backward_" not in guard.name):
+        original(guard_builder, guard)
+
+
+def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo takes for granted that a class keeps its methods."""
+    if (source := function.get_source()) is not None:
+        with contextlib.suppress(Exception):  # Some sources name no object outside the trace.
+            if tx.output.resolve_source_value(source) is function.fn:
+                guards.install_guard(source.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+    return original(function, tx, *args, **kwargs)
+
+
+def _guard_own_class(original: Any, variable: Any, tx: Any, name: str) -> Any:
+    """Dynamo guards that no base class comes to hide an inherited attribute, but forgets the object's own class."""
+    cls = type(variable.value)
+    if name not in vars(cls) and (key := (id(cls), name)) not in tx.output.guarded_mro_absent_keys:
+        tx.output.guarded_mro_absent_keys.add(key)
+        is_absent = functools.partial(guards.GuardBuilder.DICT_NOT_CONTAINS, key=name)
+        guards.install_guard(TypeDictSource(variable.cls_source).make_guard(is_absent))
+    return original(variable, tx, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class SkippedCall:
+    """Of a block in a list, after a block of its class has been traced with arguments of the same kind."""
+
+    block: weakref.ref[torch.nn.Module]
+    args: tuple[Any, ...]  # with tensors that hold nothing in particular
+    kwargs: dict[str, Any]
+    operands: list[str]  # the nodes that those tensors stand for
+
+
+_skipped: list[SkippedCall] = []
+
+
+def skipped_calls() -> list[SkippedCall]:
+    """Within a backend: the calls that the trace has left out. Its guards say only that the same blocks are called."""
+    return list(_skipped)
+
+
+def _skip_repeat(original: Any, results: dict[Any, Any], block: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    operands: list[Node] = []
+
+    def plain(variable: Any) -> Any:
+        if (variable := variable.realize()).is_tensor():
+            operands.append(variable.as_proxy().node)
+            value = operands[-1].meta["example_value"]
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
+        if variable.python_type() in (tuple, list):
+            return variable.python_type()(map(plain, variable.items))
+        if variable.python_type() in (bool, int, float, str, type(None)):
+            return variable.as_python_constant()
+        raise NotImplementedError
+
+    if block.source is None or not _IN_A_LIST.search(block.source.name):
+        return original(block, tx, args, kwargs)
+    try:
+        given = tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
+    except NotImplementedError:
+        return original(block, tx, args, kwargs)
+    kind = type(block.value), repr(torch_internals.pytree.tree_map_only(torch.Tensor, torch.Tensor.size, given))
+    if kind in results:
+        guards.install_guard(block.source.make_guard(guards.GuardBuilder.ID_MATCH))
+        _skipped.append(SkippedCall(weakref.ref(block.value), *given, [node.name for node in operands]))
+    else:
+        results[kind] = original(block, tx, args, kwargs)
+    return results[kind]
+
+
+_IN_A_LIST = re.compile(r"\['\d+'\]$")
