@@ -1,4 +1,4 @@
-"""The observers of quantization-aware training, which follow a tensor's range and round it as int8 later will."""
+"""The ops of quantization-aware training, which follow a tensor's range and round it as int8 later will."""
 
 from __future__ import annotations
 
@@ -11,6 +11,46 @@ aten = torch.ops.aten
 
 _SMALLEST_SCALE = 6.1e-5  # about the smallest normal float16
 _SCALE_OF_NOTHING = 0.1  # for a range that is a single point
+
+
+def _on_grid(
+    x: Tensor, codes: Tensor, scale: Tensor, zero: Tensor | int, least: int, most: int
+) -> tuple[Tensor, Tensor]:
+    """The value of each code once it is in range, which eager takes a NaN to be at its low end; and where it was."""
+    kept = torch.where(codes >= least, codes, least).clamp(max=most)
+    return ((kept - zero) * scale).to(x.dtype), (codes >= least) & (codes <= most)
+
+
+def _steps(x: Tensor, scale: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32)) * (1 / scale)
+
+
+@decomposition(aten.fake_quantize_per_tensor_affine_cachemask.default)
+def round_to_grid(x: Tensor, scale: float, zero: int, least: int, most: int) -> tuple[Tensor, Tensor]:
+    if not least <= zero <= most:
+        raise NotImplementedError("its zero point must lie between quant_min and quant_max")
+    step = torch.scalar_tensor(scale, dtype=torch.float32)
+    return _on_grid(x, _steps(x, step).round() + zero, step, zero, least, most)
+
+
+@decomposition(aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default)
+def round_to_given_grid(
+    x: Tensor, scale: Tensor, zero: Tensor, enabled: Tensor, least: int, most: int
+) -> tuple[Tensor, Tensor]:
+    scale, zero, is_on = scale.reshape(()).float(), zero.reshape(()).int(), enabled.reshape(()) != 0
+    rounded, passes = _on_grid(x, _steps(x, scale).round() + zero, scale, zero, least, most)
+    return torch.where(is_on, rounded, x), passes | ~is_on
+
+
+@decomposition(aten.fake_quantize_per_channel_affine_cachemask.default)
+def round_by_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, least: int, most: int) -> tuple[Tensor, Tensor]:
+    shape = [-1 if each == axis % x.dim() else 1 for each in range(x.dim())]
+    scale, zero = scale.float().reshape(shape), zero.reshape(shape)
+    if zero.is_floating_point():
+        return _on_grid(x, (_steps(x, scale) + zero).round(), scale, zero, least, most)
+    message = "a zero point must lie between quant_min and quant_max"
+    zero = torch.ops.torchkiln.checked(zero, ((zero >= least) & (zero <= most)).all(), message)
+    return _on_grid(x, _steps(x, scale).round() + zero, scale, zero, least, most)
 
 
 @decomposition(aten._fused_moving_avg_obs_fq_helper_functional)
