@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.exporting import export
 from torchkiln.api.generation import export_generator
@@ -22,3 +24,19 @@ __all__ = [
     "register_pattern",
     "save_module_parameters",
 ]
+
+# What iree-turbine's `aot` has and ours lacks.
+_TURBINE_ONLY = frozenset(
+    """AbstractBool AbstractF32 AbstractF64 AbstractI32 AbstractI64 AbstractIndex AbstractTensor CompiledModule
+    DeviceAffinity DeviceTensorTrait ExternalTensorTrait IREE ParameterArchive ParameterArchiveBuilder
+    ParameterArchiveEntry abstractify current_aot_decompositions export_buffers export_global export_global_tree
+    export_parameters extend_aot_decompositions jittable""".split()  # noqa: SIM905
+)
+
+
+def __getattr__(name: str) -> NoReturn:
+    if name in _TURBINE_ONLY:
+        raise AttributeError(
+            f"iree-turbine's aot.{name} is not in torchkiln; docs/migration.md says what to write instead"
+        )
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

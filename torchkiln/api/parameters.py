@@ -14,6 +14,7 @@ from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.files.tensor_files import write_tensors
 
 _MARK = "_torchkiln_external"  # on a tensor: its scope, and its keys in a weights file
+_DEFAULT_SCOPE = "model"  # as in iree-turbine, and so in IREE's guides
 
 Marks = dict[str, tuple[str, tuple[str, ...]]]  # by the name in the exported model
 
@@ -37,7 +38,7 @@ def _keys_by_tensor(named: Iterable[tuple[str, torch.Tensor]]) -> dict[torch.Ten
 def externalize_module_parameters(module: torch.nn.Module, *, external_scope: str = "", prefix: str = "") -> None:
     """Marks parameters and persistent buffers, so that later exports leave their values out of the artifact."""
     for tensor, keys in _keys_by_tensor(_weights(module, prefix)).items():
-        setattr(tensor, _MARK, (external_scope, keys))
+        setattr(tensor, _MARK, (external_scope or _DEFAULT_SCOPE, keys))
 
 
 def save_module_parameters(file_path: StrPath, module: torch.nn.Module, *, prefix: str = "") -> None:
@@ -59,4 +60,4 @@ def external_marks(model: Any, everything: bool) -> Marks:
     else:
         return {}
     keys = _keys_by_tensor(named)
-    return {name: getattr(t, _MARK, ("", keys[t])) for name, t in named if everything or hasattr(t, _MARK)}
+    return {name: getattr(t, _MARK, (_DEFAULT_SCOPE, keys[t])) for name, t in named if everything or hasattr(t, _MARK)}

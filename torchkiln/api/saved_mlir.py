@@ -45,15 +45,18 @@ class MlirSaver:
             if stage == "graph":
                 file.write(self.stages.graph(target, precision).encode(errors="replace"))
                 return
-            module = self.stages.emit(stage, target, precision)[0]
-            if stage != "torch":
+            if stage == "torch":
+                operation = self.stages.for_stock_tools()
+            else:
+                module = self.stages.emit(stage, target, precision)[0]
                 add_chains(module, self.signature)
+                operation = module.operation
             if name.endswith(".mlirbc"):
-                module.operation.write_bytecode(file)
+                operation.write_bytecode(file)
                 return
-            portable_host = stage == "linalg" and not is_target_given
+            portable_host = stage != "tuned" and not is_target_given
             file.write(self._commands(name, stage, None if portable_host else target).encode(errors="replace"))
-            module.operation.print(file=file, binary=True, enable_debug_info=True)
+            operation.print(file=file, binary=True, enable_debug_info=True)
 
         if isinstance(file_path, str | os.PathLike):
             with replacing(file_path) as scratch, open(scratch, "wb") as file:
@@ -64,12 +67,11 @@ class MlirSaver:
     def _commands(self, name: str, stage: str, target: Target | None) -> str:
         """The comment at the top of saved MLIR."""
         name = name if name.isprintable() else "model.mlir"
-        if stage == "torch":
-            return "// The torch dialect, as torchkiln imports it. Its linalg stage is the one for iree-compile.\n"
         cpu = targets.target_flags(target) if target else [*targets.DEVICE_FLAGS, "--iree-llvmcpu-target-cpu=host"]
-        commands = [["iree-compile", name, "-o", "model.vmfb", *flags.REQUIRED_FLAGS, *cpu]]
+        required = flags.REQUIRED_FLAGS if stage == "tuned" else flags.STOCK_FLAGS
+        commands = [["iree-compile", name, "-o", "model.vmfb", *required, *cpu]]
         scopes = sorted({weight.scope for weight in self.external})
-        for method in _saved_methods(self.signature):
+        for method in (each for each in _saved_methods(self.signature) if stage != "torch" or not each.parts):
             types = map(tool_type, example_shapes(method), (spec.dtype for spec in method.inputs))
             inputs = [f"--input={type_}=0" for type_ in types]
             inputs += [f"--parameters={scope}{'=' if scope else ''}weights.irpa" for scope in scopes]

@@ -9,8 +9,11 @@ from iree.compiler import ir
 from torchkiln import lowering
 from torchkiln.api import fingerprint
 from torchkiln.common.cpus import Cpu
-from torchkiln.common.signature import KernelRecord
-from torchkiln.frontend import Imported
+from torchkiln.common.mlir_names import resource_name
+from torchkiln.common.signature import KernelRecord, state_key
+from torchkiln.frontend import Imported, stock_dialect
+from torchkiln.lowering.emit.abi import keep_doubles
+from torchkiln.lowering.emit.state import parameter_text
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Target
 
 Emitted = tuple[ir.Module, dict[str, list[KernelRecord]]]
@@ -24,50 +27,78 @@ def _cpu(target: Target, precision: str) -> Cpu | None:
 class Stages:
     def __init__(self, imported: Imported, external: tuple[ExternalWeight, ...]) -> None:
         self._imported = imported
-        self._external = external
-        self._program = self._convert()
-        self._converted_graph: bytes | None = None
+        self._parameters = {w.slot: lowering.Parameter(w.scope, w.keys[0], w.read_only) for w in external}
+        self._unused: lowering.Program | None = self._convert(portable=False)  # made now, so that an export refuses
+        self._exported_graph: bytes | None = None
 
     def expect_edits(self) -> None:
-        """From now on, the torch dialect is converted again if it has changed."""
-        self._converted_graph = self._converted_graph or fingerprint.graph_digest(self._imported.module)
+        """Notes the torch dialect as it stands, before a user gets hold of it."""
+        self._exported_graph = self._exported_graph or fingerprint.graph_digest(self._imported.module)
 
-    def _convert(self) -> lowering.Program:
-        outside = {w.slot: lowering.Parameter(w.scope, w.keys[0], w.read_only) for w in self._external}
-        return lowering.convert(self._imported.module, self._imported.tensors, self._imported.signature, outside)
+    def _is_edited(self) -> bool:
+        """Whether the user has changed the torch dialect since the export."""
+        before = self._exported_graph
+        return before is not None and fingerprint.graph_digest(self._imported.module) != before
 
-    def _current_program(self) -> lowering.Program:
+    def _convert(self, portable: bool, is_saved: bool = False) -> lowering.Program:
+        imported = self._imported
+        return lowering.convert(
+            imported.module, imported.tensors, imported.signature, self._parameters, portable, is_saved
+        )
+
+    def _new_program(self, cpu: Cpu | None, is_saved: bool = False) -> lowering.Program:
+        """Passes change a program for good, so each lowering gets one of its own."""
         self._imported.check_unchanged()
-        if (
-            self._converted_graph
-            and (graph := fingerprint.graph_digest(self._imported.module)) != self._converted_graph
-        ):
-            self._program, self._converted_graph = self._convert(), graph
-        return self._program
+        if cpu is None:
+            return self._convert(portable=True, is_saved=is_saved)
+        program, self._unused = self._unused, None
+        return program if program and not self._is_edited() else self._convert(portable=False)
 
     def emit(
-        self, stage: str, target: Target | None = None, precision: str = "f32", share_weights: bool = False
+        self,
+        stage: str,
+        target: Target | None = None,
+        precision: str = "f32",
+        share_weights: bool = False,
+        is_saved: bool = True,
     ) -> Emitted:
+        """`is_saved` is False for a module that we compile ourselves."""
         imported = self._imported
         if stage == "torch":
             imported.check_unchanged()
             return imported.module, {}
         cpu = None if stage == "linalg" or target is None else _cpu(target, precision)
-        lowered = lowering.emit(self._current_program(), cpu, share_weights=share_weights)
+        lowered = lowering.emit(self._new_program(cpu, is_saved), cpu, share_weights=share_weights)
         module, kernels = lowered.module, lowered.kernels
         name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
         module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
         return module, kernels
 
+    def for_stock_tools(self) -> ir.Operation:
+        """The torch dialect, without what only our lowering reads."""
+        imported = self._imported
+        imported.check_unchanged()
+        state = {}
+        with imported.module.context:
+            for slot, entry in enumerate(imported.signature.state):
+                outside = self._parameters.get(slot)
+                initial = parameter_text(outside) if outside else imported.tensors[state_key(slot)]
+                name = f"{resource_name(entry.spec.name)}.{slot}"
+                state[slot] = stock_dialect.Global(name, initial, not (outside and outside.read_only))
+        module = stock_dialect.for_stock_tools(imported.module, imported.tensors, state)
+        if "torchkiln.doubles" in module.attributes:
+            with module.context, ir.InsertionPoint(module.regions[0].blocks[0]):
+                keep_doubles()
+        return module
+
     def _graphs(self, cpu: Cpu | None) -> dict[str, str]:
-        """The lazy graph after each pass. Some passes change it for good, so it is made anew."""
+        """The lazy graph after each pass."""
         texts: dict[str, str] = {}
-        lowering.plan(self._convert(), cpu, texts.__setitem__)
+        lowering.plan(self._new_program(cpu), cpu, texts.__setitem__)
         return texts
 
     def graph(self, target: Target, precision: str) -> str:
         """The lazy graph after the last pass."""
-        self._imported.check_unchanged()
         return [*self._graphs(_cpu(target, precision)).values()][-1]
 
     def for_compiler(
@@ -93,6 +124,6 @@ class Stages:
             if tuned:
                 keep("linalg", self.emit("linalg")[0])
         stage = "tuned" if tuned else "linalg"
-        module, kernels = self.emit(stage, target, precision, share_weights)
+        module, kernels = self.emit(stage, target, precision, share_weights, is_saved=False)
         keep(stage, module)
         return module, kernels

@@ -10,6 +10,7 @@ import torch
 from iree.compiler import ir
 
 from torchkiln.frontend.passes.constants import Constants
+from torchkiln.frontend.passes.decompose import is_double
 from torchkiln.frontend.torch_internals import schema
 from torchkiln.frontend.tracing.graph import SYMBOLIC, Graph, Location, OpCall, TensorValue
 from torchkiln.frontend.tracing.symbols import Symbols
@@ -66,6 +67,19 @@ def _location(location: Location) -> ir.Location:
     return ir.Location.name(_printable(location.module_path), source) if location.module_path else source
 
 
+def _overload_for(node: OpCall) -> Any:
+    """PyTorch lets a number stand for the second tensor of an op such as add.Tensor. The dialect has add.Scalar."""
+    if isinstance(node.op, str) or len(node.args) < 2 or not isinstance(node.args[1], (int, float, *SYMBOLIC)):
+        return node.op
+    declared = schema(node.op)
+    name = declared.overload_name.replace("Tensor", "Scalar")
+    if name == declared.overload_name or not isinstance(declared.arguments[1].type, torch.TensorType):
+        return node.op
+    other = getattr(node.op.overloadpacket, name, None)
+    is_alike = other and [each.name for each in schema(other).arguments] == [each.name for each in declared.arguments]
+    return other if is_alike else node.op
+
+
 class Importer:
     def __init__(self, module_name: str, constants: Constants) -> None:
         self.context = ir.Context()
@@ -82,6 +96,8 @@ class Importer:
     ) -> None:
         """The two dicts give the state slot of inputs and outputs, by position."""
         with self.context, ir.Location.unknown():
+            if graph.has_doubles or any(map(is_double, graph.inputs)):
+                self.module.operation.attributes["torchkiln.doubles"] = ir.UnitAttr.get()
             _FunctionWriter(self, name, graph, symbols).build(input_slots, output_slots, public=True)
 
     def literal(self, tensor: torch.Tensor) -> ir.Attribute:
@@ -166,7 +182,7 @@ class _FunctionWriter:
             attributes["torchkiln.shapes"] = ir.ArrayAttr.get([_strings(self._sizes(each)) for each in node.results])
         if node.subgraphs:
             attributes["torchkiln.callees"] = ir.ArrayAttr.get([self._callee(graph) for graph in node.subgraphs])
-        name = f"torch.{node.op}".removesuffix(".default")
+        name = f"torch.{node.op if refusal else _overload_for(node)}".removesuffix(".default")
         operation = self._create(name, operands, [self._type(result) for result in node.results], attributes)
         pairs = zip(node.results, operation.results, strict=True)
         self._values.update((value, result) for value, result in pairs if isinstance(value, TensorValue))
@@ -202,14 +218,17 @@ class _FunctionWriter:
         if isinstance(node.op, str):
             return [self._operand(argument) for argument in node.args]
         arguments = zip(node.named_arguments().values(), schema(node.op).arguments, strict=True)
-        return [self._operand(value, declared.type) for value, declared in arguments]
+        place = f"{node.location.module_path}." if node.location.module_path else ""
+        return [self._operand(value, declared.type, place + declared.name) for value, declared in arguments]
 
-    def _operand(self, argument: Any, declared: Any = None) -> ir.Value:
+    def _operand(self, argument: Any, declared: Any = None, role: str = "constant") -> ir.Value:
+        """A constant that is not one of the model's weights, such as a folded one, is named for its `role`."""
         if isinstance(argument, TensorValue):
             if argument not in self._values:
                 assert argument.data is not None
-                literal = self._importer.literal(argument.data)
-                self._values[argument] = self._make("torch.vtensor.literal", self._type(argument), value=literal)
+                name = _printable(self._importer.constants.name_of(argument.data) or role)
+                attributes = {"value": self._importer.literal(argument.data), "torchkiln.name": ir.StringAttr.get(name)}
+                self._values[argument] = self._make("torch.vtensor.literal", self._type(argument), (), **attributes)
             return self._values[argument]
         if isinstance(declared, torch.OptionalType):
             declared = declared.getElementType()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -13,11 +14,13 @@ from iree.compiler.ir import Module
 
 from torchkiln.common.cpus import Cpu, cpu_for
 from torchkiln.common.signature import KernelRecord, Signature
+from torchkiln.common.timing import timed
 from torchkiln.errors import ArgumentError
 from torchkiln.lowering.conversion import driver
 from torchkiln.lowering.emit.abi import emit_module
 from torchkiln.lowering.emit.records import kernel_records
-from torchkiln.lowering.ir.program import Parameter, Program
+from torchkiln.lowering.ir.backend import current_backend
+from torchkiln.lowering.ir.program import Parameter, Program, setting
 from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.passes.pipeline import PASSES, Lowering
 from torchkiln.lowering.passes.planning import Constants
@@ -27,6 +30,7 @@ from torchkiln.lowering.registry import supported_ops
 __all__ = ["Lowered", "Parameter", "Program", "convert", "cpu_of", "emit", "plan", "supported_ops"]
 
 _DEEPEST = 20_000  # frames; expressions are walked recursively
+_process_settings = threading.RLock()  # two threads would undo each other's changes to them
 
 # Takes the name of a pass, and the methods as text after it.
 Observer = Callable[[str, str], None]
@@ -40,15 +44,16 @@ class Lowered:
 
 @contextlib.contextmanager
 def _on_large_graphs() -> Iterator[None]:
-    limit, collects = sys.getrecursionlimit(), gc.isenabled()
-    sys.setrecursionlimit(max(limit, _DEEPEST))
-    gc.disable()  # its passes over a large graph would make the time grow faster than the model
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-        if collects:
-            gc.enable()
+    with _process_settings:
+        limit, collects = sys.getrecursionlimit(), gc.isenabled()
+        sys.setrecursionlimit(max(limit, _DEEPEST))
+        gc.disable()  # its passes over a large graph would make the time grow faster than the model
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)
+            if collects:
+                gc.enable()
 
 
 def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") -> Cpu | None:
@@ -62,27 +67,36 @@ def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") 
     return cpu if cpu is None or precision == "bf16" else replace(cpu, bfloat16_dot=None)
 
 
+@timed("patterns")
 @_on_large_graphs()
 def convert(
     module: Module,
     tensors: Mapping[str, np.ndarray],
     signature: Signature,
     parameters: Mapping[int, Parameter] | None = None,
+    portable: bool = False,
+    is_saved: bool = False,
 ) -> Program:
-    """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
-    return driver.convert(module, tensors, signature, parameters or {})
+    """Runs the patterns, for our kernels or for `portable` linalg. Planning changes the program, so it serves once.
+
+    `tensors` holds the data of the module's resources and the initial state.
+    Linalg that `is_saved` goes to stock tools.
+    """
+    return driver.convert(module, tensors, signature, parameters or {}, portable, is_saved)
 
 
 @_on_large_graphs()
 def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> list[Plan]:
     """Runs each pass on all methods. With `share_weights`, large constants are left to be packed at load."""
+    assert program.backend.is_portable == (cpu is None), "the program was converted for the other back end"
     constants = Constants(share_weights)
     methods = [Lowering(program, function, cpu, constants) for function in program.functions]
     if observe:
         observe("patterns", "".join(map(printed, methods)))
     for run in PASSES:
-        for method in methods:
-            run(method)
+        with timed(run.__name__), setting(current_backend, program.backend):  # passes make expressions too
+            for method in methods:
+                run(method)
         if observe:
             observe(run.__name__, "".join(map(printed, methods)))
     return [method.plan for method in methods if method.plan]
@@ -90,5 +104,7 @@ def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None, sha
 
 @_on_large_graphs()
 def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> Lowered:
-    module, hosts = emit_module(program, plan(program, cpu, observe, share_weights), is_tuned=cpu is not None)
+    plans = plan(program, cpu, observe, share_weights)
+    with timed("emit"):
+        module, hosts = emit_module(program, plans)
     return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()} if cpu else {})

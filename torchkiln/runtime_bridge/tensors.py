@@ -30,7 +30,7 @@ def is_tensor(value: Any) -> bool:
 def tool_type(shape: Sequence[int], dtype: str) -> str:
     """A tensor's type as IREE's command-line tools write it, such as "1x3xf32"."""
     kind, bits = re.findall(r"([a-z]+)(\d*)", dtype)[0]
-    prefix = {"bool": "i1", "int": "i", "uint": "i", "float": "f", "bfloat": "bf", "complex": "cf"}[kind]
+    prefix = {"bool": "i1", "int": "i", "uint": "ui", "float": "f", "bfloat": "bf", "complex": "cf"}[kind]
     return "x".join([*map(str, shape), prefix + bits + dtype.partition("_")[2].upper()])
 
 

@@ -48,6 +48,8 @@ class Decomposer:
     def run(self, graph: Graph) -> None:
         """Ops that cannot be expanded stay as the user wrote them, so that the refusal names them."""
         used = graph.used_values()
+        if graph.has_doubles is None:
+            graph.has_doubles = _has_doubles(graph)
 
         def is_needed(result: Any) -> bool:
             sizes = self._tracer.symbols.mentioned_in(result)
@@ -146,6 +148,18 @@ class Decomposer:
                     symbol, expression = symbols.expression(old_size), symbols.expression(new_size)
                     if symbol.is_Symbol and depends_on_data(symbol) and symbol not in known | expression.free_symbols:
                         symbols.define(symbol, expression)
+
+
+def is_double(value: Any) -> bool:
+    return isinstance(value, TensorValue) and value.dtype in (torch.float64, torch.complex128)
+
+
+def _has_doubles(graph: Graph) -> bool:
+    """A Python float that is returned travels as an f64 tensor, but is none of the model's."""
+    made = (node.results for node in graph.walk() if node.op is not torch.ops.aten.scalar_tensor.default)
+    read = (list(node.operands()) for node in graph.walk())
+    constants = (value for value in graph.outputs if isinstance(value, TensorValue) and value.shape)
+    return any(map(is_double, leaves([*made, *read, *constants])))
 
 
 def _conform(result: Any, expected: Any) -> Any:

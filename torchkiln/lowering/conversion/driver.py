@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +22,7 @@ from torchkiln.lowering.conversion.torch_dialect import (
     tensor_type,
 )
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import Backend, current_backend
 from torchkiln.lowering.ir.index import Size, Symbol, named
 from torchkiln.lowering.ir.program import (
     Block,
@@ -35,6 +34,7 @@ from torchkiln.lowering.ir.program import (
     While,
     current_block,
     merged,
+    setting,
 )
 from torchkiln.lowering.ir.tensor import (
     Node,
@@ -49,15 +49,6 @@ from torchkiln.lowering.ir.tensor import (
     size_from,
 )
 from torchkiln.lowering.registry import Op, Refused, find_pattern
-
-
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class _Converter:
@@ -78,7 +69,7 @@ class _Converter:
         self.symbols = {}
         block, solved, state_read, arguments, inputs = Block(), self._input_symbols(described), {}, [], []
         for argument, attributes in zip(entry.arguments, described, strict=True):
-            with _setting(current_origin, origin_of(function.operation, "an argument")):
+            with setting(current_origin, origin_of(function.operation, "an argument")):
                 arguments.append(self._stand_in(argument, attributes.get("torchkiln.shape"), refuse=True))
             slot = attributes.get("torchkiln.state")
             if slot is None:
@@ -87,7 +78,7 @@ class _Converter:
                 state_read[slot] = real_parts(arguments[-1])
                 state_read[slot].is_state = True
         if name in self.methods and not self.refusals:
-            with _setting(current_block, block):
+            with setting(current_block, block):
                 require_exported_sizes(self.methods[name], self.symbols, solved)
         results = self._fill(block, function, arguments)
         block.arguments = [real_parts(tensor) for tensor in inputs]
@@ -142,7 +133,7 @@ class _Converter:
         values: dict[ir.Value, Any] = dict(zip(entry.arguments, arguments, strict=True))
         *body, terminator = (view.operation for view in entry.operations)
         outer, self.limit = self.limit, SizeLimit()
-        with _setting(current_block, block):
+        with setting(current_block, block):
             for operation in body:
                 results = self._operation(operation, [values[operand] for operand in operation.operands])
                 values.update(zip(operation.results, results, strict=True))
@@ -167,7 +158,7 @@ class _Converter:
         packet, overload = op_name(operation)
         shapes = attribute_of(operation, "torchkiln.shapes") or [None] * len(operation.results)
         name = packet if overload == "default" else f"{packet}.{overload}"
-        with _setting(current_origin, origin_of(operation, name)):
+        with setting(current_origin, origin_of(operation, name)):
             try:
                 return self._lower(operation, packet, overload, operands, shapes)
             except Refused as reason:
@@ -231,7 +222,7 @@ class _Converter:
         if key is None:
             return constant(inline_literal(operation))
         if key not in self.literals:
-            self.literals[key] = constant(self.tensors[key])
+            self.literals[key] = constant(self.tensors[key], attribute_of(operation, "torchkiln.name", ""))
         return self.literals[key]
 
     def _control_flow(self, op: Op, callees: Sequence[str], operands: Sequence[Any]) -> list[Any]:
@@ -244,7 +235,7 @@ class _Converter:
             carried = [given(tensor.shape, tensor.dtype) for tensor in passed] if is_loop else []
             block.arguments = [real_parts(tensor) for tensor in carried]
             outer, self.symbols = self.symbols, dict(self.symbols)
-            with _setting(current_nesting, current_nesting.get() + 1):
+            with setting(current_nesting, current_nesting.get() + 1):
                 returned = self._fill(block, self.functions[callee], [*carried, *operands[count:]])
             self.symbols = outer
         if any(None in shape for shape in op.shapes):
@@ -277,18 +268,26 @@ def _conformed(output: Any, shape: Sequence[Size], dtype: dtypes.DType | None) -
 
 
 def convert(
-    module: ir.Module, tensors: Mapping[str, np.ndarray], signature: Signature, parameters: Mapping[int, Parameter]
+    module: ir.Module,
+    tensors: Mapping[str, np.ndarray],
+    signature: Signature,
+    parameters: Mapping[int, Parameter],
+    portable: bool,
+    is_saved: bool,
 ) -> Program:
     """Runs the patterns. `tensors` holds the data of the module's resources and the initial state."""
     converter = _Converter(module, tensors, signature)
     public = [name for name, op in converter.functions.items() if attribute_of(op, "sym_visibility") != "private"]
-    functions = [converter.method(name) for name in public]
+    backend = Backend(portable, portable and "torchkiln.doubles" not in module.operation.attributes, is_saved)
+    with setting(current_backend, backend):
+        functions = [converter.method(name) for name in public]
     if converter.refusals:
         raise UnsupportedError(converter.refusals)
-    state = {slot: constant(tensors[state_key(slot)]) for slot in range(len(signature.state))}
+    state = {slot: constant(tensors[state_key(slot)], entry.spec.name) for slot, entry in enumerate(signature.state)}
     for function in functions:
         for slot, tensor in function.state_read.items():
             tensor.is_frozen = slot in parameters and parameters[slot].read_only
     rounds = "torchkiln.round_activations" in module.operation.attributes
     is_cache = "torchkiln.state_is_a_cache" in module.operation.attributes
-    return Program(attribute_of(module.operation, "sym_name", "module"), functions, state, parameters, rounds, is_cache)
+    name = attribute_of(module.operation, "sym_name", "module")
+    return Program(name, functions, state, parameters, rounds, backend, is_cache)

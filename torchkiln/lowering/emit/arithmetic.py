@@ -54,7 +54,7 @@ def _family(dtype: DType) -> int:
 
 
 class Arithmetic:
-    """In registers a bool is an i1, and a bf16 is the i16 with its bits."""
+    """In registers a bool is an i1, and a bf16 or an 8-bit float is the integer with its bits."""
 
     def __init__(self, in_kernel: bool = False) -> None:
         self._renamed = _IN_KERNELS if in_kernel else {}  # IREE would expand these into slower code
@@ -67,13 +67,18 @@ class Arithmetic:
         return self._types[dtype, lanes]
 
     def constant(self, value: Any, dtype: DType, lanes: int = 0) -> Value:
-        if dtype is dtypes.bfloat16:
-            value, dtype = int(dtype.numpy.type(value).view("int16")), dtypes.int16
+        if dtype is dtypes.bfloat16 or dtype.is_float8:
+            bits = dtypes.BY_NAME[f"int{dtype.bits}"]
+            value, dtype = int(dtype.numpy.type(value).view(bits.name)), bits
         if dtype.is_float:
-            attribute: Any = ir.FloatAttr.get(self.type(dtype), float(value))
-        else:
-            wrapped = value - (1 << dtype.bits) if value >= 1 << (dtype.bits - 1) else value
-            attribute = ir.IntegerAttr.get(self.type(dtype), wrapped)
+            return self.float_constant(value, dtype, lanes)
+        wrapped = value - (1 << dtype.bits) if value >= 1 << (dtype.bits - 1) else value
+        return self._constant(ir.IntegerAttr.get(self.type(dtype), wrapped), dtype, lanes)
+
+    def float_constant(self, value: float, dtype: DType, lanes: int = 0) -> Value:
+        return self._constant(ir.FloatAttr.get(self.type(dtype), float(value)), dtype, lanes)
+
+    def _constant(self, attribute: ir.Attribute, dtype: DType, lanes: int) -> Value:
         if lanes:
             attribute = ir.DenseElementsAttr.get_splat(self.type(dtype, lanes), attribute)
         return Value(one("arith.constant", self.type(dtype, lanes), value=attribute), lanes)
@@ -88,6 +93,10 @@ class Arithmetic:
         lanes = max(operand.lanes for operand in operands)
         alike = [self.widened(operand, dtype, lanes).ir for operand in operands]
         return Value(one(name, self.type(result, lanes), *alike, **attributes), lanes)
+
+    def call(self, name: str, result: DType, operands: Sequence[Value]) -> Value:
+        """Any op on scalars."""
+        return Value(one(name, self.type(result), *(operand.ir for operand in operands)))
 
     def select(self, condition: Value, yes: Value, no: Value, dtype: DType) -> Value:
         lanes = max(condition.lanes, yes.lanes, no.lanes)

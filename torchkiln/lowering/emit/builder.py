@@ -54,8 +54,8 @@ def as_int64(value: ir.Value) -> ir.Value:
 
 
 def element_type(dtype: DType) -> ir.Type:
-    """The type in a tensor. Integers are signless: each op says how it reads them."""
-    if dtype.is_float or dtype.is_complex:
+    """The type in a tensor. Integers are signless: each op says how it reads them. An 8-bit float is a byte."""
+    if (dtype.is_float and not dtype.is_float8) or dtype.is_complex:
         return ir.Type.parse(dtype.spelling)
     return ir.IntegerType.get_signless(1 if dtype is dtypes.bool_ else dtype.bits)
 
@@ -63,6 +63,17 @@ def element_type(dtype: DType) -> ir.Type:
 def tensor_type(shape: Sequence[Size], dtype: DType) -> ir.RankedTensorType:
     dynamic = ir.ShapedType.get_dynamic_size()
     return ir.RankedTensorType.get([size if isinstance(size, int) else dynamic for size in shape], element_type(dtype))
+
+
+def needs_encoding(dtype: DType) -> bool:
+    return dtype.kind == "unsigned" or dtype.is_float8
+
+
+def encoding(shape: Sequence[Size], dtype: DType) -> ir.TypeAttr:
+    """A tensor's type as IREE shows it to callers, to whom unsigned integers are unsigned."""
+    tensor = tensor_type(shape, dtype)
+    element = ir.Type.parse(dtype.spelling) if needs_encoding(dtype) else tensor.element_type
+    return ir.TypeAttr.get(ir.RankedTensorType.get(tensor.shape, element))
 
 
 def location(origin: Origin) -> ir.Location:

@@ -42,13 +42,15 @@ def _wrap(part: Any) -> int:
         given = {"target_encoding": ir.TypeAttr.get(tensor), "operandSegmentSizes": segments(1, len(sizes), 0, 0)}
         return one("hal.tensor.import", tensor, view, *sizes, **given)
 
-    def exported(value: ir.Value) -> ir.Value:
+    def exported(place: int, value: ir.Value) -> ir.Value:
+        described = part.attributes["res_attrs"][place] if "res_attrs" in part.attributes else {}
+        seen = described["iree.abi.encoding"] if "iree.abi.encoding" in described else ir.TypeAttr.get(value.type)
         sizes = [one("tensor.dim", index, value, index_constant(axis)) for axis in _dynamic_axes(value.type)]
-        return one("hal.tensor.export", view_type, value, *sizes, source_encoding=ir.TypeAttr.get(value.type))
+        return one("hal.tensor.export", view_type, value, *sizes, source_encoding=seen)
 
     with ir.InsertionPoint(entry := _entry_on_views(name, len(types.inputs), len(types.results))):
         results = _call(f"{name}.body", types.results, list(map(imported, entry.arguments, types.inputs)))
-        make("func.return", list(map(exported, results)))
+        make("func.return", [exported(*pair) for pair in enumerate(results)])
     return len(types.results)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from torchkiln.lowering.emit.arithmetic import Value
+from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import (
     as_index,
     as_int64,
@@ -46,6 +46,7 @@ _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipel
 _LARGEST_ON_STACK = 2048  # bytes; all of a kernel's stack is 32 KiB
 _MOST_SHUFFLES = 4  # of whole vectors; past this, loading each lane by itself is as fast
 _UNBOUNDED = 1 << 40  # kernels never ask for a buffer's length
+_UNBOUNDED_IN_32_BITS = 1 << 28
 
 
 class Interface:
@@ -110,8 +111,9 @@ class Interface:
 
 
 class _Kernel(Expressions):
-    def __init__(self, routine: Routine, interface: Interface) -> None:
-        super().__init__(in_kernel=True)
+    def __init__(self, routine: Routine, interface: Interface, portable_math: Arithmetic | None) -> None:
+        super().__init__(portable_math or Arithmetic(in_kernel=True))
+        self.is_portable = portable_math is not None  # then it may hold nothing that is for CPUs or LLVM only
         self.routine, self.interface = routine, interface
         self.memory: dict[Tensor, ir.Value] = {}
 
@@ -127,7 +129,7 @@ class _Kernel(Expressions):
 
     def after_division(self, quotient: Value) -> Value:
         """Where LLVM sees such a division in an address, it computes all of that address in the innermost loop."""
-        return quotient if quotient.lanes else Value(opaque(quotient.ir))
+        return quotient if quotient.lanes or self.is_portable else Value(opaque(quotient.ir))
 
     def _in_memory(self, dtype: dtypes.DType) -> dtypes.DType:
         return dtypes.uint8 if dtype is dtypes.bool_ else dtype
@@ -136,8 +138,10 @@ class _Kernel(Expressions):
         interface, binding, index = self.interface, ir.Type.parse("!stream.binding"), ir.IndexType.get()
         leading = [*interface.inputs, *interface.updated]
         types = [binding] * len(leading) + [index] * len(interface.symbols) + [binding] * len(interface.fresh)
-        entry = function(name, types, [], translation_info=ir.Attribute.parse(_NO_PIPELINE))
+        scheduled = {} if self.is_portable else {"translation_info": ir.Attribute.parse(_NO_PIPELINE)}
+        entry = function(name, types, [], **scheduled)
         with self.scope(entry):
+            length = _UNBOUNDED_IN_32_BITS if self.is_portable else _UNBOUNDED
             parameters: list[Tensor | Symbol] = [*leading, *interface.symbols, *interface.fresh]
             for parameter, argument in zip(parameters, entry.arguments, strict=True):
                 if isinstance(parameter, Symbol):
@@ -146,7 +150,7 @@ class _Kernel(Expressions):
                 element = self.math.type(self._in_memory(parameter.dtype))
                 memref = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
                 self.memory[parameter] = one(
-                    "stream.binding.subspan", memref, argument, index_constant(0), index_constant(_UNBOUNDED)
+                    "stream.binding.subspan", memref, argument, index_constant(0), index_constant(length)
                 )
             for tensor in interface.privates:
                 self.memory[tensor] = self._allocate(tensor)
@@ -298,7 +302,7 @@ class _Kernel(Expressions):
                 self._region(after, bodies[1])
 
 
-def emit_executable(name: str, routine: Routine, interface: Interface) -> None:
+def emit_executable(name: str, routine: Routine, interface: Interface, portable_math: Arithmetic | None) -> None:
     """An executable and its entry point, both called `name`. Its workload is the number of workgroups."""
     executable = make("stream.executable", (), (), 1, sym_name=text(name), sym_visibility=text("private"))
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
@@ -309,5 +313,5 @@ def emit_executable(name: str, routine: Routine, interface: Interface) -> None:
         with ir.InsertionPoint(count):
             make("stream.return", [count.arguments[0], index_constant(1), index_constant(1)])
         with ir.InsertionPoint(make("builtin.module", (), (), 1).regions[0].blocks.append()):
-            _Kernel(routine, interface).emit(name)
+            _Kernel(routine, interface, portable_math).emit(name)
         make("stream.executable.end")

@@ -13,6 +13,7 @@ from iree.compiler import ir
 
 from torchkiln.lowering.emit.arithmetic import FAST, Arithmetic, Value
 from torchkiln.lowering.emit.builder import make, one
+from torchkiln.lowering.ir import float8
 from torchkiln.lowering.ir.dtypes import DType, bool_, int64, uint64
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, Var, fixed, interval, ordered_terms, stride_of
 from torchkiln.lowering.ir.opcodes import Opcode
@@ -21,8 +22,8 @@ from torchkiln.lowering.ir.scalar import Data, Scalar, identity
 
 
 class Expressions(abc.ABC):
-    def __init__(self, in_kernel: bool = False) -> None:
-        self.math = Arithmetic(in_kernel)
+    def __init__(self, math: Arithmetic) -> None:
+        self.math = math
         self.known: ChainMap[Any, Any] = ChainMap()  # the values that dominate the insertion point
         self.mask: Value | None = None  # the lanes that may touch memory
 
@@ -130,6 +131,8 @@ class Expressions(abc.ABC):
                 return self.known[value.identity]
             case Opcode.LOAD:
                 return self.load(value)
+            case Opcode.CAST if value.dtype.is_float8 or args[0].dtype.is_float8:
+                return self(float8.rounded(args[0], value.dtype) if value.dtype.is_float8 else float8.widened(args[0]))
             case Opcode.CAST:
                 return self.math.cast(self(args[0]), args[0].dtype, value.dtype)
             case Opcode.BITCAST:
@@ -148,6 +151,8 @@ class Expressions(abc.ABC):
                 return self(args[0]).ir[int(value.number)]
             case Opcode.INTRINSIC:
                 return value.instruction(self.math, *map(self, args))
+            case Opcode.MATH:
+                return self.math.call(f"math.{value.detail}", value.dtype, [*map(self, args)])
             case Opcode.DIV | Opcode.REM if value.dtype.is_integer and not (
                 args[1].op is Opcode.CONST and args[1].number > 0
             ):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,16 +11,17 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln.lowering.emit.arithmetic import Value
+from torchkiln.common import withheld
+from torchkiln.common.mlir_names import resource_name
+from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
 from torchkiln.lowering.emit.executables import Interface, emit_executable
 from torchkiln.lowering.emit.expressions import Expressions
-from torchkiln.lowering.emit.linalg import emit_generic
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, product
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Generic, Step, Steps, Verify
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.ir.workgroups import WORKERS
 
@@ -27,9 +29,15 @@ _GLANCE = 4096  # bytes that are enough to tell most tensors from zeros
 _OUT_OF_RANGE = 11  # IREE's status code
 
 
-def _elements(name: str, array: np.ndarray, tensor: ir.RankedTensorType, may_be_zeros: bool) -> ir.Attribute:
+def _is_zeros(array: np.ndarray) -> bool:
+    """Such as a cache, or Adam's moments."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if may_be_zeros and not data[:_GLANCE].any() and not data.any():  # such as a cache, or Adam's moments
+    return not data[:_GLANCE].any() and not data.any()
+
+
+def elements_of(name: str, array: np.ndarray, tensor: ir.RankedTensorType, may_be_zeros: bool) -> ir.Attribute:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if may_be_zeros and _is_zeros(array):
         kind = ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr
         return ir.DenseElementsAttr.get_splat(tensor, kind.get(tensor.element_type, 0))
     return ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
@@ -42,16 +50,38 @@ class Globals:
         self.module = ir.Module.create()
         self.module.operation.attributes["sym_name"] = text(name)
         self.names: dict[Tensor, str] = {}  # of the global that holds each buffer
+        self.has_dynamic_sizes = False
+        self.portable_math: Arithmetic | None = None  # that executables use, unless they are for one CPU
         self._executables: dict[str, str] = {}
 
+    def host(self, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> Host:
+        return Host(self, addressed)
+
+    def _initial_value(
+        self, name: str, make_array: Callable[[], np.ndarray], tensor: ir.RankedTensorType, mutable: bool
+    ) -> dict[str, ir.Attribute]:
+        """A large one may go around the compiler, unless IREE's own code generator may want to read it."""
+        size = math.prod(tensor.shape) * -(-tensor.element_type.width // 8)
+        may_wait = "torchkiln.tuned" in self.module.operation.attributes and not (mutable and _is_zeros(make_array()))
+        if may_wait and (place := withheld.withhold(make_array, size)):
+            return {withheld.ATTRIBUTE: ir.DenseI64ArrayAttr.get(place)}
+        return {"initial_value": elements_of(name, make_array(), tensor, may_be_zeros=mutable)} if size else {}
+
     def declare(
-        self, name: str, initial: np.ndarray | ir.Attribute | None, tensor: ir.RankedTensorType, mutable: bool = False
+        self,
+        name: str,
+        initial: np.ndarray | Callable[[], np.ndarray] | ir.Attribute | None,
+        tensor: ir.RankedTensorType,
+        mutable: bool = False,
+        label: str = "",
     ) -> None:
+        """`label` is the model's name for the tensor."""
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
         if isinstance(initial, ir.Attribute):
             attributes["initial_value"] = initial
-        elif initial is not None and initial.size:
-            attributes["initial_value"] = _elements(name, initial, tensor, may_be_zeros=mutable)
+        elif initial is not None:
+            make_array = initial if callable(initial) else lambda: initial
+            attributes |= self._initial_value(resource_name(label or name), make_array, tensor, mutable)
         with ir.InsertionPoint.at_block_begin(self.module.body):
             make(
                 "util.global",
@@ -66,7 +96,7 @@ class Globals:
         if buffer not in self.names:
             assert buffer.data is not None
             self.names[buffer] = f"constant{len(self.names)}"
-            self.declare(self.names[buffer], buffer.data(), tensor)
+            self.declare(self.names[buffer], buffer.data, tensor)
         return load_global(self.names[buffer], tensor)
 
     def executable(self, step: Dispatch, interface: Interface) -> str:
@@ -74,8 +104,13 @@ class Globals:
             name = f"{re.sub(r'[^A-Za-z0-9]+', '_', step.kind)}_{len(self._executables)}"
             self._executables[interface.digest] = name
             with ir.InsertionPoint.at_block_begin(self.module.body):
-                emit_executable(name, step.routine, interface)
+                emit_executable(name, step.routine, interface, self.portable_math)
         return self._executables[interface.digest]
+
+
+def failure_text(kind: str, message: str) -> str:
+    """The message of a failed check, marked so that our runtime finds it in IREE's."""
+    return f"torchkiln:{kind}:{message}:torchkiln"
 
 
 def load_global(name: str, tensor: ir.Type) -> ir.Value:
@@ -90,18 +125,21 @@ class Host(Expressions):
     """Emits one function's body. `dispatched` lists each dispatch with its entry point."""
 
     def __init__(self, shared: Globals, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> None:
-        super().__init__()
+        super().__init__(Arithmetic())
         self.shared, self.addressed = shared, addressed
         self.dispatched: list[tuple[Dispatch, str]] = []
 
     def index(self, size: Size) -> ir.Value:
         return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
 
+    def type_of(self, buffer: Buffer) -> ir.RankedTensorType:
+        return tensor_type(buffer.dims, buffer.dtype)
+
     def dynamic_dims(self, buffers: Sequence[Any]) -> list[ir.Value]:
         return [self.index(size) for buffer in buffers for size in buffer.dims if not isinstance(size, int)]
 
     def empty(self, buffer: Buffer) -> ir.Value:
-        return one("tensor.empty", tensor_type(buffer.dims, buffer.dtype), *self.dynamic_dims([buffer]))
+        return one("tensor.empty", self.type_of(buffer), *self.dynamic_dims([buffer]))
 
     def _blank(self, buffer: Any) -> Buffer:
         blank = Buffer(buffer.dims, buffer.dtype)
@@ -133,12 +171,12 @@ class Host(Expressions):
         return Value(one("tensor.extract", self.math.type(buffer.dtype), self.tensor(buffer), *origin))
 
     def run(self, block: Steps, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
-        self._define(block.arguments[: len(arguments)], arguments)
+        self.define(block.arguments[: len(arguments)], arguments)
         for step in block.steps:
             self.step(step)
         return [self.tensor(buffer) for buffer in block.results]
 
-    def _define(self, buffers: Sequence[Buffer], values: Sequence[ir.Value]) -> None:
+    def define(self, buffers: Sequence[Buffer], values: Sequence[ir.Value]) -> None:
         for buffer, value in zip(buffers, values, strict=True):
             dims = self.dynamic_dims([buffer])
             self.known[buffer] = one("flow.tensor.tie_shape", value.type, value, *dims) if dims else value
@@ -152,13 +190,13 @@ class Host(Expressions):
         name = "flow.tensor.reshape" if source.dtype is target.dtype else "flow.tensor.bitcast"
         return one(name, wanted, value, *before, *after, operandSegmentSizes=segments(1, len(before), len(after)))
 
+    def returned(self, value: ir.Value, source: Buffer, target: Buffer) -> ir.Value:
+        """A result as its caller gets it."""
+        return self.retyped(value, source, target)
+
     @functools.singledispatchmethod
     def step(self, step: Step) -> None:
         raise NotImplementedError
-
-    @step.register
-    def _generic(self, step: Generic) -> None:
-        self.known[step.buffer] = emit_generic(step, self)
 
     @step.register
     def _unwritten(self, step: Blank) -> None:
@@ -185,7 +223,7 @@ class Host(Expressions):
             dispatch = make(
                 "flow.dispatch",
                 [value for group in groups for value in group],
-                [tensor_type(buffer.dims, buffer.dtype) for buffer in results],
+                [self.type_of(buffer) for buffer in results],
                 entry_points=ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
                 tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), place) for place in tied]),
                 operandSegmentSizes=segments(*map(len, groups)),
@@ -200,20 +238,25 @@ class Host(Expressions):
             failing, _ = make("scf.if", [self(step.code.eq(number)).ir], [], 2).regions
             with self.scope(failing.blocks.append()):
                 status = self.math.constant(_OUT_OF_RANGE, dtypes.int32).ir
-                make("util.status.check_ok", [status], message=text(f"torchkiln:{kind}:{message}:torchkiln"))
+                make("util.status.check_ok", [status], message=text(failure_text(kind, message)))
                 make("scf.yield")
 
     def _results_as(self, block: Steps, arguments: Sequence[ir.Value], wanted: Sequence[Buffer]) -> list[ir.Value]:
         results = zip(self.run(block, arguments), block.results, wanted, strict=True)
-        return [self.retyped(*triple) for triple in results]
+        return self.across_branch([self.retyped(*triple) for triple in results], wanted)
+
+    def across_branch(self, tensors: Sequence[ir.Value], buffers: Sequence[Buffer]) -> list[ir.Value]:
+        """Tensors that a branch or a turn of a loop hands on."""
+        return list(tensors)
 
     @step.register
     def _control(self, step: Control) -> None:
-        types = [tensor_type(buffer.dims, buffer.dtype) for buffer in step.outputs]
+        types = [self.type_of(buffer) for buffer in step.outputs]
         if step.is_loop:
             test, body = step.blocks
             pairs = zip(step.operands, step.outputs, strict=True)
-            made = make("scf.while", [self.retyped(self.tensor(a), a, b) for a, b in pairs], types, 2)
+            initial = self.across_branch([self.retyped(self.tensor(a), a, b) for a, b in pairs], step.outputs)
+            made = make("scf.while", initial, types, 2)
             before, after = (region.blocks.append(*types) for region in made.regions)
             with self.scope(before):
                 self.run(test, list(before.arguments))
@@ -225,4 +268,4 @@ class Host(Expressions):
             for region, block in zip(made.regions, step.blocks, strict=True):
                 with self.scope(region.blocks.append()):
                     make("scf.yield", self._results_as(block, [], step.outputs))
-        self._define(step.outputs, list(made.results))
+        self.define(step.outputs, list(made.results))

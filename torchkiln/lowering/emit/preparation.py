@@ -9,7 +9,7 @@ from iree.compiler import ir
 from torchkiln.common.signature import state_key
 from torchkiln.lowering.emit.builder import make
 from torchkiln.lowering.emit.executables import Interface
-from torchkiln.lowering.emit.host import Globals, Host, store_global
+from torchkiln.lowering.emit.host import Globals, store_global
 from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.ir.tensor import Tensor
 
@@ -18,7 +18,7 @@ def emit_preparation(shared: Globals, plans: Sequence[Plan]) -> None:
     """Methods that prepare the same weights in the same way share the result."""
     if not any(plan.preparation for plan in plans):
         return
-    host, done, names = Host(shared), dict[Hashable, Sequence[Tensor]](), dict[Tensor, str]()
+    host, done, names = shared.host(), dict[Hashable, Sequence[Tensor]](), dict[Tensor, str]()
     signature = ir.TypeAttr.get(ir.FunctionType.get([], []))
     with host.scope(make("util.initializer", (), (), 1, function_type=signature).regions[0].blocks.append()):
         for plan in plans:

@@ -9,7 +9,7 @@ import numpy as np
 from iree.compiler import ir
 
 from torchkiln.common.signature import SLOTS_PER_ACCESSOR, state_key
-from torchkiln.lowering.emit.builder import function, make, one, segments, tensor_type
+from torchkiln.lowering.emit.builder import encoding, function, make, one, segments, tensor_type
 from torchkiln.lowering.emit.host import Host, load_global, store_global
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.program import Parameter, Program
@@ -22,12 +22,11 @@ def as_callers_see(buffer: Buffer, dtype: DType) -> Buffer:
     return Buffer(buffer.dims[:-1], dtype) if dtype.is_complex else buffer
 
 
-def _named(parameter: Parameter, tensor: ir.Type) -> ir.Attribute:
+def parameter_text(parameter: Parameter) -> str:
+    """The attribute that names one of IREE's parameters, without its type."""
     # Escaped twice, because IREE prints this attribute without escaping, and the module is printed once.
     parts = (str(ir.StringAttr.get(part))[1:-1] for part in (parameter.scope, parameter.key) if part)
-    return ir.Attribute.parse(
-        f"#flow.parameter.named<{'::'.join(str(ir.StringAttr.get(p)) for p in parts)}> : {tensor}"
-    )
+    return f"#flow.parameter.named<{'::'.join(str(ir.StringAttr.get(p)) for p in parts)}>"
 
 
 def _switch(host: Host, entry: ir.Block, slots: Sequence[int], case: Callable[[int], list[ir.Value]]) -> None:
@@ -53,9 +52,8 @@ def emit_state(host: Host, program: Program) -> None:
         parts, parameter = real_parts(initial), program.parameters.get(slot)
         assert isinstance(parts, Constant)
         stored, may_change = tensor_type(parts.shape, parts.dtype), not (parameter and parameter.read_only)
-        host.shared.declare(
-            state_key(slot), _named(parameter, stored) if parameter else parts.array, stored, may_change
-        )
+        start = ir.Attribute.parse(f"{parameter_text(parameter)} : {stored}") if parameter else parts.array
+        host.shared.declare(state_key(slot), start, stored, may_change, parts.name)
         if may_change:
             inside = Buffer(parts.shape, parts.dtype)
             buffers[slot] = inside, as_callers_see(inside, initial.dtype)
@@ -63,12 +61,12 @@ def emit_state(host: Host, program: Program) -> None:
     def read(slot: int) -> list[ir.Value]:
         inside, outside = buffers[slot]
         value = host.retyped(load_global(state_key(slot), tensor_type(inside.dims, inside.dtype)), inside, outside)
-        return [one("hal.tensor.export", view, value, source_encoding=ir.TypeAttr.get(value.type))]
+        return [one("hal.tensor.export", view, value, source_encoding=encoding(outside.dims, outside.dtype))]
 
     def write(slot: int) -> list[ir.Value]:
         inside, outside = buffers[slot]
         seen = tensor_type(outside.dims, outside.dtype)
-        given = {"target_encoding": ir.TypeAttr.get(seen), "operandSegmentSizes": segments(1, 0, 0, 0)}
+        given = {"target_encoding": encoding(outside.dims, outside.dtype), "operandSegmentSizes": segments(1, 0, 0, 0)}
         store_global(
             state_key(slot), host.retyped(one("hal.tensor.import", seen, setter.arguments[1], **given), outside, inside)
         )

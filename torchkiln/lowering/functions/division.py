@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torchkiln.lowering.functions import stock
 from torchkiln.lowering.functions.floats import (
     NAN,
     bits_of,
@@ -28,6 +29,7 @@ def _reduced(rest: Scalar, divisor: Scalar) -> Scalar:
     return where(rest < 0, rest + divisor, rest)
 
 
+@stock.in_portable_linalg(stock.fmod)
 def _float_fmod(a: Scalar, b: Scalar) -> Scalar:
     top, bottom = abs(a).to(dtypes.float64), abs(b).to(dtypes.float64)
     width = fraction_bits(top)

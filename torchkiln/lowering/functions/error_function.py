@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from torchkiln.lowering.functions import coefficients
+from torchkiln.lowering.functions import coefficients, stock
 from torchkiln.lowering.functions.exponential import exp, log, one_plus_exp_of_minus
 from torchkiln.lowering.functions.floats import INF, NAN, at_most, copysign, in_double, polynomial, sqrt, upper_half
 from torchkiln.lowering.ir.index import Size
@@ -47,6 +47,7 @@ def _small_erf(x: Scalar) -> Scalar:
     return x * polynomial(x * x, coefficients.ERF)
 
 
+@stock.in_portable_linalg(stock.erf)
 def erf(x: Scalar) -> Scalar:
     a = abs(x)
     if x.dtype.bits == 32:
@@ -56,12 +57,14 @@ def erf(x: Scalar) -> Scalar:
     return where(a < 1, _small_erf(x), copysign(large, x))
 
 
+@stock.in_portable_linalg(stock.gelu)
 def gelu(x: Scalar) -> Scalar:
     if x.dtype.bits == 64:
         return x * 0.5 * (1 + erf(x * _ROOT_HALF))
     return fma(abs(x), _minus_tail(0.5, abs(x), coefficients.GELU_TAIL, 5.8), x * 0.5)
 
 
+@stock.in_portable_linalg(stock.tanh_gelu)
 def tanh_gelu(x: Scalar) -> Scalar:
     if x.dtype.bits == 64:
         return x / one_plus_exp_of_minus(x * fma(x * x, 0.044715, 1) * math.sqrt(8 / math.pi))

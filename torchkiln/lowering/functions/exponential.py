@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchkiln.lowering.functions import coefficients
+from torchkiln.lowering.functions import coefficients, stock
 from torchkiln.lowering.functions.floats import (
     INF,
     NAN,
@@ -50,6 +50,7 @@ def exp_factors(x: Scalar, sign: int = 1) -> tuple[Scalar, Scalar]:
     return _twice_exp(fma(n, -sign * low, fma(n, -sign * high, x)), sign), scale
 
 
+@stock.in_portable_linalg(stock.exp)
 def flushing_exp(x: Scalar) -> Scalar:
     """Cheaper than `exp`, and zero where that is denormal."""
     near_one, scale = exp_factors(x)
@@ -65,6 +66,7 @@ def _scaled(twice: Scalar, n: Scalar, is_zero: Scalar) -> Scalar:
     return twice * first * where(is_zero, 0.0, _nearest_power(n - half, 1.0, -1)[1])
 
 
+@stock.in_portable_linalg(stock.exp)
 def exp(x: Scalar) -> Scalar:
     lowest, highest = by_width(x, (-103.98, 89.0), (-745.14, 710.0))
     bounded, (high, low) = between(x, lowest, highest), ln2_parts(x)
@@ -72,6 +74,7 @@ def exp(x: Scalar) -> Scalar:
     return _scaled(_twice_exp(fma(n, -low, fma(n, -high, bounded)), 1), n, x < lowest)
 
 
+@stock.in_portable_linalg(stock.exp2)
 def exp2(x: Scalar) -> Scalar:
     lowest = -float(exponent_bias(x) + fraction_bits(x))
     bounded = between(x, lowest, exponent_bias(x) + 1.0)
@@ -86,10 +89,12 @@ def _expm1_in_range(x: Scalar) -> Scalar:
     return fma(fma(r * r, polynomial(r, coefficients.EXPM1), r), scale, scale - 1)
 
 
+@stock.in_portable_linalg(stock.expm1)
 def expm1(x: Scalar) -> Scalar:
     return where(x > 40, exp(x), where(x.eq(0), x, _expm1_in_range(between(x, -40.0, 40.0))))
 
 
+@stock.in_portable_linalg(stock.one_plus_exp_of_minus)
 def one_plus_exp_of_minus(x: Scalar) -> Scalar:
     return fma(*exp_factors(x, -1), 1.0)
 
@@ -98,6 +103,7 @@ def sigmoid(x: Scalar) -> Scalar:
     return 1 / one_plus_exp_of_minus(x)
 
 
+@stock.in_portable_linalg(stock.tanh)
 def tanh(x: Scalar) -> Scalar:
     """e / (e + 2) for e = expm1(2 |x|), with the doubling folded into the constants."""
     a = at_most(abs(x), 20.0)
@@ -149,17 +155,20 @@ def with_log_limits(x: Scalar, value: Scalar) -> Scalar:
     return where(ordinary, value, where(x.eq(0), -INF, where(x > 0, x, NAN)))
 
 
+@stock.in_portable_linalg(stock.log)
 def log(x: Scalar) -> Scalar:
     small, exponent = _log_parts(x)
     high, low = ln2_parts(x)
     return with_log_limits(x, fma(exponent, high, fma(exponent, low, small)))
 
 
+@stock.in_portable_linalg(stock.log2)
 def log2(x: Scalar) -> Scalar:
     small, exponent = _log_parts(x)
     return with_log_limits(x, fma(small, 1 / LN2, exponent))
 
 
+@stock.in_portable_linalg(stock.log1p)
 def log1p(x: Scalar) -> Scalar:
     u = x + 1
     lost = (x - (u - 1)) / u

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from torchkiln.lowering.functions import stock
 from torchkiln.lowering.functions.exponential import LN2, exp, exp2, ln2_parts, log2, split_exponent
 from torchkiln.lowering.functions.floats import (
     INF,
@@ -26,6 +27,7 @@ from torchkiln.lowering.ir.scalar import Complex, Scalar, const, fma, fold, maxi
 _LARGEST_PRODUCT = 8  # a whole exponent up to this is cheaper, and no less exact, as multiplications
 
 
+@stock.in_portable_linalg(stock.hypot)
 def hypot(a: Scalar, b: Scalar) -> Scalar:
     if a.dtype.bits == 32:
         x, y = a.to(float64), b.to(float64)
@@ -84,6 +86,7 @@ def _long_log(x: Scalar) -> tuple[Scalar, Scalar]:
     return _sum_and_error(total, error + fma(e, low, fma(2 * s_error, fma(s, s, 1), series)))
 
 
+@stock.in_portable_linalg(stock.positive_power)
 def _positive_power(x: Scalar, y: Scalar) -> Scalar:
     if x.dtype.bits == 32:
         return exp2(y.to(float64) * log2(x.to(float64))).to(x.dtype)

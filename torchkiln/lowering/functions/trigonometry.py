@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from torchkiln.lowering.functions import coefficients
+from torchkiln.lowering.functions import coefficients, stock
 from torchkiln.lowering.functions.floats import (
     NAN,
     bits_of,
@@ -76,6 +76,7 @@ def _huge_remainder(x: Scalar) -> tuple[Scalar, Scalar]:
     return where(x < 0, -rest, rest), where(x < 0, -turns, turns)
 
 
+@stock.in_portable_linalg(stock.quarter_turns)
 def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
     """r in [-pi / 4, pi / 4] and the int32 n with x = r + n pi / 2, up to whole turns."""
     wide, shifter = x.to(float64), 1.5 * 2.0**52
@@ -89,6 +90,7 @@ def _quarter_turns(x: Scalar) -> tuple[Scalar, Scalar]:
     return guard(huge, slow_rest, rest).to(x.dtype), guard(huge, slow_turns, bits_of(shifted).to(int32))
 
 
+@stock.in_portable_linalg(stock.sine_and_cosine_near_zero)
 def _sine_and_cosine_near_zero(r: Scalar) -> tuple[Scalar, Scalar]:
     square = r * r
     return fma(polynomial(square, coefficients.SIN) * square, r, r), fma(
@@ -132,6 +134,7 @@ def _first_quadrant_angle(rise: Scalar, run: Scalar) -> Scalar:
     return where(steep, math.pi / 2 - angle, angle)
 
 
+@stock.in_portable_linalg(stock.atan)
 def atan(x: Scalar) -> Scalar:
     return copysign(_first_quadrant_angle(abs(x), scalar(1, x.dtype)), x)
 

@@ -24,6 +24,10 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_float8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
@@ -37,7 +41,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is bfloat16 else self.name)
+        return np.dtype(getattr(ml_dtypes, self.name, self.name))
 
     @property
     def real(self) -> DType:
@@ -73,6 +77,10 @@ int8 = DType("int8", "signed", 8, "si8")
 int16 = DType("int16", "signed", 16, "si16")
 int32 = DType("int32", "signed", 32, "si32")
 int64 = DType("int64", "signed", 64, "si64")
+float8_e4m3fn = DType("float8_e4m3fn", "float", 8, "f8E4M3FN")
+float8_e5m2 = DType("float8_e5m2", "float", 8, "f8E5M2")
+float8_e4m3fnuz = DType("float8_e4m3fnuz", "float", 8, "f8E4M3FNUZ")
+float8_e5m2fnuz = DType("float8_e5m2fnuz", "float", 8, "f8E5M2FNUZ")
 float16 = DType("float16", "float", 16, "f16")
 bfloat16 = DType("bfloat16", "float", 16, "bf16")
 float32 = DType("float32", "float", 32, "f32")

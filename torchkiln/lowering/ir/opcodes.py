@@ -19,6 +19,7 @@ class Opcode(StrEnum):
     FOLD = auto()  # a loop that carries values
     RESULT = auto()  # one of a fold's last values
     INTRINSIC = auto()  # an instruction of one CPU
+    MATH = auto()  # the op of MLIR's math dialect that `detail` names; only in portable linalg
 
     # On any dtype. MIN and MAX give NaN if either operand is; an integer DIV rounds toward zero and never traps.
     ADD = auto()

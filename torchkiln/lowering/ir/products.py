@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Var, estimate, named
+from torchkiln.lowering.ir.forms import Padding, compute_as
+from torchkiln.lowering.ir.index import Size, Var, estimate, larger, named
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.scalar import Scalar, guard, loop_variables, reduce, reduction
+from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables, reduce, reduction
 from torchkiln.lowering.ir.tensor import Computed, Tensor, compute
 
 _MANY_CHANNELS = 8
@@ -85,6 +86,17 @@ def padded_at(image: Tensor, position: Sequence[Size]) -> Any:
     return guard(inside, image.at(*position), 0)
 
 
+def padding_of(window: Window, pixels: Sequence[Size]) -> Padding:
+    """The image with at least the zeros that `pixels` outputs need."""
+    after: list[Size] = []
+    geometry = window.image.shape[2:], pixels, window.filters.shape[2:], window.stride, window.dilation, window.padding
+    for size, outputs, taps, stride, dilation, before in zip(*geometry, strict=True):
+        missing = (outputs - 1) * stride + (taps - 1) * dilation + 1 - before - size
+        # Windows that do not overhang fit an image with equal margins, which is simpler where sizes are dynamic.
+        after.append(larger(missing, 0) if window.overhangs or isinstance(missing, int) else max(before, 0))
+    return Padding(window.image, [0, 0, *window.padding], [0, 0, *after], const(0, window.image.dtype))
+
+
 def windows_of(window: Window, pixels: Sequence[Size], summed: int = 1) -> Callable[..., Any]:
     """Gives `read(batch, channel, pixel, tap)`, on a copy of the image with the zeros that `pixels` outputs need.
 
@@ -102,7 +114,8 @@ def windows_of(window: Window, pixels: Sequence[Size], summed: int = 1) -> Calla
         def element(batch: Size, channel: Size, *at: Size) -> Any:
             return padded_at(image, [batch, channel, *(i - p for i, p in zip(at, window.padding, strict=True))])
 
-        padded = compute([*image.shape[:2], *needed], image.dtype.arithmetic, element)
+        form = None if image.dtype.is_complex else padding_of(window, pixels)
+        padded = compute_as(form, [*image.shape[:2], *needed], image.dtype.arithmetic, element)
         if isinstance(padded, Computed) and padded is not image and estimate(image.shape[1]) >= _MANY_CHANNELS:
             padded.order = [1 - summed, *range(2, image.rank), summed]
     else:

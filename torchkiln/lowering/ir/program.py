@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import Backend
 from torchkiln.lowering.ir.index import Size, Symbol, clamp
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import has_floats, loads_in
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, reduce, scalar, where
-from torchkiln.lowering.ir.tensor import Computed, Node, Tensor, compute, current_origin
+from torchkiln.lowering.ir.tensor import (
+    Computed,
+    Node,
+    Tensor,
+    compute,
+    current_nesting,
+    current_origin,
+    given,
+    real_parts,
+)
 
 
 class Check(Node):
@@ -52,6 +63,15 @@ class While(Branch):
     """Starts from `operands`, and replaces them by blocks[1]'s results while blocks[0]'s result is true."""
 
 
+class Repeat(Branch):
+    """Starts from `operands`, and `count` times replaces them by its block's results. `counter` numbers the turns."""
+
+    def __init__(self, operands: Sequence[Tensor], body: Block, count: Size, counter: Symbol) -> None:
+        super().__init__(operands, [body])
+        self.count, self.counter = count, counter
+        self.skips_its_start = False  # whether nothing depends on the values of `operands`; see `refine`
+
+
 class InputSize(NamedTuple):
     """The argument's axis has the size `factor * symbol + offset`."""
 
@@ -89,10 +109,57 @@ class Program:
     state: dict[int, Tensor]  # each slot's initial value
     parameters: Mapping[int, Parameter]
     may_round_activations: bool  # before products with narrow weights
+    backend: Backend  # that the patterns were run for
     state_is_a_cache: bool = False  # If so, a call that is refused may have changed it.
 
 
 current_block: contextvars.ContextVar[Block] = contextvars.ContextVar("block")
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def repeat(count: Size, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+    """Runs `tensors = step(i, *tensors)` for i in range(count), as a loop between ops. Only portable linalg has one.
+
+    `step` keeps the shapes and dtypes, and makes no checks.
+    """
+    if isinstance(count, int) and count < 2:
+        return list(step(0, *initial) if count == 1 else initial)
+    body, counter = Block(), Symbol(name="turn", typical=1)
+    carried = [given(tensor.shape, tensor.dtype) for tensor in initial]
+    with setting(current_nesting, current_nesting.get() + 1):
+        results = step(counter.index, *carried)
+    assert [(new.shape, new.dtype) for new in results] == [(old.shape, old.dtype) for old in initial]
+    body.arguments, body.results, body.end = [*map(real_parts, carried)], [*map(real_parts, results)], Node()
+    loop = Repeat([*map(real_parts, initial)], body, count, counter)
+    outputs = [given(tensor.shape, tensor.dtype, loop) for tensor in initial]
+    loop.outputs = [*map(real_parts, outputs)]
+    return outputs
+
+
+def refine(count: Size, initial: Tensor, step: Callable[[Size, Tensor], Tensor]) -> Tensor:
+    """As `repeat`, for one tensor that each turn computes anew.
+
+    The first turn reads `initial` itself, and not what the loop carries in. That spares the loop the barrier which
+    IREE needs for dynamic sizes, and which is in no upstream dialect.
+    """
+
+    def after(turns: Size, carried: Tensor) -> Tensor:
+        return compute(
+            initial.shape, initial.dtype, lambda *at: where(turns > 0, carried.stored(*at), initial.stored(*at))
+        )
+
+    (result,) = repeat(count, [initial], lambda turn, carried: [step(turn, after(turn, carried))])
+    if isinstance(loop := real_parts(result).producer, Repeat) and result is not initial:
+        loop.skips_its_start = True
+    return after(count, result)
 
 
 def require(shape: Sequence[Size], holds: Callable[..., Any], message: str, kind: str = "value") -> None:

@@ -9,7 +9,7 @@ from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Data, Scalar, apply, guard, node, reduction, scalar, where
 
 _STRUCTURAL = frozenset(
-    [Opcode.LOAD, Opcode.FOLD, Opcode.RESULT, Opcode.ACROSS, Opcode.INTRINSIC, Opcode.LOCAL, Opcode.CONST]
+    [Opcode.LOAD, Opcode.FOLD, Opcode.RESULT, Opcode.ACROSS, Opcode.INTRINSIC, Opcode.MATH, Opcode.LOCAL, Opcode.CONST]
 )
 
 

@@ -38,7 +38,7 @@ class Local(Variable):
     """The identity of a value that a loop carries or a statement has read."""
 
 
-Detail = int | float | Opcode | Local | Source | Callable[..., Any] | None
+Detail = int | float | str | Opcode | Local | Source | Callable[..., Any] | None
 
 
 def _binary(op: Opcode, swapped: bool = False) -> Callable[[Any, Any], Scalar]:

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Var, flatten, named, product, sole_atom
-from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.index import Size, Var, flatten, named, product
 from torchkiln.lowering.ir.program import Function
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine, values_in
@@ -22,10 +21,13 @@ from torchkiln.lowering.ir.tensor import Origin, Tensor, tensor_of
 class Buffer(Tensor):
     """Memory, as kernels see it: one flat axis. The host gives it the type `dims`."""
 
-    def __init__(self, dims: Sequence[Size], dtype: DType, data: Callable[[], np.ndarray] | None = None) -> None:
+    def __init__(
+        self, dims: Sequence[Size], dtype: DType, data: Callable[[], np.ndarray] | None = None, name: str = ""
+    ) -> None:
         self.dims = tuple(map(named, dims))
         super().__init__([product(self.dims)], dtype)
         self.data = data  # a constant's bytes, made only when they are written out
+        self.name = name  # a constant's name in the model
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,9 @@ class Step(abc.ABC):
     def may_fail(self) -> bool:
         return False
 
+    def inner_blocks(self) -> Sequence[Steps]:
+        return ()
+
 
 @dataclass(eq=False)
 class Dispatch(Step):
@@ -101,43 +106,6 @@ class Dispatch(Step):
     @property
     def overwrites(self) -> Sequence[Tensor]:
         return [initial for initial in self.routine.outputs.values() if initial]
-
-
-@dataclass(eq=False)
-class Generic(Step):
-    """A linalg op: `buffer` holds `value` at each position of `axes`; with a `kind`, combined over `reduced`."""
-
-    buffer: Buffer
-    axes: Sequence[Var]
-    reduced: Sequence[Var]
-    kind: Opcode | None
-    value: Scalar
-    operands: dict[Tensor, Buffer]  # where each tensor that `value` reads lies
-    origin: Origin
-
-    @property
-    def reads(self) -> Sequence[Tensor]:
-        return list(self.operands.values())
-
-    @property
-    def writes(self) -> Sequence[Tensor]:
-        return [self.buffer]
-
-
-def loops_of(value: Scalar) -> list[Var | None] | None:
-    """If `value` is a load in which each axis follows one loop from end to end, those loops; None for an axis of 1."""
-    if value.op is not Opcode.LOAD:
-        return None
-    loops: list[Var | None] = []
-    for index, size in zip(value.sizes, tensor_of(value).shape, strict=True):
-        axis = sole_atom(index)
-        if size == 1:
-            loops.append(None)
-        elif isinstance(axis, Var) and axis.extent == size and axis not in loops:
-            loops.append(axis)
-        else:
-            return None
-    return loops
 
 
 @dataclass(eq=False)
@@ -221,6 +189,9 @@ class Control(Step):
     @property
     def overwrites(self) -> Sequence[Tensor]:
         return self.operands if self.is_loop else ()
+
+    def inner_blocks(self) -> Sequence[Steps]:
+        return self.blocks
 
     @property
     def may_fail(self) -> bool:

@@ -44,8 +44,14 @@ current_nesting: contextvars.ContextVar[int] = contextvars.ContextVar("nesting",
 _serials = itertools.count()
 
 
+class Form:
+    """An op on whole tensors that equals a node. forms.py lists them."""
+
+
 class Node:
     """Anything that a program orders. Operands are made before their users, so serials sort topologically."""
+
+    form: Form | None = None
 
     def __init__(self) -> None:
         self.origin = current_origin.get()
@@ -104,9 +110,9 @@ def tensor_of(load: Scalar) -> Tensor:
 
 
 class Constant(Tensor):
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, name: str = "") -> None:
         super().__init__(array.shape, dtypes.BY_NAME[array.dtype.name])
-        self.array, self.is_frozen = array, True
+        self.array, self.name, self.is_frozen = array, name, True
 
     def _element(self, position: tuple[Size, ...]) -> Scalar:
         if all(isinstance(index, int) and 0 <= index < size for index, size in zip(position, self.shape, strict=True)):
@@ -141,9 +147,12 @@ class Computed(Tensor):
     def expanded(self, position: Sequence[Size]) -> Scalar:
         return substitute(self.body, dict(zip(self.axes, position, strict=True)))
 
+    @property
+    def is_view(self) -> bool:
+        return type(self) is Computed and self.body.op in (Opcode.LOAD, Opcode.CONST, Opcode.INDEX)
+
     def _element(self, position: tuple[Size, ...]) -> Scalar:
-        is_view = type(self) is Computed and self.body.op in (Opcode.LOAD, Opcode.CONST, Opcode.INDEX)
-        return self.expanded(position) if is_view else super()._element(position)
+        return self.expanded(position) if self.is_view else super()._element(position)
 
 
 class ComplexTensor(Tensor):
@@ -167,10 +176,10 @@ def given(shape: Sequence[Size], dtype: DType, producer: Node | None = None) -> 
     return Tensor(shape, dtype, producer)
 
 
-def constant(array: np.ndarray) -> Tensor:
+def constant(array: np.ndarray, name: str = "") -> Tensor:
     if (dtype := dtypes.BY_NAME[array.dtype.name]).is_complex:
-        return ComplexTensor(Constant(array.reshape(-1).view(dtype.real.numpy).reshape(*array.shape, 2)))
-    return Constant(array)
+        return ComplexTensor(Constant(array.reshape(-1).view(dtype.real.numpy).reshape(*array.shape, 2), name))
+    return Constant(array, name)
 
 
 def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) -> Tensor:

@@ -32,6 +32,7 @@ _MOST_OPERANDS = 14  # IREE allows 32 bindings to a dispatch, and in-place order
 _MOST_OPERATIONS = 500  # past this, LLVM's time and spilled registers cost more than the pass
 _CHEAP = 5  # operations worth repeating for each reader: about the time of one element's trip through a cache
 _CHEAP_WITHOUT_READING = 24  # the same for masks and ramps, which as stored tensors would add traffic
+_FUNCTION = 20  # operations that exp and its kin expand to
 _LONGEST_ROW = 1 << 13  # elements; a longer row has left the first cache before its statistic is used
 _FREE = frozenset([Opcode.CONST, Opcode.LOAD, Opcode.INDEX])
 
@@ -143,13 +144,17 @@ class Fusion:
         if isinstance(node, Computed) and node not in self.graph.needed_whole:
             if self.has_kernel(node):
                 self._absorb(node, accesses)
-            elif not node.is_kept and self._worth_inlining(node, accesses):
+            elif not self._is_kept(node) and self._worth_inlining(node, accesses):
                 self.inlined.add(node)
                 for access, guarded in accesses.items():
                     self._budgets[access.kernel].operands.discard(node)
                     self._read(access.kernel, [node.expanded(access.load.sizes)], guarded)
                 return
         self._read(node, self.graph.expressions(node), False)
+
+    def _is_kept(self, tensor: Computed) -> bool:
+        """Portable linalg, which nests no loops, keeps what has an op of its own."""
+        return tensor.is_kept or (tensor.form is not None and not self.nest_loops)
 
     def _read(self, reader: Node, values: Sequence[Scalar], guarded: bool) -> None:
         kernel, certain = self._budgets[reader], set(walk(values, certain_children))
@@ -234,7 +239,7 @@ class Fusion:
 
 
 def _cost(value: Scalar) -> int:
-    return sum(inner.op not in _FREE for inner in walk([value]))
+    return sum(_FUNCTION if inner.op is Opcode.MATH else inner.op not in _FREE for inner in walk([value]))
 
 
 def _loops_around(tensor: Node, reader: Node) -> bool:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from torchkiln.lowering.ir.index import Size, Symbol, Var, atoms_of
-from torchkiln.lowering.ir.program import Block, Branch, Check
+from torchkiln.lowering.ir.program import Block, Branch, Check, Repeat
 from torchkiln.lowering.ir.rewrite import loads_in, sizes_in
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Data, Scalar
@@ -28,7 +28,8 @@ def _size_sources(sizes: Iterable[Size]) -> list[Tensor]:
 
 def _shapes(node: Node) -> list[Size]:
     outputs = node.outputs if isinstance(node, Routine | Branch) else ()
-    return [size for owner in (node, *outputs) if isinstance(owner, Tensor | Routine) for size in owner.shape]
+    sizes = [size for owner in (node, *outputs) if isinstance(owner, Tensor | Routine) for size in owner.shape]
+    return [*sizes, node.count] if isinstance(node, Repeat) else sizes
 
 
 class Graph:

@@ -20,7 +20,7 @@ from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Plan, Step, Steps
 from torchkiln.lowering.ir.tensor import Tensor
 
-Copier = Callable[[Buffer], Dispatch]
+Copier = Callable[[Buffer], Step]
 
 _MOST_WAITS = 8  # each takes one of a dispatch's 32 bindings; past this, a copy is made
 _WITNESSES = 16  # results looked at for a small one, as waiting for a buffer keeps it alive

@@ -13,7 +13,7 @@ from torchkiln.lowering.ir.program import Block, Branch, Check, Function, While
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
 from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
-from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Layout, Plan, Step, Steps, Verify
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Layout, Plan, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import NOWHERE, Computed, Constant, Node, Tensor, tensor_of
 from torchkiln.lowering.passes.fusion import Fusion
 
@@ -56,7 +56,7 @@ class Planner(abc.ABC):
         """Adds the steps that run `routine`, which is on buffers."""
 
     @abc.abstractmethod
-    def copier(self, buffer: Buffer) -> Dispatch:
+    def copier(self, buffer: Buffer) -> Step:
         """A step that makes a copy of `buffer`."""
 
     def plan(self) -> Plan:
@@ -69,8 +69,8 @@ class Planner(abc.ABC):
 
     def layout(self, tensor: Tensor) -> Layout:
         if isinstance(tensor, Constant) and tensor not in self.layouts:
-            plain = Layout(Buffer(tensor.shape, tensor.dtype, lambda: tensor.array), tuple(range(tensor.rank)))
-            self.layouts[tensor] = self.constants.layouts.setdefault(tensor, plain)
+            buffer = Buffer(tensor.shape, tensor.dtype, lambda: tensor.array, tensor.name)
+            self.layouts[tensor] = self.constants.layouts.setdefault(tensor, Layout(buffer, tuple(range(tensor.rank))))
         return self.layouts[tensor]
 
     def resolved(self, value: Scalar) -> Scalar:

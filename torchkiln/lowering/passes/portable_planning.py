@@ -1,78 +1,112 @@
-"""Storing each tensor with a linalg.generic. Routines become scalar loops, which any CPU target compiles."""
+"""Planning for stock compilers: each stored tensor becomes named ops of linalg and tensor, or a linalg.generic.
+
+Every buffer is row-major. A lazy tensor with another layout, such as a channels-last image, is a view of one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from torchkiln.lowering.ir.index import Var, estimate, product, variables_of
-from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.index import flatten, product
 from torchkiln.lowering.ir.products import Contraction
-from torchkiln.lowering.ir.program import Function
-from torchkiln.lowering.ir.rewrite import loads_in
-from torchkiln.lowering.ir.routine import Routine
-from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Buffer, Dispatch, Generic, loops_of
-from torchkiln.lowering.ir.tensor import Computed, Origin, Tensor, tensor_of
-from torchkiln.lowering.ir.workgroups import in_workgroups, routine_cycles
+from torchkiln.lowering.ir.program import Block, Branch, Function, Repeat
+from torchkiln.lowering.ir.rewrite import Rewriter
+from torchkiln.lowering.ir.routine import Private, Routine, map_values
+from torchkiln.lowering.ir.scalar import Scalar, loop_variables
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Plan, Step, Steps
+from torchkiln.lowering.ir.tensor import Computed, Node, Tensor
+from torchkiln.lowering.ir.tensor_steps import Loop
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.planning import Constants, Planner
-
-_LARGEST_FACTOR = 1 << 27  # elements
+from torchkiln.lowering.passes.portable import cleanup
+from torchkiln.lowering.passes.portable.expressions import Expressions
+from torchkiln.lowering.passes.portable.forms import stored_by_form
+from torchkiln.lowering.passes.portable.ownership import Ownership
+from torchkiln.lowering.passes.portable.products import product_of
 
 
 class PortablePlanner(Planner):
     def __init__(self, function: Function, fusion: Fusion, constants: Constants) -> None:
         super().__init__(function, fusion, constants)
-        self._from_positions: set[Tensor] = set()
+        self._tensors = Expressions(self)
+        self._ownership = Ownership()
+        self._views: dict[Tensor, Computed] = {}  # how each stored tensor is read from its buffer
+
+    def plan(self) -> Plan:
+        plan = super().plan()
+        cleanup.drop_unread(plan.block)
+        self._ownership.protect(plan.block, state=plan.replaced_state)
+        cleanup.isolate_from_products(plan.block)
+        cleanup.isolate_shared_rows(plan.block)
+        return plan
 
     def store(self, tensor: Computed) -> None:
-        buffer, value = self.allocate(tensor).buffer, self.resolved(tensor.body)
-        if all(tensor_of(load) in self._from_positions for load in loads_in([value])):
-            self._from_positions.add(tensor)
-        # IREE's vectorizer miscompiles a linalg reduction that reads no tensor, so that one becomes a loop.
-        if value.op is not Opcode.REDUCE or any(map(variables_of, value.sizes)) or tensor in self._from_positions:
-            self._add(buffer, tensor.axes, (), None, value, tensor.origin)
-            return
-        reduced, (body,) = list(value.loops), value.args
-        if isinstance(tensor, Contraction) and body.op is Opcode.MUL:
-            # With the depth in one order in both factors, IREE sees a matrix product, and a convolution becomes one.
-            order = next(filter(None, (loops_of(factor) for factor in body.args[::-1])), [])
-            reduced.sort(key=lambda axis: order.index(axis) if axis in order else -1)
-            left, right = (self._as_operand(factor, [*tensor.axes, *reduced]) for factor in body.args)
-            body = left * right
-        self._add(buffer, tensor.axes, reduced, value.combiner, body, tensor.origin)
+        if tensor.form:
+            self._store_by_form(tensor, tensor)
+        elif isinstance(tensor, Contraction) and (load := product_of(self._tensors, tensor)) is not None:
+            self._views[tensor] = Computed(tensor.shape, tensor.axes, load)
+        elif (value := self.resolved(tensor.body)).detail in self.layouts and tensor.numel != 1:
+            self._views[tensor] = Computed(tensor.shape, tensor.axes, value)
+        else:
+            self._views[tensor] = Computed(tensor.shape, tensor.axes, self._tensors.anywhere(tensor.axes, value))
 
-    def _add(
-        self,
-        buffer: Buffer,
-        axes: Sequence[Var],
-        reduced: Sequence[Var],
-        kind: Opcode | None,
-        value: Scalar,
-        origin: Origin,
-    ) -> None:
-        operands = {tensor_of(load): self.layout(tensor_of(load)).buffer for load in loads_in([value])}
-        self.steps.append(Generic(buffer, axes, reduced, kind, value, operands, origin))
+    def _store_by_form(self, node: Node, tensor: Tensor) -> None:
+        assert node.form
+        stored, arrangement = stored_by_form(self._tensors, node.form, tensor)
+        axes, position = loop_variables(tensor.shape)
+        place = (
+            flatten(*([each[axis] for axis in group] for each in (position, tensor.shape))) for group in arrangement
+        )
+        self._views[tensor] = Computed(tensor.shape, axes, stored.stored(*place))
 
-    def _as_operand(self, factor: Scalar, loops: Sequence[Var]) -> Scalar:
-        """Stores a factor that is used many times over, unless it already is a plain operand."""
-        axes = [axis for axis in loops if axis in factor.variables]
-        size, whole = (estimate(product(axis.extent for axis in each)) for each in (axes, loops))
-        if not axes or loops_of(factor) is not None or size == whole or size > _LARGEST_FACTOR:
-            return factor
-        stored = Tensor([axis.extent for axis in axes], factor.dtype)
-        self._add(self.allocate(stored).buffer, axes, (), None, factor, self.origin)
-        return stored.stored(*(axis.index for axis in axes))
+    def _inline(self, value: Scalar) -> Scalar:
+        if isinstance(value.detail, Tensor) and value.detail in self._views:
+            return self._views[value.detail].expanded(value.sizes)
+        return super()._inline(value)
+
+    def _address(self, value: Scalar) -> Scalar:
+        if isinstance(value.detail, Tensor) and value.detail in self._views:
+            return self.addressed(self._inline(value))
+        return super()._address(value)
+
+    def layout(self, tensor: Tensor) -> Layout:
+        if tensor not in self._views:
+            return super().layout(tensor)
+        view, made = self._views[tensor], self._tensors.made
+        if tensor not in made:
+            outer, self.origin = self.origin, tensor.origin
+            made[tensor] = self._tensors.arranged([[axis] for axis in view.axes], view.body)
+            self.origin = outer
+        return super().layout(made[tensor])
+
+    def _block(self, block: Block, owner: Branch | None = None) -> Steps:
+        self._tensors.made = self._tensors.made.new_child()
+        planned = super()._block(block, owner)
+        self._tensors.made = self._tensors.made.parents
+        return planned
+
+    def _node(self, current: Node) -> None:
+        if isinstance(current, Repeat):
+            operands, body = [*map(self.row_major, current.operands)], self._block(current.blocks[0], current)
+            outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
+            self.steps.append(Loop(current.count, current.counter, operands, body, outputs, current.skips_its_start))
+        elif isinstance(current, Routine) and current.form and 0 not in current.shape:
+            self._store_by_form(current, *current.outputs)
+        else:
+            super()._node(current)
 
     def run(self, routine: Routine) -> None:
-        self.steps.append(
-            Dispatch(in_workgroups(routine, routine_cycles(routine)), routine.origin.op.removeprefix("aten."))
-        )
+        """One workgroup for each position. Its variables lie in memory, as not every target has a stack."""
+        number, memory = flatten(routine.position, routine.shape), dict[Tensor, Buffer]()
 
-    def copier(self, buffer: Buffer) -> Dispatch:
-        """By a routine, since IREE would remove a linalg.generic that only copies."""
-        target = Buffer(buffer.dims, buffer.dtype)
-        with Routine(buffer.shape) as routine:
-            routine.outputs[target] = None
-            routine.write(target, routine.position, buffer.stored(*routine.position))
-        return Dispatch(in_workgroups(routine, routine_cycles(routine)), "copy")
+        def in_memory(value: Scalar) -> Scalar:
+            if not isinstance(private := value.detail, Private):
+                return value
+            if private not in memory:
+                memory[private] = Buffer([product(routine.shape), private.numel], private.dtype)
+            return memory[private].stored(number * private.numel + value.sizes[0])
+
+        routine.body = map_values(routine.body, Rewriter({}, in_memory))
+        routine.outputs.update(dict.fromkeys(memory.values()))
+        self.steps.append(Dispatch(routine, routine.origin.op.removeprefix("aten.")))
+
+    def copier(self, buffer: Buffer) -> Step:
+        return self._ownership.copy(buffer)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size
+from torchkiln.lowering.ir.backend import is_portable, unless_portable
+from torchkiln.lowering.ir.index import Size, larger, named
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, reduce, scalar
-from torchkiln.lowering.ir.tensor import Tensor, permute, reshape, size_from
+from torchkiln.lowering.ir.tensor import Tensor, compute, kept, permute, real_parts, reshape, size_from
 
 
 def flat(x: Tensor) -> Tensor:
@@ -40,8 +41,19 @@ def from_lines(lines: Tensor, axis: int, shape: Sequence[Size]) -> Tensor:
     return result if result.rank == len(shape) else reshape(result, shape)
 
 
+@unless_portable(compute)
+def by_element(shape: Sequence[Size], dtype: dtypes.DType, element: Callable[..., Any]) -> Tensor:
+    """As `compute`, for elements whose loops differ in length, and so cannot be the lanes of a vector."""
+    with Routine(shape) as routine:
+        routine.write(result := routine.output(shape, dtype), routine.position, element(*routine.position))
+    return result
+
+
 def stored_once(x: Tensor) -> Tensor:
     """`x` in memory and in row-major order, for a routine that reads it many times."""
+    if is_portable():
+        kept(real_parts(x))
+        return x
     with Routine(x.shape) as routine:
         result = routine.output(x.shape, x.dtype)
         routine.write(result, routine.position, x.stored(*routine.position))
@@ -62,6 +74,15 @@ def bit_length(value: Scalar) -> Scalar:
     if value.op is Opcode.CONST:
         return scalar(int(value.number).bit_length())
     return reduce(Opcode.ADD, [48], lambda bit: ((value >> bit) > 0).to(dtypes.int64))
+
+
+def doublings(length: Size) -> Size:
+    """How often a run of one element must double to span `length`."""
+    return named(bit_length(scalar(larger(length - 1, 0))).as_index())
+
+
+def power_of_two(exponent: Size) -> Size:
+    return 1 << exponent if isinstance(exponent, int) else named((1 << scalar(exponent)).as_index())
 
 
 def replaced(position: Sequence[Size], axis: int, index: Size) -> list[Size]:

@@ -11,13 +11,15 @@ from torchkiln.runtime_bridge.compiling.targets import IREE_COMPILE, target_flag
 from torchkiln.runtime_bridge.cpu import host_architecture
 from torchkiln.runtime_bridge.metadata import Target
 
-# What any compile of our MLIR needs in order to be right.
+# What a compile of our own kernels needs in order to be right.
 REQUIRED_FLAGS = (
     "--iree-input-type=none",
     "--iree-input-demote-f64-to-f32=false",
     "--iree-input-demote-i64-to-i32=false",
     "--iree-opt-strip-assertions=false",
 )
+# Saved linalg needs no flag. With these, f64 is allowed, and a failed check keeps its message at any level.
+STOCK_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-opt-strip-assertions=false")
 _ARTIFACT_FLAGS = (
     "--iree-opt-const-eval=false",
     # Hoisting would copy mapped weights into memory at load.

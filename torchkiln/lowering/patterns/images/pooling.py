@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import is_portable, widest_float
+from torchkiln.lowering.ir.forms import Padding, Pooling, compute_as
 from torchkiln.lowering.ir.index import Size, ceildiv, clamp, estimate, fixed, flatten, larger, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.program import checked_indices, require
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.scalar import Scalar, identity, maximum, reduce, scalar, where
-from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, kept
+from torchkiln.lowering.ir.tensor import Computed, Tensor, cast, compute, kept, reshape
+from torchkiln.lowering.patterns.movement.scatter import scatter_into
 from torchkiln.lowering.registry import Op, pattern
 
 _LONG_WINDOW = 5
@@ -75,6 +79,9 @@ class Adaptive:
 
 
 Axis = Sliding | Adaptive
+
+# For the indices that a max pooling has made, the windows that they are known to lie in.
+_windows_of: weakref.WeakKeyDictionary[Tensor, list[Axis]] = weakref.WeakKeyDictionary()
 
 
 def _dimensions(op: Op) -> int:
@@ -139,15 +146,44 @@ def _place_dtype(plane: Sequence[Size]) -> dtypes.DType:
     return dtypes.int32 if isinstance(count, int) and count < 1 << 30 else dtypes.int64
 
 
+def _as_named_op(kind: Opcode, x: Tensor, axes: Sequence[Axis]) -> Pooling | None:
+    """For portable linalg, where the windows are evenly spaced. A single window is a plain reduction."""
+    even = [axis for axis in axes if isinstance(axis, Sliding) and axis.stride != 0]
+    settings = [size for axis in even for size in (axis.kernel, axis.stride, axis.padding, axis.dilation)]
+    if not is_portable() or len(even) < len(axes) or not all(isinstance(size, int) for size in settings):
+        return None
+    if all(axis.count == 1 for axis in even) or not (
+        x.dtype.is_float and x.dtype.arithmetic in (dtypes.float32, widest_float())
+    ):
+        return None
+
+    def after(axis: Sliding) -> Size:
+        missing = axis.start(axis.count - 1) + (axis.kernel - 1) * axis.dilation + 1 - axis.size
+        return larger(missing, 0) if isinstance(missing, int) else axis.padding + axis.stride - 1
+
+    leading = [0] * (x.rank - len(even))
+    before, behind = [*leading, *(axis.padding for axis in even)], [*leading, *map(after, even)]
+    kernel, stride, dilation = (
+        [fixed(getattr(axis, name)) for axis in even] for name in ("kernel", "stride", "dilation")
+    )
+    return Pooling(kind, Padding(x, before, behind, identity(kind, x.dtype.arithmetic)), kernel, stride, dilation)
+
+
 def _maxima(x: Tensor, shape: Sequence[Size], axes: Callable[[Sequence[Size]], Sequence[Axis]]) -> Tensor:
     """Large windows that overlap are taken an axis at a time, so that they share their work."""
     first, *rest = axes([0] * len(shape))
+
+    def whole(*at: Size) -> Any:
+        return _over_window(Opcode.MAX, axes(at), at, lambda p: x.at(*p), True)
+
+    if form := _as_named_op(Opcode.MAX, x, [first, *rest]):
+        return cast(compute_as(form, shape, x.dtype.arithmetic, whole), x.dtype)
     if (
         not rest
         or not isinstance(first, Sliding)
         or estimate(first.kernel) < max(_LONG_WINDOW, 2 * estimate(first.stride))
     ):
-        return compute(shape, x.dtype, lambda *at: _over_window(Opcode.MAX, axes(at), at, lambda p: x.at(*p), True))
+        return compute(shape, x.dtype, whole)
     lead = len(shape) - len(rest)
 
     def down(*at: Size) -> Any:
@@ -173,7 +209,9 @@ def _max_pool(op: Op, x: Tensor, axes: Callable[[Sequence[Size]], Sequence[Axis]
         best = _over_window(Opcode.MIN, axes(at), at, rank, True)
         return maximum(best, -1 - best)
 
-    return [values, cast(compute(op.shape, narrow, place), dtypes.int64)]
+    indices = cast(compute(op.shape, narrow, place), dtypes.int64)
+    _windows_of[indices] = list(axes([0] * len(op.shape)))
+    return [values, indices]
 
 
 def _divisor(axes: Sequence[Axis], windows: Sequence[Size], override: int | None) -> Size:
@@ -181,8 +219,14 @@ def _divisor(axes: Sequence[Axis], windows: Sequence[Size], override: int | None
 
 
 def _average_pool(op: Op, x: Tensor, axes: Sequence[Axis], override: int | None = None) -> Tensor:
+    def summed(*at: Size) -> Any:
+        return _over_window(Opcode.ADD, axes, at, lambda position: x.at(*position), False)
+
+    form = _as_named_op(Opcode.ADD, x, axes)
+    total_at = compute_as(form, op.shape, x.dtype.arithmetic, summed).at if form else summed
+
     def element(*at: Size) -> Any:
-        total = _over_window(Opcode.ADD, axes, at, lambda position: x.at(*position), False)
+        total = total_at(*at)
         divisor = scalar(_divisor(axes, at[-len(axes) :], override), total.dtype.real)
         return total / divisor
 
@@ -210,8 +254,21 @@ def _gathered(x: Tensor, axes: Sequence[Axis], term: Callable[..., Any]) -> Tens
     return compute(x.shape, x.dtype, element)
 
 
+def _scattered_gradient(gradient: Tensor, x: Tensor, indices: Tensor, plane: Sequence[Size]) -> Tensor:
+    """For indices from elsewhere, which may name any place of the plane."""
+    lead, places = x.rank - len(plane), checked_indices(indices, product(plane), what="a pooling index")
+    zeros = compute([*x.shape[:lead], product(plane)], x.dtype.arithmetic, lambda *_: 0)
+    pooled = range(lead, x.rank)
+    sums = scatter_into(
+        zeros, gradient.shape, pooled, lambda *at: [*at[:lead], places.at(*at)], gradient.at, Opcode.ADD
+    )
+    return reshape(sums, x.shape)
+
+
 def _max_gradient(gradient: Tensor, x: Tensor, indices: Tensor, axes: Sequence[Axis]) -> Tensor:
     plane = x.shape[-len(axes) :]
+    if _windows_of.get(indices) != list(axes):
+        return _scattered_gradient(gradient, x, indices, plane)
     narrow = _place_dtype(plane)
 
     def place(pooled: Sequence[Size]) -> Scalar:

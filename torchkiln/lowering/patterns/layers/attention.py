@@ -9,11 +9,13 @@ from typing import Any
 from torchkiln.lowering.functions.exponential import exp
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.attention import Attention, Scores
+from torchkiln.lowering.ir.backend import is_portable
 from torchkiln.lowering.ir.index import Size, Var
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import contract
 from torchkiln.lowering.ir.scalar import Scalar, apply, const, local, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Computed, Tensor, compute
+from torchkiln.lowering.patterns.statistics.normalization import softmax
 from torchkiln.lowering.registry import Op, Refused, pattern
 
 
@@ -65,17 +67,31 @@ def attention(
         total = totals.at(*at[:-1])
         return where(total.eq(0), 0.0, mixed.at(*at) / total)
 
+    def shows(*at: Size) -> Scalar:
+        return bias(*at).ne(-math.inf) & (not causal or at[-1] <= at[-2])
+
+    def mix(shares: Tensor) -> Tensor:
+        return contract(
+            op.shape, dtype, [keys], lambda at, j: (shares.at(*at[:-1], *j), shared(value, at[:-1], j[0], at[-1]))
+        )
+
     shape = [*rows, keys]
     products = contract(
         shape, dtype, [features], lambda at, f: (query.broadcast_at(*at[:-1], *f), shared(key, at[:-1], at[-1], *f))
     )
     scores = compute(shape, dtype, score)
+    if is_portable():
+        mixed = mix(softmax(Op("aten._softmax", "default", (scores.shape,), (dtype,)), scores, -1))
+        if mask is None:
+            return mixed
+        # A row that sees no key gives zeros. The mask says which those are, and is smaller than the scores.
+        masked = rows if causal else mask.shape[:-1]
+        sees = compute(masked, dtypes.bool_, lambda *row: reduce(Opcode.MAX, [keys], lambda j: shows(*row, j)))
+        return compute(op.shape, dtype, lambda *at: where(sees.broadcast_at(*at[:-1]), mixed.at(*at), 0.0))
     tops = compute(rows, dtype, highest)
     weights = compute(shape, dtype, lambda *at: exp(scores.at(*at) - tops.at(*at[:-1])))
     totals = compute(rows, dtype, lambda *row: reduce(Opcode.ADD, [keys], lambda j: weights.at(*row, j)))
-    mixed = contract(
-        op.shape, dtype, [keys], lambda at, j: (weights.at(*at[:-1], *j), shared(value, at[:-1], j[0], at[-1]))
-    )
+    mixed = mix(weights)
     plain = compute(op.shape, dtype, element)
     if dtype is not dtypes.float32 or 0 in (*op.shape, keys, features):
         return plain

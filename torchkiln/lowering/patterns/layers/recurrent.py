@@ -6,13 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.lowering.functions.exponential import sigmoid, tanh
+from torchkiln.lowering.ir.backend import is_portable
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
-from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.products import contract
+from torchkiln.lowering.ir.program import repeat, require
 from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, guard, maximum, scalar
-from torchkiln.lowering.ir.tensor import Tensor, compute
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute
 from torchkiln.lowering.patterns.lines import stored_once
 from torchkiln.lowering.patterns.matrices import Work
+from torchkiln.lowering.patterns.movement.views import with_slice
 from torchkiln.lowering.registry import Op, pattern
 
 _LANES = 16  # units that are packed together
@@ -88,6 +91,38 @@ def _products(routine: Routine, packed: Tensor, rows: int, state: Callable[[Size
     return products
 
 
+def _step_by_step(
+    op: Op, kind: str, inputs: Tensor, state: Tensor, cell: Tensor, weights: Tensor, bias: Tensor, projection: Any
+) -> list[Tensor]:
+    """For portable linalg: a loop in which each step is a matrix product and an op on its elements."""
+    units, gates = cell.shape[-1], fixed(weights.shape[1] // cell.shape[-1])
+
+    def times(rows: Tensor, matrices: Tensor) -> Tensor:
+        shape, depth = [*rows.shape[:2], matrices.shape[1]], rows.shape[2:]
+        return contract(shape, op.dtype, depth, lambda at, k: (rows.at(*at[:2], *k), matrices.at(at[0], at[2], *k)))
+
+    def step(time: Size, state: Tensor, cell: Tensor, states: Tensor, cells: Tensor) -> list[Tensor]:
+        products = times(state, weights)
+
+        def element(direction: Size, row: Size, j: Size) -> tuple[Scalar, Scalar]:
+            places = [gate * units + j for gate in range(gates)]
+            given = [inputs.at(direction, time, row, place) for place in places]
+            hidden = [products.at(direction, row, place) + bias.at(direction, place) for place in places]
+            return _STEPS[kind](given, hidden, cell.at(direction, row, j))
+
+        output = compute(cell.shape, op.dtype, lambda *at: element(*at)[0])
+        kept = compute(cell.shape, op.dtype, lambda *at: element(*at)[1])
+        output = cast(times(output, projection), op.dtype) if projection else output
+        return [output, kept, with_slice(states, output, 1, time + 1), with_slice(cells, kept, 1, time + 1)]
+
+    firsts = [cast(each, op.dtype) for each in (state, cell)]
+    histories = [
+        compute(shape, op.dtype, lambda direction, _, *at, first=first: first.at(direction, *at))
+        for shape, first in zip(op.shapes, firsts, strict=True)
+    ]
+    return repeat(inputs.shape[1], [*firsts, *histories], step)[2:]
+
+
 @pattern("torchkiln.recurrence")
 def recurrence(
     op: Op, kind: str, inputs: Tensor, state: Tensor, cell: Tensor, weights: Tensor, bias: Tensor, projection: Any
@@ -95,6 +130,8 @@ def recurrence(
     """Each worker takes a few rows of the batch in one direction through all steps."""
     (directions, steps, batch, _), width, units = inputs.shape, state.shape[-1], cell.shape[-1]
     require((), lambda: scalar(steps) > 0, "a recurrent layer needs a sequence that is not empty")
+    if is_portable():
+        return _step_by_step(op, kind, inputs, state, cell, weights, bias, projection)
     gates = fixed(weights.shape[1] // units)
     examples, most = (
         max(estimate(batch), 1),

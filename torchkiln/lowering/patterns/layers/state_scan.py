@@ -3,18 +3,53 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+from torchkiln.lowering.ir.backend import unless_portable
 from torchkiln.lowering.ir.dtypes import float32
 from torchkiln.lowering.ir.index import Size, fixed
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.program import repeat
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, fma
-from torchkiln.lowering.ir.tensor import Tensor
+from torchkiln.lowering.ir.scalar import Scalar, fma, reduce
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.patterns.movement.views import with_slice
 from torchkiln.lowering.registry import Op, pattern
 
 _LANES = 32  # value features that go together; with 128 key features, their state fills half of the first cache
 
 
+def _token_by_token(
+    op: Op, state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None
+) -> list[Tensor]:
+    """For portable linalg: a loop in which each token is a few ops on the states of all heads."""
+    (batch, tokens, heads, width), depth = value.shape, key.shape[-1]
+
+    def step(token: Size, results: Tensor, held: Tensor) -> list[Tensor]:
+        def faded(row: Size, head: Size, k: Size, column: Size) -> Scalar:
+            return held.at(row, head, k, column) * decay.broadcast_at(row, token, head, k, column)
+
+        def read(element: Callable[..., Scalar], by: Tensor) -> Tensor:
+            def total(row: Size, head: Size, column: Size) -> Scalar:
+                return reduce(Opcode.ADD, [depth], lambda k: element(row, head, k, column) * by.at(row, token, head, k))
+
+            return compute([batch, heads, width], float32, total)
+
+        def updated(row: Size, head: Size, k: Size, column: Size) -> Scalar:
+            added = value.at(row, token, head, column)
+            if rate is not None:
+                added = (added - known.at(row, head, column)) * rate.at(row, token, head)
+            return fma(key.at(row, token, head, k), added, faded(row, head, k, column))
+
+        known = read(faded, key)
+        new = compute(held.shape, float32, updated)
+        return [with_slice(results, read(new.at, query), 1, token), new]
+
+    return repeat(tokens, [compute(op.shape, float32, lambda *_: 0), cast(state, float32)], step)
+
+
 @pattern("torchkiln.state_scan")
+@unless_portable(_token_by_token)
 def state_scan(
     op: Op, state: Tensor, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None
 ) -> list[Tensor]:

@@ -6,11 +6,13 @@ from typing import Any
 
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import is_portable, unless_portable
 from torchkiln.lowering.ir.index import Size, smaller
 from torchkiln.lowering.ir.program import checked_indices
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute, expand
+from torchkiln.lowering.patterns.linear_algebra import stepwise
 from torchkiln.lowering.patterns.matrices import (
     Work,
     conjugate,
@@ -34,7 +36,15 @@ def check_errors(op: Op, info: Tensor, function: str, *_: Any) -> list[Tensor]:
 
 @pattern("aten.linalg_cholesky_ex.default")
 def cholesky(op: Op, x: Tensor, upper: bool, checks: bool) -> list[Tensor]:
-    x, size = x if upper else transposed(x), x.shape[-1]
+    factor, info = _upper_cholesky(x if upper else transposed(x))
+    if checks:
+        require_success(info, "linalg.cholesky_ex")
+    return [factor if upper else transposed(factor), info]
+
+
+@unless_portable(stepwise.cholesky)
+def _upper_cholesky(x: Tensor) -> list[Tensor]:
+    size = x.shape[-1]
     with Routine(x.shape[:-2]) as routine:
         factor = Work(routine, [size, size], x.dtype, lambda i, j: where(i <= j, x.at(*routine.position, i, j), 0))
         info = Work(routine, [], dtypes.int32)
@@ -50,17 +60,22 @@ def cholesky(op: Op, x: Tensor, upper: bool, checks: bool) -> list[Tensor]:
                     factor.subtract(k + 1 + below, k + 1 + below, size, lambda j: weight * factor[k, j])
             with routine.otherwise():
                 info[()] = k + 1
-    if checks:
-        require_success(info.tensor, "linalg.cholesky_ex")
-    return [factor.tensor if upper else transposed(factor.tensor), info.tensor]
+    return [factor.tensor, info.tensor]
 
 
 @pattern("aten.linalg_lu_factor_ex.default")
 def lu_factor(op: Op, x: Tensor, pivots_rows: bool, checks: bool) -> list[Tensor]:
     if not pivots_rows:
         raise Refused("LU without pivoting does not exist on the CPU")
+    lu, pivots, info = _lu_factor(x, op.shapes[1][-1])
+    if checks:
+        require_success(info, "linalg.lu_factor_ex")
+    return [lu, pivots, info]
+
+
+@unless_portable(stepwise.lu_factor)
+def _lu_factor(x: Tensor, steps: Size) -> list[Tensor]:
     rows, columns = x.shape[-2:]
-    steps = op.shapes[1][-1]
     with Routine(x.shape[:-2]) as routine:
         lu, pivots, info = copy_of(routine, x), Work(routine, [steps], dtypes.int32), Work(routine, [], dtypes.int32)
         info[()] = 0
@@ -75,8 +90,6 @@ def lu_factor(op: Op, x: Tensor, pivots_rows: bool, checks: bool) -> list[Tensor
                 lu.subtract(k + 1 + below, k + 1, columns, lambda j: weight * lu[k, j])
             with routine.when(pivot.eq(0) & info[()].eq(0)):
                 info[()] = k + 1
-    if checks:
-        require_success(info.tensor, "linalg.lu_factor_ex")
     return [lu.tensor, pivots.tensor, info.tensor]
 
 
@@ -95,6 +108,8 @@ def lu_unpack(op: Op, lu: Tensor, pivots: Tensor, *_: Any) -> list[Tensor]:
 
 def _row_order(pivots: Tensor, rows: Size) -> Tensor:
     swaps = checked_indices(compute(pivots.shape, dtypes.int64, lambda *at: pivots.at(*at) - 1), rows, what="a pivot")
+    if is_portable():
+        return stepwise.row_order(swaps, rows)
     with Routine(pivots.shape[:-1]) as routine:
         order = Work(routine, [rows], dtypes.int64, lambda i: i)
         with routine.loop(smaller(pivots.shape[-1], rows)) as k:
@@ -108,6 +123,12 @@ def solve_triangular(op: Op, a: Tensor, b: Tensor, upper: bool, left: bool, unit
     b = expand(b, op.shape)
     if not left:
         a, b, upper = transposed(a), transposed(b), not upper
+    solution = _substitute(a, b, upper, unit)
+    return solution if left else transposed(solution)
+
+
+@unless_portable(stepwise.substitute)
+def _substitute(a: Tensor, b: Tensor, upper: bool, unit: bool) -> Tensor:
     size, columns = b.shape[-2:]
     with Routine(b.shape[:-2]) as routine:
         solution = copy_of(routine, b)
@@ -120,9 +141,10 @@ def solve_triangular(op: Op, a: Tensor, b: Tensor, upper: bool, left: bool, unit
             if not unit:
                 diagonal = held(routine, a.broadcast_at(*routine.position, i, i))
                 solution.assign((i,), 0, columns, lambda j: solution[i, j] / diagonal)
-    return solution.tensor if left else transposed(solution.tensor)
+    return solution.tensor
 
 
+@unless_portable(stepwise.householder_qr)
 def householder_qr(x: Tensor, steps: Size) -> list[Tensor]:
     """R with the reflectors below it, and their factors."""
     rows, columns = x.shape[-2:]
@@ -135,6 +157,7 @@ def householder_qr(x: Tensor, steps: Size) -> list[Tensor]:
     return [packed.tensor, taus.tensor]
 
 
+@unless_portable(stepwise.times_q)
 def times_q(packed: Tensor, taus: Tensor, x: Tensor, adjoint: bool = False, shift: int = 0) -> Tensor:
     """The product of the reflectors, or its adjoint, times `x`. Reflector k starts in row k + `shift`."""
     (rows, columns), steps = x.shape[-2:], taus.shape[-1]

@@ -12,14 +12,15 @@ import numpy as np
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import unless_portable, widest_float
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, flatten, product, smaller, unflatten
+from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, flatten, named, product, smaller, unflatten
 from torchkiln.lowering.ir.products import contract
-from torchkiln.lowering.ir.program import require
+from torchkiln.lowering.ir.program import refine, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Complex, Scalar, guard, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, constant, size_from
-from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, replaced, stored_once
+from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, power_of_two, replaced, stored_once
 from torchkiln.lowering.patterns.matrices import Work, held
 from torchkiln.lowering.registry import Op, pattern
 
@@ -29,9 +30,14 @@ _MANY_LINES = 32
 _LINES_AT_ONCE = 8  # interleaved, so that even the first pass fills a vector
 
 
+def _wide(dtype: DType) -> DType:
+    return dtypes.complex128 if dtypes.float64 in (dtype.real, widest_float()) else dtypes.complex64
+
+
 def _turn(numerator: Any, denominator: Size, dtype: DType) -> Complex:
     """exp(-i pi numerator / denominator)."""
-    sine, cosine = sin_and_cos_of_pi_times(scalar(numerator, dtypes.float64) / scalar(denominator, dtypes.float64))
+    wide = _wide(dtype).real
+    sine, cosine = sin_and_cos_of_pi_times(scalar(numerator, wide) / scalar(denominator, wide))
     return Complex(cosine, -sine).to(dtype)
 
 
@@ -64,6 +70,34 @@ def _butterfly(values: Sequence[Complex]) -> list[Complex]:
     return results
 
 
+def _pass_by_pass(lines: Tensor, passes: dict[int, Any]) -> Tensor:
+    """For portable linalg: each of Stockham's passes is an op, in which every element gathers its own terms."""
+    length, dtype = lines.shape[-1], lines.dtype
+    twiddles = stored_once(compute([length], dtype, lambda k: _turn(2 * k, length, dtype)))
+
+    def after_pass(data: Tensor, radix: int, stride: Size) -> Tensor:
+        def element(*at: Size) -> Complex:
+            group, j, q = at[-1] // stride // radix, at[-1] // stride % radix, at[-1] % stride
+            terms = [data.at(*at[:-1], group * stride + k * (length // radix) + q) for k in range(radix)]
+            chosen, *others = _butterfly(terms)
+            for number, other in enumerate(others, 1):
+                chosen = where(scalar(j).eq(number), other * twiddles.at(number * group * stride), chosen)
+            return chosen
+
+        return stored_once(compute(data.shape, dtype, element))
+
+    if isinstance(length, int):
+        stride = 1
+        for radix in (radix for radix, times in passes.items() for _ in range(times)):
+            lines, stride = after_pass(lines, radix, stride), stride * radix
+        return lines
+    fours, twos = (passes[radix].as_index() for radix in (4, 2))
+    lines = refine(fours, lines, lambda turn, data: after_pass(data, 4, power_of_two(2 * turn)))
+    halved = after_pass(lines, 2, named(length // 2))
+    return compute(lines.shape, dtype, lambda *at: where(twos > 0, halved.at(*at), lines.at(*at)))
+
+
+@unless_portable(_pass_by_pass)
 def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
     """The transform of each line. `passes` says how often each radix divides the length."""
     outer, length, dtype = lines.shape[:-1], lines.shape[-1], lines.dtype
@@ -104,7 +138,7 @@ def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
 
 def _bluestein(lines: Tensor) -> Tensor:
     """The transform as a convolution with a chirp, taken at a length that is a power of two."""
-    outer, length, dtype = lines.shape[:-1], lines.shape[-1], dtypes.complex128
+    outer, length, dtype = lines.shape[:-1], lines.shape[-1], _wide(lines.dtype)
     bits = bit_length(scalar(2 * length - 1))
     padded = size_from(scalar(1) << bits)
     passes: dict[int, Any] = {4: bits >> 1, 2: bits & 1}
@@ -129,7 +163,7 @@ def _bluestein(lines: Tensor) -> Tensor:
     back = _stockham(
         compute(spectra.shape, dtype, lambda *at: (spectra.at(*at) * kernel.at(at[-1])).conjugate()), passes
     )
-    size = scalar(padded, dtypes.float64)
+    size = scalar(padded, dtype.real)
     return compute(lines.shape, lines.dtype, lambda *at: back.at(*at).conjugate() * chirp.at(at[-1]) / size)
 
 
@@ -148,7 +182,7 @@ def _conjugated(x: Tensor) -> Tensor:
 
 
 def _scaled(op: Op, x: Tensor, sizes: Sequence[Size], normalization: int) -> Tensor:
-    count: Scalar = scalar(product(sizes), dtypes.float64)
+    count: Scalar = scalar(product(sizes), _wide(x.dtype).real)
     factor = (1 / (sqrt(count) if normalization == 1 else count)).to(x.dtype.real)
     return compute(op.shape, op.dtype, lambda *at: x.at(*at) * factor if normalization else x.at(*at))
 

@@ -1,4 +1,4 @@
-"""Eigenvalues of Hermitian matrices, and singular values, computed in f64.
+"""Eigenvalues of Hermitian matrices, and singular values, computed in f64 where there is one.
 
 A vector is determined only up to its sign or phase, which may differ from LAPACK's.
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 from torchkiln.lowering.functions.floats import is_finite, sqrt
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import widest_float
 from torchkiln.lowering.ir.index import Size, larger, named
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
@@ -33,20 +34,22 @@ from torchkiln.lowering.patterns.matrices import (
 from torchkiln.lowering.patterns.ordering.sorting import by_value, sorted_places
 from torchkiln.lowering.registry import Op, pattern
 
-_EPSILON = 2.0**-52
-_NEGLIGIBLE = 1e-70  # beside a largest element of 1; its fourth power does not underflow
+# By the width of a float.
+_EPSILON = {32: 2.0**-23, 64: 2.0**-52}
+_NEGLIGIBLE = {32: 1e-8, 64: 1e-70}  # beside a largest element of 1; its fourth power does not underflow
 _MOST_SWEEPS = 60
 
 
 def _normalized(x: Tensor, function: str) -> tuple[Tensor, Tensor]:
-    """Each matrix in f64 with its largest element near 1, and what it was divided by."""
-    wide = dtypes.complex128 if x.dtype.is_complex else dtypes.float64
+    """Each matrix in the widest float, with its largest element near 1, and what it was divided by."""
+    real_type = dtypes.float64 if x.dtype.real is dtypes.float64 else widest_float()
+    wide = dtypes.BY_NAME[f"complex{2 * real_type.bits}"] if x.dtype.is_complex else real_type
 
     def largest(*batch: Size) -> Scalar:
         size = reduce(Opcode.MAX, x.shape[-2:], lambda i, j: rough_size(x.at(*batch, i, j).to(wide)))
         return where(size <= 0, 1, size)
 
-    scale = compute(x.shape[:-2], dtypes.float64, largest)
+    scale = compute(x.shape[:-2], real_type, largest)
     require(scale.shape, lambda *at: is_finite(scale.at(*at)), f"{function}: the matrix holds non-finite values")
     return compute(x.shape, wide, lambda *at: x.at(*at).to(wide) / scale.at(*at[:-2])), scale
 
@@ -112,20 +115,21 @@ def _chase(d: Work, e: Work, vectors: Work, low: Scalar, high: Scalar) -> None:
 
 def _diagonalize(band: Tensor, with_vectors: bool) -> tuple[Tensor, Tensor]:
     """The eigenvalues of a real tridiagonal matrix, and its eigenvectors as rows."""
-    size = band.shape[-1]
+    size, dtype = band.shape[-1], band.dtype.real
+    epsilon = _EPSILON[dtype.bits]
     with Routine(band.shape[:-2]) as routine:
 
         def below(i: Size) -> Scalar:
             return guard(i + 1 < size, real(band.at(*routine.position, i + 1, i)), 0)
 
-        d = Work(routine, [size], dtypes.float64, lambda i: real(band.at(*routine.position, i, i)))
-        e = Work(routine, [size], dtypes.float64, below)
-        vectors = Work(routine, [size, size if with_vectors else 0], dtypes.float64, _unit)
+        d = Work(routine, [size], dtype, lambda i: real(band.at(*routine.position, i, i)))
+        e = Work(routine, [size], dtype, below)
+        vectors = Work(routine, [size, size if with_vectors else 0], dtype, _unit)
         converged = Work(routine, [], dtypes.bool_)
 
         def is_coupled(row: Scalar) -> Scalar:
             above = maximum(row - 1, 0)
-            return (row > 0) & (abs(e[above]) > (abs(d[above]) + abs(d[row])) * _EPSILON + _EPSILON**2)
+            return (row > 0) & (abs(e[above]) > (abs(d[above]) + abs(d[row])) * epsilon + epsilon**2)
 
         high, steps = routine.variable(size - 1), routine.variable(0)
         with routine.loop_while(lambda: (high.get() > 0) & (steps.get() < _MOST_SWEEPS * size)):
@@ -170,7 +174,7 @@ def _orthogonalize(batch: tuple[Size, ...], size: Size, width: Size, dtype: dtyp
     with Routine(batch) as routine:
         rows = Work(routine, [size, width], dtype, lambda i, j: fill(*routine.position, i, j))
         converged, sweeps = Work(routine, [], dtypes.bool_), routine.variable(0)
-        tolerance = (4 * _EPSILON) ** 2 * scalar(size, dtypes.float64)
+        tolerance = (4 * _EPSILON[dtype.real.bits]) ** 2 * scalar(size, dtype.real)
 
         def dot(p: Size, q: Size) -> Any:
             row = functools.partial(rows.tensor.at, *routine.position)
@@ -185,7 +189,7 @@ def _orthogonalize(batch: tuple[Size, ...], size: Size, width: Size, dtype: dtyp
             with routine.loop(size - 1) as p, routine.loop(size - 1 - p) as after:
                 q = p + 1 + after
                 first, second, overlap = dot(p, p), dot(q, q), dot(p, q)
-                matters = minimum(first, second) > _NEGLIGIBLE**2
+                matters = minimum(first, second) > _NEGLIGIBLE[dtype.real.bits] ** 2
                 with routine.when(matters & (squared(overlap) > tolerance * first * second)):
                     converged[()] = False
                     gap = (first - second) * 0.5
@@ -203,7 +207,7 @@ def _left_vectors(columns: Tensor, packed: Tensor, taus: Tensor, count: Size) ->
     inner, inner_taus = householder_qr(columns, size)
 
     def sign(*at: Size) -> Scalar:
-        return where(_unit(*at[-2:]), where(real(inner.at(*at)) < 0, -1.0, 1.0), 0)
+        return where(_unit(*at[-2:]), where(real(inner.at(*at)) < 0, scalar(-1, dtype.real), 1), 0)
 
     small = times_q(inner, inner_taus, compute(columns.shape, dtype, sign))
 
@@ -230,7 +234,7 @@ def svd(op: Op, x: Tensor, is_full: bool, with_vectors: bool, *_: Any) -> list[T
 
     rows = _orthogonalize(batch, short, short * (2 if with_vectors else 1), matrix.dtype, column_beside_unit)
     norms = compute(
-        op.shapes[1], dtypes.float64, lambda *at: sqrt(reduce(Opcode.ADD, [short], lambda j: squared(rows.at(*at, j))))
+        op.shapes[1], scale.dtype, lambda *at: sqrt(reduce(Opcode.ADD, [short], lambda j: squared(rows.at(*at, j))))
     )
     order, values = _in_order(norms, scale, True)
     if not with_vectors:

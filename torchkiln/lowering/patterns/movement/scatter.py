@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.forms import Scattering
 from torchkiln.lowering.ir.index import Size, larger, named, smaller, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import checked_indices, require
@@ -68,6 +69,8 @@ def scatter_into(
         if kind:
             new = _COMBINE[kind](routine.read(result, *target), convert(new, x.dtype.arithmetic))
         routine.write(result, target, new)
+    if not x.dtype.is_complex or kind in (None, Opcode.ADD):
+        routine.form = Scattering(x, shape, ordered, place, value, kind)
     return result
 
 

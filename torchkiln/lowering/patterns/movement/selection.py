@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, clamp, flatten, unflatten
+from torchkiln.lowering.ir.backend import is_portable
+from torchkiln.lowering.ir.index import Size, clamp, flatten, larger, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
@@ -14,6 +15,7 @@ from torchkiln.lowering.ir.scalar import Scalar, guard, maximum, minimum, reduce
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, expand
 from torchkiln.lowering.patterns.lines import counted, flat
 from torchkiln.lowering.patterns.ordering.scans import running_sum
+from torchkiln.lowering.patterns.ordering.sorting import bisect
 from torchkiln.lowering.registry import Op, pattern
 
 _MOST_REPEATS = 1 << 40  # keeps a sum of repeats from wrapping round
@@ -23,9 +25,17 @@ def count_true(flags: Tensor) -> Scalar:
     return reduce(Opcode.ADD, flags.shape, lambda *at: flags.at(*at).to(dtypes.bool_).to(dtypes.int64))
 
 
+def _owners(lengths: Tensor, count: Size) -> Tensor:
+    """For portable linalg: with runs of these `lengths` laid end to end, the run in which each place lies."""
+    ends, last = running_sum(lengths), larger(lengths.numel - 1, 0)
+    return compute([count], dtypes.int64, lambda i: minimum(bisect(lengths.numel, lambda j: ends.at(j) > i), last))
+
+
 def true_places(flags: Tensor, count: Size) -> Tensor:
     """The row-major offsets of the first `count` elements that are not zero."""
     flags = flat(cast(flags, dtypes.bool_))
+    if is_portable():
+        return _owners(cast(flags, dtypes.int64), count)
     with Routine() as routine:
         # The spare element takes the writes that are not kept, which saves a branch that nothing could predict.
         places, found = routine.output([count + 1], dtypes.int64), routine.variable(0)
@@ -101,6 +111,8 @@ def repeat_interleave(op: Op, repeats: Tensor, *_: Any) -> Tensor:
         return where(repeats.at(i) > _MOST_REPEATS, 0, maximum(repeats.at(i), 0))
 
     total = counted(reduce(Opcode.ADD, repeats.shape, times), op.shape[0])
+    if is_portable():
+        return _owners(compute(repeats.shape, dtypes.int64, times), total)
     with Routine() as routine:
         result, filled = routine.output([total], op.dtype), routine.variable(0)
         with routine.loop(repeats.numel) as i:

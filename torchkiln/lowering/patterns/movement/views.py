@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import tensor
-from torchkiln.lowering.ir.index import Size, clamp, never_negative
+from torchkiln.lowering.ir.backend import is_portable
+from torchkiln.lowering.ir.forms import Concatenation, Insertion, Padding, compute_as
+from torchkiln.lowering.ir.index import Size, clamp, larger, never_negative, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import convert, guard, where
-from torchkiln.lowering.ir.tensor import Tensor, cast, compute
+from torchkiln.lowering.ir.tensor import Tensor, cast, compute, real_parts
 from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, pattern
 
@@ -92,21 +95,37 @@ def split(op: Op, x: Tensor, sizes: Any, axis: int) -> list[Tensor]:
     return list(map(piece, op.shapes, itertools.accumulate((shape[axis] for shape in op.shapes), initial=0)))
 
 
+def _like(source: Tensor, x: Tensor) -> Tensor:
+    """A routine converts what it writes, but a named op does not."""
+    return cast(source, x.dtype) if is_portable() else source
+
+
+def _insertion(x: Tensor, source: Tensor, axis: int, first: Size, step: Size) -> Insertion:
+    x, source = real_parts(x), real_parts(source)
+    return Insertion(x, source, replaced([0] * x.rank, axis, first), replaced([1] * x.rank, axis, step))
+
+
 @pattern("aten.slice_scatter")
 def slice_scatter(op: Op, x: Tensor, source: Tensor, axis: int, start: Size | None, end: Any, step: Size) -> Tensor:
-    first = _slice_start(start, x.shape[axis])
+    first, source = _slice_start(start, x.shape[axis]), _like(source, x)
     with Routine(source.shape) as routine:
         at, result = routine.position, routine.output(x.shape, x.dtype, initial=x)
         routine.write(result, replaced(at, axis, first + at[axis] * step), source.stored(*at))
+    routine.form = _insertion(x, source, axis % x.rank, first, step)
     return result
 
 
 @pattern("aten.select_scatter")
 def select_scatter(op: Op, x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
-    axis, index = axis % x.rank, _selected(index, x.shape[axis])
+    return with_slice(x, _like(source, x), axis % x.rank, _selected(index, x.shape[axis]))
+
+
+def with_slice(x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
+    """`x` with `source` at an `index` that is in range."""
     with Routine(source.shape) as routine:
         at, result = routine.position, routine.output(x.shape, x.dtype, initial=x)
         routine.write(result, [*at[:axis], index, *at[axis:]], source.stored(*at))
+    routine.form = _insertion(x, tensor.reshape(source, replaced(x.shape, axis, 1)), axis, index, 1)
     return result
 
 
@@ -123,7 +142,8 @@ def concatenate(pieces: Sequence[Tensor], axis: int) -> Tensor:
             chosen = guard(at[axis] < end, value, chosen)
         return chosen
 
-    return compute(replaced(pieces[0].shape, axis, starts[-1]), pieces[0].dtype, element)
+    form = Concatenation([*map(real_parts, pieces)], axis % pieces[0].rank) if len(pieces) > 1 else None
+    return compute_as(form, replaced(pieces[0].shape, axis, starts[-1]), pieces[0].dtype, element)
 
 
 @pattern("aten.cat.default")
@@ -145,7 +165,21 @@ def constant_pad(op: Op, x: Tensor, padding: list[Size], fill: Any) -> Tensor:
             inside = inside & (position[axis] >= 0) & (after == 0 or position[axis] < x.shape[axis])
         return guard(inside, x.stored(*position), convert(fill, x.dtype))
 
-    return compute(op.shape, x.dtype, element)
+    return compute_as(_padding(x, padding, fill), op.shape, x.dtype, element)
+
+
+def _padding(x: Tensor, padding: list[Size], fill: Any) -> Padding | None:
+    """None where the op may as well crop, by amounts that only a call knows."""
+    amounts = [*padding, *[0] * (2 * x.rank - len(padding))]
+    before, after, value = amounts[-2::-2], amounts[::-2], convert(fill, x.dtype)
+    is_known = all(isinstance(amount, int) or never_negative(amount) for amount in amounts)
+    # A pad that crops a whole axis leaves nothing of `x`.
+    keeps_some = all(
+        never_negative(size + smaller(first, 0) - 1) or never_negative(first) for size, first in zip(x.shape, before)
+    )
+    if x.dtype.is_complex or value.op is not Opcode.CONST or not is_known or not keeps_some:
+        return None
+    return Padding(x, before, [larger(amount, 0) for amount in after], value)
 
 
 @pattern("aten.flip")

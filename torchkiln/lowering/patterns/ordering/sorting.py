@@ -7,13 +7,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import is_portable, unless_portable
 from torchkiln.lowering.ir.index import Size, clamp, estimate
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.program import checked_indices, require
+from torchkiln.lowering.ir.program import checked_indices, refine, require
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, fold, guard, maximum, minimum, reduce, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
-from torchkiln.lowering.patterns.lines import as_lines, bit_length, flat, from_lines, stored_once
+from torchkiln.lowering.patterns.lines import (
+    as_lines,
+    bit_length,
+    doublings,
+    flat,
+    from_lines,
+    power_of_two,
+    stored_once,
+)
 from torchkiln.lowering.registry import Op, pattern
 
 _PLACE_BITS = 32
@@ -72,6 +81,42 @@ def by_value(lines: Tensor, descending: bool = False) -> Ordering:
     return Ordering(keys.shape, precedes)
 
 
+def _merged_side_by_side(order: Ordering) -> Tensor:
+    """For portable linalg. In each pass of the merge sort, every place finds its own item, by bisection."""
+    length, shape = order.length, [*order.lines, order.length]
+
+    def step(turn: Size, items: Tensor) -> Tensor:
+        run = scalar(power_of_two(turn))
+
+        def element(*at: Size) -> Scalar:
+            line, place = at[:-1], scalar(at[-1])
+            start = place & -(2 * run)
+            middle, end = minimum(start + run, length), minimum(start + 2 * run, length)
+
+            def item(index: Scalar) -> Scalar:
+                return items.at(*line, minimum(index, length - 1))
+
+            # If the places before this one have taken the left run up to `left`, the right run goes on from here.
+            def partner(left: Scalar) -> Scalar:
+                return middle + place - left
+
+            def narrow(_: Size, low: Scalar, high: Scalar) -> list[Scalar]:
+                left = (low + high) >> 1
+                takes_more = (low < high) & order.precedes(line, item(left), item(maximum(partner(left) - 1, 0)))
+                return [where(takes_more, left + 1, low), where(takes_more, high, left)]
+
+            left = fold(turn + 1, [maximum(start, place - (end - middle)), minimum(place, middle)], narrow)[0]
+            a, b = item(left), item(partner(left))
+            return where((left < middle) & ((partner(left) >= end) | order.precedes(line, a, b)), a, b)
+
+        return compute(shape, dtypes.int64, element)
+
+    unsorted = compute(shape, dtypes.int64, lambda *at: order.item(at[:-1], at[-1]))
+    items = refine(doublings(length), unsorted, step)
+    return compute(shape, dtypes.int64, lambda *at: order.place(items.at(*at)))
+
+
+@unless_portable(_merged_side_by_side)
 def sorted_places(order: Ordering) -> Tensor:
     """The places of each line in order, by a bottom-up merge sort."""
     length = order.length
@@ -102,7 +147,7 @@ def sorted_places(order: Ordering) -> Tensor:
 
 def first_places(order: Ordering, count: Size) -> Tensor:
     """The first `count` places of each line in order. A heap holds the best so far, with the worst of them on top."""
-    if count != 0 and 4 * estimate(count) > estimate(order.length):
+    if is_portable() or (count != 0 and 4 * estimate(count) > estimate(order.length)):
         places = sorted_places(order)
         return compute([*order.lines, count], dtypes.int64, places.at)
     with Routine(order.lines) as routine:

@@ -9,7 +9,9 @@ from typing import Any
 from torchkiln.lowering.functions.exponential import exp, log
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.ir.attention import Softmax
-from torchkiln.lowering.ir.dtypes import DType
+from torchkiln.lowering.ir.backend import is_portable, may_flush_subnormals
+from torchkiln.lowering.ir.dtypes import DType, float32
+from torchkiln.lowering.ir.forms import SoftmaxAlong, compute_as
 from torchkiln.lowering.ir.index import Size, product
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, fma, reduce, scalar, where
@@ -31,12 +33,18 @@ def softmax(op: Op, x: Tensor, axis: int, *_: Any) -> Tensor:
         return compute(x.shape, op.dtype, lambda *at: x.at(*at) - peak.at(*at) - offset.at(*at))
     scale = over.map(lambda value: 1 / value, total)
 
-    def element(*at: Size) -> Scalar:
-        share = grown.at(*at) * scale.at(*at)
-        return where(peak.at(*at).eq(-math.inf), 0, share) if is_safe else share
+    def share(*at: Size) -> Scalar:
+        return grown.at(*at) * scale.at(*at)
 
-    is_safe = op.packet == "aten._safe_softmax"
+    is_safe, is_named = op.packet == "aten._safe_softmax", may_flush_subnormals() and x.rank and peak.dtype is float32
+    share_at = compute_as(SoftmaxAlong(x, axis % x.rank), x.shape, float32, share).at if is_named else share
+
+    def element(*at: Size) -> Scalar:
+        return where(peak.at(*at).eq(-math.inf), 0, share_at(*at)) if is_safe else share_at(*at)
+
     plain = compute(x.shape, op.dtype, element)
+    if is_portable():
+        return plain
     return Softmax(plain, x, is_safe) if over.axes == [x.rank - 1] and isinstance(plain, Computed) else plain
 
 

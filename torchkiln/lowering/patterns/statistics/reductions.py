@@ -10,6 +10,7 @@ from torchkiln.lowering.functions.exponential import exp, log
 from torchkiln.lowering.functions.floats import is_inf, is_nan, ordinal, sqrt
 from torchkiln.lowering.functions.powers import magnitude, power
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import widest_float
 from torchkiln.lowering.ir.index import Size, flatten, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
@@ -121,7 +122,8 @@ def place_of_extreme(op: Op, x: Tensor, axis: int | None, *_: Any) -> Tensor:
 def variance(op: Op, x: Tensor, axes: Any, correction: Any, *_: Any) -> list[Tensor]:
     over = ReducedAxes(x.shape, axes)
     centre, squares = over.moments(x)
-    freedom = scalar(over.count, dtypes.float64) - scalar(1 if correction is None else correction, dtypes.float64)
+    wide = dtypes.float64 if squares.dtype is dtypes.float64 else widest_float()
+    freedom = scalar(over.count, wide) - scalar(1 if correction is None else correction, wide)
     spread = over.map(lambda total: total / maximum(freedom, 0).to(total.dtype), squares)
     if "std" in op.packet:
         spread = over.map(sqrt, spread)

@@ -1,0 +1,1 @@
+"""Writing a portable plan in upstream dialects, for any target of any MLIR compiler."""
