@@ -12,6 +12,7 @@ from torchkiln.frontend.generation.reference import Reference
 from torchkiln.frontend.generation.steps import Arrangement, CacheShape, Steps, ring_sizes
 from torchkiln.frontend.generation.survey import Survey
 
+_LAST_PART = 4  # tokens
 _MOST_COLUMNS = 4096  # Eager attention reads them all. The compiled generator is checked at any capacity.
 
 
@@ -38,10 +39,13 @@ def arrangement_for(
 
 @torch.no_grad()
 def _fault(steps: Steps, reference: Reference) -> str | None:
-    """Gives the prompt in parts and then one token, in the second row, and after padding if the model allows that."""
+    """Gives the prompt in parts, in the second row, and after padding if the model allows that.
+
+    Single tokens are left to the check of the compiled steps: in eager they may take a branch that the trace does not.
+    """
     length, source, row = reference.prompt_length, reference.source, torch.tensor([1])
     offset, columns = min(3, steps.max_length // 4) * steps.found.can_shift, torch.arange(steps.max_length)
-    cuts = [*range(0, length, min(steps.longest_step, (length + 1) // 2)), length, length + 1]
+    cuts = [*range(0, last_part := max(length - _LAST_PART, 0), steps.longest_step), last_part, length]
     logits: dict[int, torch.Tensor] = {}
     try:
         if source is not None:
