@@ -62,7 +62,8 @@ class Decoder:
 def our_generator(job: Job, bits: int, max_batch: int = 1, max_length: int | None = CACHE_LENGTH) -> tuple[Path, Any]:
     def make(path: Path) -> None:
         model = torchkiln.quantize(job.model, mode=f"weight_int{bits}")
-        aot.export_generator(model, max_length=max_length, max_batch=max_batch).compile(path)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(job.name)
+        aot.export_generator(model, max_length=max_length, max_batch=max_batch, tokenizer=tokenizer).compile(path)
 
     path = job.made(f"int{bits}-batch{max_batch}.vmfb", make, again=not job.reuse)
     return path, torchkiln.load_generator(path, threads=job.threads)

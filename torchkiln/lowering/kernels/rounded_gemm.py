@@ -36,6 +36,7 @@ STRIP = 32  # columns that are packed together
 _SCRATCH = 192 << 10  # bytes of rounded rows
 DEEPEST = _SCRATCH // 8  # leaves room for a few rows
 _MOST_ROWS = 32  # more share the unpacking of weights, and fewer stay in the first cache
+_TILE_ROWS, _LEAST_TILED = 4, 8  # Fewer rows do not repay the unpacking to memory.
 _WORDS = RUN // 4
 _AHEAD = 4096  # bytes of weights that are asked for before they are needed
 _ROUNDING = float(3 << 22)  # adding it to a small float32 leaves the nearest integer in the low bits
@@ -188,12 +189,16 @@ class RoundedGemm(MatchedKernel):
             routine.write(self.factors, [2 * slot], scale)
             routine.write(self.factors, [2 * slot + 1], across_lanes(Opcode.ADD, shifted - _ROUNDING) * scale)
 
+    def _steady(self) -> list[Scalar]:
+        """Every run's scale and offset, if a column's one scale is left for the end."""
+        return [] if self.steady_offset is None else [const(1, float32), const(self.steady_offset, float32)]
+
     def _unpacked(self, routine: Routine, address: Size) -> tuple[list[Scalar], Scalar, Scalar]:
         """A vector of columns of one run: its words, scale and offset."""
         words = [self.weights.stored(address + word * STRIP) for word in range(fixed(self.weights.dims[2]))]
         words, tables = words[: self.bits], words[self.bits :]
-        if self.steady_offset is not None:
-            scale, offset = const(1, float32), const(self.steady_offset, float32)
+        if steady := self._steady():
+            scale, offset = steady
         elif len(tables) == 1:
             scale, offset = (half.to(int16).bitcast(float16).to(float32) for half in (tables[0], tables[0] >> 16))
         else:
@@ -205,17 +210,56 @@ class RoundedGemm(MatchedKernel):
         return [*map(routine.bind, words)], routine.bind(scale), routine.bind(offset)
 
     def _multiply(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
-        lanes, width = self.cpu.lanes, self.cpu.lanes * self.cpu.run_vectors
+        """Adds one run to the sums of `count` rows, whose codes and factors lie from `slots` on."""
         for offset in range(0, fixed(self.weights.dims[2]) * STRIP, LINE // 4):
             prefetch(routine, self.weights, start + offset + _AHEAD // 4)
+        if self.cpu.run_vectors > 1:
+            self._row_by_row(routine, start, slots, first_row, count)
+            return
+        tiled = routine.index(where(count < _LEAST_TILED, 0, scalar(count - count % _TILE_ROWS)).as_index())
+        with routine.when(tiled > 0):
+            self._in_tiles(routine, start, slots, first_row, tiled)
+        with routine.when(tiled < count):
+            self._row_by_row(routine, start, slots + tiled, first_row + tiled, count - tiled)
+
+    def _add(self, routine: Routine, slot: Size, place: Size, dots: Scalar, scale: Scalar, offset: Scalar) -> None:
+        step, total = (routine.read(self.factors, 2 * slot + which) for which in range(2))
+        summed = fma(offset, total, routine.read(self.sums, place))
+        routine.write(self.sums, [place], fma(dots.to(float32) * scale, step, summed))
+
+    def _row_by_row(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
+        """Takes each row through a few vectors of columns, which stay in registers."""
+        lanes, width = self.cpu.lanes, self.cpu.lanes * self.cpu.run_vectors
         with routine.loop(STRIP // width) as part, routine.lanes(lanes) as lane:
             columns = [part * width + offset + lane for offset in range(0, width, lanes)]
             vectors = [self._unpacked(routine, start + column) for column in columns]
             with routine.loop(count) as row:
                 codes = [routine.read(self.codes, (slots + row) * _WORDS + word) for word in range(_WORDS)]
-                step, total = (routine.read(self.factors, 2 * (slots + row) + which) for which in range(2))
-                for column, (words, scale, offset_) in zip(columns, vectors, strict=True):
-                    dots = node(Opcode.INTRINSIC, int32, (*codes, *words), detail=self.dot).to(float32)
-                    place = (first_row + row) * STRIP + column
-                    summed = fma(offset_, total, routine.read(self.sums, place))
-                    routine.write(self.sums, [place], fma(dots * scale, step, summed))
+                for column, (words, scale, offset) in zip(columns, vectors, strict=True):
+                    dots = node(Opcode.INTRINSIC, int32, (*codes, *words), detail=self.dot)
+                    self._add(routine, slots + row, (first_row + row) * STRIP + column, dots, scale, offset)
+
+    def _in_tiles(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
+        """Where registers hold only one vector's run, it is unpacked to memory, so that two share each broadcast."""
+        lanes, unpacked, tables = self.cpu.lanes, Private([_WORDS * STRIP], int32), Private([2 * STRIP], float32)
+        with routine.lanes(lanes) as lane:
+            for column in (offset + lane for offset in range(0, STRIP, lanes)):
+                words, *found = self._unpacked(routine, start + column)
+                for held, vectors in ((unpacked, words), (tables, found)):
+                    for number, vector in enumerate(vectors):
+                        routine.write(held, [number * STRIP + column], vector)
+            with routine.loop(count // _TILE_ROWS) as tile, routine.loop(STRIP // (2 * lanes)) as part:
+                rows = [tile * _TILE_ROWS + down for down in range(_TILE_ROWS)]
+                columns = [(2 * part + across) * lanes + lane for across in range(2)]
+                sums: dict[tuple[Size, Size], Scalar] = {}
+                for word in range(_WORDS):
+                    vectors = [routine.read(unpacked, word * STRIP + column) for column in columns]
+                    for row in rows:
+                        codes = routine.read(self.codes, (slots + row) * _WORDS + word)
+                        for column, vector in zip(columns, vectors, strict=True):
+                            given = (codes, vector, sums[row, column]) if word else (codes, vector)
+                            sums[row, column] = routine.bind(node(Opcode.INTRINSIC, int32, given, detail=self.dot.step))
+                for (row, column), partial in sums.items():
+                    dots = node(Opcode.INTRINSIC, int32, (partial,), detail=self.dot.total)
+                    found = self._steady() or [routine.read(tables, number * STRIP + column) for number in range(2)]
+                    self._add(routine, slots + row, (first_row + row) * STRIP + column, dots, *found)
