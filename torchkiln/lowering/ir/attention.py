@@ -41,6 +41,8 @@ class Attention(Computed):
     def __init__(self, plain: Computed, keys: Var, scores: Scores, value: Scalar, is_safe: bool) -> None:
         super().__init__(plain.shape, plain.axes, plain.body)
         self.keys, self.scores, self.value, self.is_safe = keys, scores, value, is_safe
+        self.skips_padding = False  # whether hidden keys have no values of their own, having never been computed
+        self.is_wanted: Scalar | None = None  # whether anything reads a query's result, if that is not always so
 
     @property
     def stored_key(self) -> Scalar:

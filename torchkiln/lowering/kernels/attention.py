@@ -20,7 +20,7 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, fla
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, apply, where
+from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, where
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, tensor_of
 from torchkiln.lowering.kernels.bases.masks import Mask
@@ -33,6 +33,7 @@ from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_ti
 
 _KEYS_AT_ONCE = 256
 _MOST_FEATURES = 512
+_WORTH_SKIPPING = 192  # keys; with fewer, finding the hidden ones costs about what it saves
 
 
 def fits_a_kernel(source: Attention) -> bool:
@@ -79,6 +80,7 @@ class FusedAttention(MatchedKernel):
         self.features, self.causal = source.scores.features, source.scores.causal
         self.reads_often = [source.stored_key, source.stored_value]
         self.reads_once = [source.scores.query, source.scores.value, source.scores.scale]
+        self.reads_often += [source.is_wanted] if source.is_wanted is not None else []
 
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> FusedAttention | None:
@@ -88,7 +90,10 @@ class FusedAttention(MatchedKernel):
         source = self.source
         routine = Routine([*source.shape[:-2], ceildiv(source.shape[-2], context.cpu.attention_queries)])
         *outer, block = routine.position
-        self.prepare(context, Mask(context, source, skips=False), routine.shape[-1])
+        mask = Mask(context, source, skips=source.skips_padding or estimate(source.keys.extent) >= _WORTH_SKIPPING)
+        if not source.skips_padding:
+            mask.spread_what_is_not_finite()
+        self.prepare(context, mask, routine.shape[-1])
         self.run(routine, output, dict(zip(source.axes, outer)), block)
         flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
         context.dispatch(routine, [output.buffer], "attention", flops)
@@ -107,6 +112,7 @@ class FusedAttention(MatchedKernel):
         value = _read_along(context, source.stored_value, [*before, output], output, always=True)
         operands = source.scores.query, source.stored_key, value, score, source.scores.scale
         self.operands = [*map(context.addressed, operands)]
+        self.is_wanted = None if source.is_wanted is None else context.addressed(source.is_wanted)
 
     def run(self, routine: Routine, output: Output, batch: dict[Var, Size], block: Size) -> None:
         source, width, self.routine, self.fixed = self.source, self.width, routine, batch
@@ -124,6 +130,11 @@ class FusedAttention(MatchedKernel):
             routine.write(self.total, [lane], 0)
         first, last = map(routine.index, self.mask.span(lambda n: {**batch, source.axes[-2]: self._query(n)}, width))
         last = smaller(last, self.first + width) if self.causal else last
+        if (is_wanted := self.is_wanted) is not None:
+            wanted = reduce(
+                Opcode.MAX, [width], lambda n: substitute(is_wanted, {**batch, source.axes[-2]: self._query(n)})
+            )
+            last = routine.index(where(wanted, last, 0).as_index())
         with routine.loop(larger(ceildiv(last - first, _KEYS_AT_ONCE), 0)) as turn:
             start = first + turn * _KEYS_AT_ONCE
             count = smaller(_KEYS_AT_ONCE, last - start)

@@ -11,7 +11,16 @@ from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.choice import JOINED_KERNELS, KERNELS
 from torchkiln.lowering.kernels.interface import Kernel
-from torchkiln.lowering.passes import attention, integer_products, overwrites, preparation, rounding, updates, verifier
+from torchkiln.lowering.passes import (
+    attention,
+    integer_products,
+    overwrites,
+    padding,
+    preparation,
+    rounding,
+    updates,
+    verifier,
+)
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.graph import Graph
 from torchkiln.lowering.passes.planning import Constants, Planner
@@ -49,6 +58,12 @@ def recognise_integer_products(method: Lowering) -> None:
 
 def recognise_attention(method: Lowering) -> None:
     if attention.recognise(method.graph):
+        method.read_graph()
+
+
+def skip_padding(method: Lowering) -> None:
+    function = method.function
+    if method.cpu and not function.state_written and padding.skip_padding(method.graph, function.block, method.cpu):
         method.read_graph()
 
 
@@ -120,8 +135,10 @@ def verify(method: Lowering) -> None:
 
 
 PASSES: tuple[Callable[[Lowering], None], ...] = (
+    skip_padding,
     recognise_integer_products,
     recognise_attention,
+    skip_padding,  # again, for attention that a model writes out
     round_activations,
     find_sensitive_products,
     choose_kernels,

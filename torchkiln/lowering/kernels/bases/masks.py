@@ -1,4 +1,4 @@
-"""Which keys a mask hides from a query, so that attention over a cache costs only what is filled."""
+"""Which keys a mask hides from a query, so that attention costs only what it sees."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from torchkiln.lowering.ir.rewrite import certain_children, replace_all, substit
 from torchkiln.lowering.ir.scalar import Scalar, const, reduce, reduction, scalar, where
 from torchkiln.lowering.kernels.interface import KernelContext
 
-_FAR_BELOW = -1e30  # such as finfo.min: beside any ordinary score, its weight is exactly zero
+FAR_BELOW = -5e8  # such as -1e9 or finfo.min: beside any ordinary score, its weight is exactly zero
 
 
-def _hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
+def hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
     """Whether the score `value` is at most `limit`, whatever ordinary number `product` is."""
     if value.op is Opcode.SELECT and product.identity not in value.args[0].variables:
         condition, yes, no = value.args
-        return where(condition, _hides(yes, product, limit), _hides(no, product, limit))
+        return where(condition, hides(yes, product, limit), hides(no, product, limit))
     if product.identity not in value.variables:
         return value <= limit
     if value.op is Opcode.ADD:
-        return _hides(value.args[0], product, limit) | _hides(value.args[1], product, limit)
+        return hides(value.args[0], product, limit) | hides(value.args[1], product, limit)
     return const(False, bool_)
 
 
@@ -38,6 +38,7 @@ class Mask:
         self.context, self.source, product = context, source, source.scores.product
         self.score = score = context.resolved(source.scores.value)
         self._ends: Scalar | None = None
+        self._is_spoiled: Scalar | None = None
         self._side = Var(2)
         if not skips:
             return
@@ -49,7 +50,21 @@ class Mask:
         parts = (part for part in walk([score], within) if not within(part) and source.keys in part.variables)
         stored = {part: self._stored(part, "mask") for part in parts if part.op is not Opcode.LOAD}
         self.score = replace_all(score, stored)
-        self._ends = self._find_ends(_hides(self.score, product, _FAR_BELOW), _hides(self.score, product, -math.inf))
+        self._ends = self._find_ends(hides(self.score, product, FAR_BELOW), hides(self.score, product, -math.inf))
+
+    def spread_what_is_not_finite(self) -> None:
+        """In eager, a NaN or an infinity behind the mask reaches the result. A head that has one then skips nothing."""
+        source = self.source
+        if self._ends is None:
+            return
+
+        def has_one(value: Scalar, feature: Var) -> Scalar:
+            own = [Var(source.keys.extent), Var(feature.extent)]
+            moved = substitute(self.context.resolved(value), {source.keys: own[0].index, feature: own[1].index})
+            return reduction(Opcode.ADD, own, [axis.extent for axis in own], moved * 0.0).ne(0)
+
+        found = has_one(source.stored_key, source.scores.features) | has_one(source.stored_value, source.axes[-1])
+        self._is_spoiled = self._stored(found, "keys that are not finite")
 
     def _stored(self, value: Scalar, kind: str) -> Scalar:
         axes = [axis for axis in (*self.source.axes, self.source.keys, self._side) if axis in value.variables]
@@ -86,4 +101,7 @@ class Mask:
                 Opcode.MAX, [queries], lambda n: substitute(ends, {**position(n), self._side: side})
             ).as_index()
 
-        return count - reach(0), reach(1)
+        if self._is_spoiled is None:
+            return count - reach(0), reach(1)
+        is_spoiled = substitute(self._is_spoiled, position(0))
+        return where(is_spoiled, 0, count - reach(0)).as_index(), where(is_spoiled, count, reach(1)).as_index()
