@@ -18,7 +18,7 @@ import click
 from benchmarks import race, report
 from benchmarks.engines import ENGINES, PEERS, Job
 from benchmarks.race import Result
-from benchmarks.workloads import HELD_OUT, MAIN, OTHER_KINDS, WORKLOADS
+from benchmarks.workloads import HELD_OUT, MAIN, OTHER_KINDS, SERVICES, WORKLOADS
 from torchkiln.common.progress import step
 from torchkiln.runtime_bridge.cpu import default_threads
 
@@ -190,6 +190,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "main": lambda settings: _against_peers(settings, list(MAIN), list(PEERS), chart=True),
     "held-out": lambda settings: _against_peers(settings, list(HELD_OUT), _QUICK_PEERS, False),
     "other-kinds": lambda settings: _against_peers(settings, list(OTHER_KINDS), _QUICK_PEERS, False),
+    "services": lambda settings: _against_peers(settings, list(SERVICES), _QUICK_PEERS, False),
     "dynamic": _dynamic,
     "threads": _threads,
     "ways-in": _ways_in,

@@ -177,6 +177,25 @@ def _graph_network() -> Workload:
     return _around(layers, propagate, torch.randn(5000, 128), torch.randint(5000, (2, 25000)))
 
 
+def _padded(class_name: str, batch: int, length: int, shortest: int, **settings: Any) -> Workload:
+    """A classifier on sequences whose lengths are spread evenly from `shortest` to `length`, in no order."""
+    import torch
+
+    lengths = torch.linspace(shortest, length, batch)[torch.randperm(batch)]
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    model, tokens = _transformer(class_name, **settings), torch.randint(5, 1000, mask.shape) * mask
+    return _around(model, lambda model, tokens, mask: model(tokens, attention_mask=mask).logits, tokens, mask)
+
+
+def _image_decoder() -> Workload:
+    import diffusers
+    import torch
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    model = diffusers.AutoencoderKL(block_out_channels=(64, 128, 256), **blocks)
+    return _around(model, lambda model, latents: model.decode(latents).sample, torch.randn(1, 4, 48, 48))
+
+
 _MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
 _SMALL_LLAMA = {
     "vocab_size": 8000,
@@ -223,7 +242,19 @@ OTHER_KINDS: dict[str, Callable[[], Workload]] = {
     "graph_network": _graph_network,
 }
 
-WORKLOADS = {**MAIN, **HELD_OUT, **OTHER_KINDS, "swin_t": partial(_torchvision, "swin_t")}
+# The sizes that services run.
+SERVICES: dict[str, Callable[[], Workload]] = {
+    "reranker_16x128_half": partial(_padded, "BertForSequenceClassification", 16, 128, 4, **_MINILM),
+    "reranker_16x128_full": partial(_padded, "BertForSequenceClassification", 16, 128, 128, **_MINILM),
+    "distilbert_8x192_half": partial(_padded, "DistilBertForSequenceClassification", 8, 192, 8),
+    "llama_2048": partial(_text, "LlamaModel", 2048, **_SMALL_LLAMA | {"num_hidden_layers": 4}),
+    "whisper_encoder": _whisper_encoder,
+    "resnet18_16": partial(_torchvision, "resnet18", 16),
+    "mobilenet_v3_640": partial(_torchvision, "mobilenet_v3_large", 1, (640, 640)),
+    "image_decoder": _image_decoder,
+}
+
+WORKLOADS = {**MAIN, **HELD_OUT, **OTHER_KINDS, **SERVICES, "swin_t": partial(_torchvision, "swin_t")}
 
 
 def build(name: str) -> Workload:
