@@ -75,3 +75,7 @@ libraries: $(call needs,test)
 .PHONY: long
 long: $(call needs,test)
 	$(RUN) -m pytest -n auto --maxprocesses 8 -m long $(ARGS)
+
+.PHONY: architectures
+architectures: $(call needs,test)
+	$(RUN) -m conformance.architectures $(ARGS)

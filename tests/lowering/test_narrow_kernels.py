@@ -37,7 +37,7 @@ AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512vl"}
 def emulate(monkeypatch, architecture, features):
     """Makes the host compile another CPU's kernels, with plain vector arithmetic in place of the one instruction."""
     cpu, run = cpu_for(architecture, frozenset(features)), dots.Dot.__call__
-    monkeypatch.setattr(lowering, "cpu_for", lambda *_: cpu)
+    monkeypatch.setattr(lowering, "cpu_for", lambda own, _: dataclasses.replace(cpu, architecture=own))
     monkeypatch.setattr(dots.Dot, "__call__", lambda dot, *args: run(dataclasses.replace(dot, instruction=None), *args))
 
 

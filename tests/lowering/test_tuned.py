@@ -13,6 +13,7 @@ from conformance.kernel_cases import CASES, Each
 from tests.support import assert_matches_eager, assert_same, compiled
 from torchkiln import aot, lowering
 from torchkiln.common.cpus import cpu_for
+from torchkiln.runtime_bridge.cpu import host_architecture
 
 FAMILIES = {"avx2": ("x86_64", {"avx2", "fma"}), "avx512": ("x86_64", {"avx512f"}), "neon": ("aarch64", set())}
 # Sums of up to 5000 terms of size 1, in another order than eager's.
@@ -23,7 +24,9 @@ SUMS = {"atol": 1e-4}
 def family(request, monkeypatch):
     """Generates a family's kernels for this CPU: LLVM splits or joins the vectors."""
     architecture, features = FAMILIES[request.param]
-    cpu = dataclasses.replace(cpu_for(architecture, frozenset(features)), small_byte_dot=None)
+    cpu = dataclasses.replace(
+        cpu_for(architecture, frozenset(features)), architecture=host_architecture(), small_byte_dot=None
+    )
     monkeypatch.setattr(lowering, "cpu_for", lambda *_: cpu)
     return request.param
 

@@ -71,7 +71,7 @@ def test_cut_damaged_and_foreign_files_are_refused(case, tmp_path):
 def test_other_versions_are_refused(case, monkeypatch):
     artifact = case[1]
     with pytest.raises(torchkiln.ArtifactError, match="format version 99.*Upgrade"):
-        Metadata.from_json(artifact.metadata.to_json().replace('"format":2', '"format":99'))
+        Metadata.from_json(artifact.metadata.to_json().replace('"format":3', '"format":99'))
     monkeypatch.setattr(artifact, "metadata", dataclasses.replace(artifact.metadata, iree_version="3.2.0"))
     with pytest.raises(torchkiln.ArtifactError, match=r"IREE 3\.2.*pip install 'iree-base-runtime==3\.2\.\*'"):
         torchkiln.load(artifact)

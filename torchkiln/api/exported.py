@@ -173,7 +173,7 @@ class ExportOutput:
         artifact = store.get(key) if key else None
         if artifact is None:
             lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
-            artifact = driver.compile_targets(lower, resolved, extra_flags, stages)
+            artifact = driver.compile_targets(lower, resolved, extra_flags, stages, cache)
             for each in artifact.targets:
                 if check and not cpu.obstacle(each):
                     with timed("check against eager"):

@@ -231,50 +231,6 @@ def running_autograd_number() -> int | None:
     return node._sequence_nr() if node else None
 
 
-def aot_autograd(
-    for_training: Callable[..., Any], for_inference: Callable[..., Any], before_parting: Callable[[Any], None]
-) -> Callable[..., Any]:
-    """A backend for torch.compile that hands on ATen graphs. `before_parting` gets forward and backward as one."""
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch.partitioners import default_partition
-
-    def part(joint: Any, *args: Any, **kwargs: Any) -> Any:
-        before_parting(joint)
-        return default_partition(joint, *args, **kwargs)
-
-    return aot_autograd(
-        fw_compiler=for_training,
-        inference_compiler=for_inference,
-        partition_fn=part,
-        keep_inference_input_mutations=True,
-    )
-
-
-def unchanged_weight_positions() -> list[int]:
-    """Among the inputs of the graph that AOTAutograd is handing on: parameters and buffers that it does not change."""
-    known = torch._guards.TracingContext.get().fw_metadata
-    if known.tokens or any(not hasattr(each, "unwrapped_idx") for each in known.subclass_inp_meta):
-        return []  # Either shifts the positions.
-    return [position for position in known.static_input_indices if not known.input_info[position].mutates_data]
-
-
-def guard_storage_offsets(module: torch.fx.GraphModule) -> None:
-    """Dynamo guards its inputs' strides but not their offsets, which AOTAutograd writes into the graph as numbers."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.source import TensorProperty, TensorPropertySource
-
-    for node in module.graph.find_nodes(op="placeholder"):
-        example, source = node.meta.get("example_value"), getattr(node, "_dynamo_source", None)
-        if source is not None and isinstance(example, torch.Tensor) and isinstance(example.storage_offset(), int):
-            offset = TensorPropertySource(source, TensorProperty.STORAGE_OFFSET)
-            install_guard(offset.make_guard(GuardBuilder.EQUALS_MATCH))
-
-
-def take_arguments_as_list(compiled: Any) -> None:
-    """Tells AOTAutograd so. Its wrappers copy only attributes of the instance."""
-    compiled._boxed_call = True
-
-
 # Symbolic sizes
 
 

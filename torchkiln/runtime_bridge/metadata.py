@@ -11,7 +11,7 @@ from torchkiln.common.signature import KernelRecord, LayoutGuard, Method, Signat
 from torchkiln.errors import ArtifactError
 from torchkiln.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

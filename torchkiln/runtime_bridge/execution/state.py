@@ -39,11 +39,13 @@ class State:
         return [slot for slot in chosen if slot not in self._read_only]
 
     def _accessor(self, slot: int, shared: str, own: str, *values: rt.HalBufferView) -> tuple[Any, rt.VmVariantList]:
-        """A function and its arguments. Earlier artifacts have one for each slot."""
+        """A function and its arguments. Format 1 has one for each slot, and format 2 has a dot for the dollar."""
         session = self._session
         if session.has_function(name := f"state.{own}.{slot}"):
             return session.function(name), argument_list(values)
-        return session.function(f"state.{shared}.{slot // SLOTS_PER_ACCESSOR}"), argument_list([slot, *values])
+        name = f"state${shared}.{slot // SLOTS_PER_ACCESSOR}"
+        name = name if session.has_function(name) else name.replace("$", ".")
+        return session.function(name), argument_list([slot, *values])
 
     def view(self, slot: int) -> np.ndarray:
         """The slot's value without a copy of ours. It is valid while the caller holds the session's lock."""
