@@ -1,6 +1,7 @@
 """Compiling for other CPUs, and for several at once."""
 
 import dataclasses
+import io
 import pickle
 import re
 import shutil
@@ -9,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import torchkiln
@@ -150,3 +152,19 @@ def test_an_artifact_names_the_users_line_but_no_folder_of_this_machine(fleet):
     assert not re.findall(rb'[ "]/[\w./-]+\.py', bytes(artifact.map_memory()))
     with pytest.raises(IndexError, match=r"at tests/runtime_bridge/test_targets.py:\d+"):
         torchkiln.load(artifact)(IDS + 1)
+
+
+def test_each_targets_kernels_are_the_same_in_any_order_of_targets():
+    """Without a dot product of bytes, Arm does not round activations, whatever was done for an earlier target."""
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    model = torchkiln.quantize(transformers.LlamaForCausalLM(config).eval(), mode="weight_int8")
+
+    def kernels(*names):
+        exported = aot.export_generator(model, max_length=8, verify=False)
+        for name in names:
+            exported.save_mlir(text := io.BytesIO(), "tuned", target=name)
+        return re.findall(rb"stream\.executable\.export public @(\w+)", text.getvalue())
+
+    assert kernels("x86-64-v3", "aarch64") == kernels("aarch64") != []

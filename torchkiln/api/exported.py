@@ -59,8 +59,7 @@ class ExportOutput:
         self._shown = imported.module
         self._unedited_graph: bytes | None = None  # its digest, once the user has been given the module
         self._external = _external_weights(imported, marks)
-        with timed("patterns"):
-            self._stages = Stages(imported, self._external)
+        self._stages = Stages(imported, self._external)
         self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
         self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata

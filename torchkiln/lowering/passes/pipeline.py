@@ -67,6 +67,10 @@ def skip_padding(method: Lowering) -> None:
         method.read_graph()
 
 
+def skip_padding_of_recognised_attention(method: Lowering) -> None:
+    skip_padding(method)
+
+
 def round_activations(method: Lowering) -> None:
     is_wanted = method.program.may_round_activations and method.cpu and RunDot.of(method.cpu, 8)
     if is_wanted and rounding.round_activations(method.graph):
@@ -138,7 +142,7 @@ PASSES: tuple[Callable[[Lowering], None], ...] = (
     skip_padding,
     recognise_integer_products,
     recognise_attention,
-    skip_padding,  # again, for attention that a model writes out
+    skip_padding_of_recognised_attention,
     round_activations,
     find_sensitive_products,
     choose_kernels,
