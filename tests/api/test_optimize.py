@@ -87,6 +87,23 @@ def test_every_change_to_a_weight_is_seen_without_a_compile(compiles):
     assert compiles() == 2
 
 
+def test_other_views_of_the_same_memory():
+    model, x, flat = nn.Linear(4, 4, bias=False).eval(), torch.randn(2, 4), torch.randn(32)
+    fast = torchkiln.optimize(model)
+    for view in (flat[:16].view(4, 4), flat[16:].view(4, 4), flat[16:].view(4, 4).t()):
+        model.weight.data = view
+        assert_same(fast(x), model(x))
+
+
+def test_a_weight_that_is_replaced_before_each_call_becomes_an_argument(capsys):
+    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+    fast = torchkiln.optimize(model)
+    for _ in range(6):
+        model.weight.data = torch.randn(4, 4)
+        assert_same(fast(x), model(x))
+    assert "a weight changes before every call" in capsys.readouterr().err
+
+
 def test_weights_that_numpy_holds_or_that_change_at_each_call(capsys):
     model, x = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)).eval(), torch.randn(2, 4)
     held, fast = model[0].weight.detach().numpy(), torchkiln.optimize(model)

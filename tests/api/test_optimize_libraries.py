@@ -9,8 +9,10 @@ import torchkiln
 from conformance import libraries
 from conformance.eager_products import with_eager_products
 from conformance.libraries import assert_generates_alike
-from conformance.tiny_models import PROMPTS, TEXTS, save_bert, tiny_llama
+from conformance.tiny_models import PROMPTS, TEXTS, TOKENS, save_bert, tiny_llama
 from tests.support import assert_same
+from torchkiln.api.jit.settings import Settings
+from torchkiln.api.optimize.identity import Identity
 
 
 def compiled_names(capsys):
@@ -53,6 +55,29 @@ def test_one_program_serves_the_loops_of_generate(capsys):
     assert compiled_names(capsys) == ["LlamaForCausalLM.generate"]
 
 
+def test_the_key_of_a_generators_steps_follows_every_block(monkeypatch):
+    config = transformers.LlamaConfig(
+        **TOKENS, hidden_size=8, intermediate_size=8, num_hidden_layers=3, num_attention_heads=2
+    )
+    model, identity = transformers.LlamaForCausalLM(config).eval(), Identity(Settings({}, 1, True))
+    last, keys = model.model.layers[2], []
+    for change in (
+        lambda: None,
+        lambda: last.mlp.up_proj.weight.data[1, 2].add_(1),
+        lambda: setattr(last.self_attn, "scaling", 0.1),
+        lambda: monkeypatch.setattr(type(last.mlp), "forward", lambda self, x: x),
+        lambda: last.register_forward_hook(lambda _module, _args, result: keys.append(result)),
+    ):
+        change()
+        key, again = (
+            identity.now(model.forward, {"input_ids": torch.ones(1, 2).long(), "use_cache": False}) for _ in "12"
+        )
+        assert key == again and key not in keys
+        keys.append(key)
+    assert len(keys) == 5 and keys[-1] is None
+
+
+@pytest.mark.long
 def test_generate_follows_weights_and_hooks(capsys):
     model, first = tiny_llama(), PROMPTS["input_ids"][:1]
     fast, seen = torchkiln.optimize(model), []

@@ -277,7 +277,6 @@ def without_function_modes() -> Iterator[None]:
 # Memory. A lazy clone marks a storage as copy-on-write. With the clone gone, the next write only takes the mark off.
 
 is_marked = torch._C._is_cow_tensor
-address = torch._C._data_address  # `data_ptr` counts as a write.
 
 
 def mark(tensor: torch.Tensor) -> None:

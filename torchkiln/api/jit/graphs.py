@@ -161,13 +161,15 @@ class CompiledGraph:
             self._program = self._shared_program(computing, [at in unchanged for at in self._read_inside])
 
     def _shared_program(self, module: GraphModule, are_weights: list[bool]) -> Program:
-        examples = map(example, module.graph.find_nodes(op="placeholder"))
+        examples = list(map(example, module.graph.find_nodes(op="placeholder")))
         are_static = [torch.is_tensor(each) and all(type(size) is int for size in each.shape) for each in examples]
         freezable = [at for at, each in enumerate(are_weights) if each and are_static[at] and self._settings.freeze]
         autocast = not self._is_functional and torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
         if (key := graph_key(module)) is None:
             return Program(module, freezable, None)
-        key = repr((key, freezable, autocast, torch.get_default_dtype()))
+        # With these, the same memory would be other values.
+        views = [(examples[at].stride(), examples[at].is_conj(), examples[at].is_neg()) for at in freezable]
+        key = repr((key, freezable, views, autocast, torch.get_default_dtype()))
         return self._settings.programs.setdefault(key, Program(module, freezable, key))
 
     def __call__(self, *arguments: Any) -> Any:

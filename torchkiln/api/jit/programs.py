@@ -17,7 +17,7 @@ from torchkiln.api.jit.forms import Form, export_form, takes, weight_name
 from torchkiln.api.jit.settings import Settings
 from torchkiln.errors import ExportError, UnsupportedError
 from torchkiln.frontend import dynamo_internals, torch_internals
-from torchkiln.frontend.dynamo_internals import address, example
+from torchkiln.frontend.dynamo_internals import example
 from torchkiln.frontend.isolation import isolated
 from torchkiln.runtime_bridge import trees
 from torchkiln.runtime_bridge.artifact import Artifact
@@ -71,15 +71,15 @@ class Program:
 
     def __init__(self, module: GraphModule, freezable: Collection[int], key: str | None) -> None:
         self._module, self._key = module, key
-        self._freezable = tuple(freezable)
         examples = [example(node) for node in module.graph.find_nodes(op="placeholder")]
-        self._largest = max(freezable, key=lambda at: math.prod(examples[at].shape), default=None)
+        self._freezable = tuple(sorted(freezable, key=lambda at: -math.prod(examples[at].shape)))
         # The kernels for 4- and 8-bit weights need to know their values, so those artifacts serve one set alone.
         self._holds_weights = any(
             examples[at].dtype in (torch.int8, torch.uint8) and examples[at].dim() > 1 for at in freezable
         )
         self._variants: list[_Variant] = []
         self._bindings: dict[int | None, _Binding] = {}  # by the address of the largest weight
+        self._replaced = 0  # before how many calls in a row that weight has been replaced and freed
         self._reason: str | None = None
 
     def __call__(self, arguments: Sequence[Any], settings: Settings) -> list[Any]:
@@ -96,30 +96,41 @@ class Program:
         return self(arguments, settings)
 
     def _binding(self, arguments: Sequence[Any]) -> _Binding:
-        place = None if self._largest is None else address(arguments[self._largest])
-        changes: collections.Counter[int] = collections.Counter()
-        if (binding := self._bindings.get(place)) is not None:
-            changed = binding.seen.changed([arguments[at] for at in binding.frozen])
+        largest = self._freezable[:1]
+        place = weights.address(arguments[largest[0]]) if largest else None
+        if (before := self._bindings.get(place)) is not None:
+            changed = [before.frozen[at] for at in before.seen.changed([arguments[at] for at in before.frozen])]
             if not changed:
-                binding.changes.clear()
-                return binding
-            changes.update({binding.frozen[at]: binding.changes[binding.frozen[at]] + 1 for at in changed})
-            restless = {at for at, count in changes.items() if count >= _RESTLESS_CALLS}
-            if restless and dynamo_internals.stance() != "fail_on_recompile":
-                self._freezable = tuple(at for at in self._freezable if at not in restless)
-                self._reason = "weights change before every call"
+                before.changes.clear()
+                return before
+            changes = collections.Counter({at: before.changes[at] + 1 for at in changed})
+        else:
+            changes, self._replaced = collections.Counter(dict.fromkeys(largest, self._replaced)), 0
+        restless = {at for at, count in changes.items() if count >= _RESTLESS_CALLS}
+        if restless and dynamo_internals.stance() != "fail_on_recompile":
+            self._stop_freezing(restless)
+            self._reason = "a weight changes before every call"
+            return self._binding(arguments)
         weights.move_out_of_files([arguments[at] for at in self._freezable])
         frozen = tuple(at for at in self._freezable if weights.start_watching(arguments[at]))
         if len(frozen) < len(self._freezable):
             self._reason = "a weight shares its memory with NumPy or another process, so it is packed at each call"
-        if self._largest is not None:
-            place = address(arguments[self._largest])
+        if largest:
+            place = weights.address(arguments[largest[0]])
             if place not in self._bindings:
-                weakref.finalize(arguments[self._largest].untyped_storage(), _unload, weakref.ref(self), place)
-        binding = self._bindings[place] = _Binding(
-            frozen, arguments, changes, [] if self._holds_weights else self._variants
-        )
+                weakref.finalize(arguments[largest[0]].untyped_storage(), Program._unload, weakref.ref(self), place)
+        variants = [] if self._holds_weights else self._variants
+        binding = self._bindings[place] = _Binding(frozen, arguments, changes, variants)
         return binding
+
+    def _stop_freezing(self, positions: Collection[int]) -> None:
+        self._freezable = tuple(at for at in self._freezable if at not in positions)
+        self._bindings.clear()
+
+    @staticmethod
+    def _unload(reference: weakref.ref[Program], place: int) -> None:
+        if (program := reference()) is not None and (binding := program._bindings.pop(place, None)) is not None:
+            program._replaced = max(binding.changes.values(), default=0) + 1
 
     def _load(self, variant: _Variant, binding: _Binding, arguments: Sequence[Any], settings: Settings) -> Any:
         lent = LentWeights({weight_name(at): weights.borrowed(arguments[at]) for at in binding.frozen})
@@ -135,7 +146,7 @@ class Program:
         is_stored = self._key is not None and keys.uses_disk(settings)
         free_entries = {}
         for form in forms if is_stored else ():
-            name = keys.disk_key(settings, self._key, form, [arguments[at].stride() for at in frozen], tensors=held)
+            name = keys.disk_key(settings, self._key, form, tensors=held)
             for number in itertools.count():  # The artifacts of one form differ in the sizes that they take.
                 free_entries[form] = f"{name}{number:x}"
                 if (artifact := Cache().get(free_entries[form])) is None:
@@ -157,9 +168,7 @@ class Program:
             names = {entry.spec.name for slot, entry in enumerate(state) if slot not in unchanged}
             if written := [at for at in frozen if weight_name(at) in names]:
                 # An op such as batch norm has changed them without counting a version, so Dynamo did not see it.
-                self._freezable = tuple(at for at in self._freezable if at not in written)
-                self._bindings.clear()
-                return
+                return self._stop_freezing(written)
             if is_stored:
                 Cache().put(free_entries[form], artifact)
             variants.append(_Variant(form, artifact))
@@ -171,8 +180,3 @@ class Program:
             except (ExportError, UnsupportedError):
                 continue
         return forms[-1], export_form(self._module, forms[-1], arguments, self._holds_weights).compile(**options)
-
-
-def _unload(reference: weakref.ref[Program], place: int) -> None:
-    if (program := reference()) is not None:
-        program._bindings.pop(place, None)

@@ -13,7 +13,9 @@ import torch
 
 from torchkiln.common.arrays import dtype_name, numpy_dtype, to_numpy
 from torchkiln.frontend import dynamo_internals
-from torchkiln.frontend.dynamo_internals import address, is_marked
+from torchkiln.frontend.dynamo_internals import is_marked
+
+address = torch.Tensor.const_data_ptr  # `data_ptr` counts as a write.
 
 _MAPPINGS = Path("/proc/self/maps")
 
@@ -91,5 +93,5 @@ def borrowed(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's elements in row-major order, in its own memory where it can be. `numpy()` would count as a write."""
     if not _is_plain(tensor) or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return to_numpy(tensor.detach().clone(memory_format=torch.contiguous_format))
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.const_data_ptr())
+    memory = (ctypes.c_char * tensor.nbytes).from_address(address(tensor))
     return np.frombuffer(memory, numpy_dtype(dtype_name(tensor))).reshape(tuple(tensor.shape))
