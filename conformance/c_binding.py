@@ -138,7 +138,7 @@ class Twins:
         weights, artifact = options.pop("weights", None), options.pop("artifact", None)
         self.module = torchkiln.load(artifact or exported.compile(cache=False, **options), threads=2, weights=weights)
         exported.save_library(folder, **options)
-        self.library = Library(folder)
+        self.library = Library(folder, f"-D{folder.name.upper()}_RT_GENERATED=")  # unoptimized, which is quicker
         self.models = [self.library.open(count) for count in threads]
         for each in (self.module, *self.models):
             each.manual_seed(7)

@@ -13,6 +13,7 @@ import gc
 import io
 import itertools
 import json
+import os
 import random
 import sys
 import tempfile
@@ -22,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -97,10 +99,11 @@ def outcomes(build: Build, tuned: bool, chosen: Sequence[Any]) -> Iterator[Outco
     """Many cases share a library. If it cannot be made, each half is tried."""
     torch.set_num_threads(1)
     verdict = LEFT_OUT
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
+        os.environ.update(TORCHKILN_CACHE_DIR=folder, TORCHKILN_CACHE_MB="1024")  # Both take the same kernels.
         try:
             exported, calls = build(chosen)
-            artifact = exported.compile(tuned=tuned, cache=False)
+            artifact = exported.compile(tuned=tuned)
             verdict = DIFFERENT
             twins = Twins(exported, Path(folder, "swept"), artifact=artifact, tuned=tuned)
         except Exception as error:
