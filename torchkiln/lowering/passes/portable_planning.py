@@ -13,7 +13,7 @@ from torchkiln.lowering.ir.routine import Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout, Plan, Step, Steps
 from torchkiln.lowering.ir.tensor import Computed, Node, Tensor
-from torchkiln.lowering.ir.tensor_steps import Loop
+from torchkiln.lowering.ir.tensor_steps import Empty, Loop
 from torchkiln.lowering.passes.fusion import Fusion
 from torchkiln.lowering.passes.planning import Constants, Planner
 from torchkiln.lowering.passes.portable import cleanup
@@ -85,7 +85,10 @@ class PortablePlanner(Planner):
 
     def _node(self, current: Node) -> None:
         if isinstance(current, Repeat):
-            operands, body = [*map(self.row_major, current.operands)], self._block(current.blocks[0], current)
+            starts = current.operands
+            if current.skips_its_start:
+                starts = [self._tensors.add(Empty, tensor.shape, tensor.dtype, []) for tensor in starts]
+            operands, body = [*map(self.row_major, starts)], self._block(current.blocks[0], current)
             outputs = [self.allocate(tensor).buffer for tensor in current.outputs]
             self.steps.append(Loop(current.count, current.counter, operands, body, outputs, current.skips_its_start))
         elif isinstance(current, Routine) and current.form and 0 not in current.shape:

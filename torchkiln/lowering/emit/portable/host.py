@@ -36,7 +36,15 @@ _INLINED_FLAGS = 4096  # IREE copies a mask of up to half as many into its kerne
 _FAR_AWAY = 1 << 40  # elements past the end of a tensor
 
 
+def _single(array: np.ndarray, element: ir.Type) -> ir.Attribute:
+    if isinstance(element, ir.FloatType):
+        return ir.FloatAttr.get(element, float(array.item()))
+    return ir.IntegerAttr.get(element, array.view(f"i{array.itemsize}").item())
+
+
 def _elements(name: str, array: np.ndarray, tensor: ir.RankedTensorType) -> ir.Attribute:
+    if array.size == 1:  # the host may read it, which IREE cannot fold for a resource
+        return ir.DenseElementsAttr.get_splat(tensor, _single(array, tensor.element_type))
     if array.dtype == bool and array.size <= _INLINED_FLAGS:
         return ir.DenseElementsAttr.get([ir.BoolAttr.get(bool(flag)) for flag in array.flat], type=tensor)
     return elements_of(resource_name(name), array, tensor, may_be_zeros=False)

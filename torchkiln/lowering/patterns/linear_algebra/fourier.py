@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, flatten,
 from torchkiln.lowering.ir.products import contract
 from torchkiln.lowering.ir.program import refine, require
 from torchkiln.lowering.ir.routine import Routine
-from torchkiln.lowering.ir.scalar import Complex, Scalar, guard, scalar, where
+from torchkiln.lowering.ir.scalar import Complex, Scalar, fold, guard, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, constant, size_from
 from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, power_of_two, replaced, stored_once
 from torchkiln.lowering.patterns.matrices import Work, held
@@ -26,6 +27,7 @@ from torchkiln.lowering.registry import Op, pattern
 
 _RADICES = (4, 2, 3, 5, 7)
 _LONGEST_PRODUCT = 512  # up to here, a matrix product's speed makes up for its extra arithmetic
+_UNROLLED_PASSES = 3  # of one radix, in portable linalg; more form a loop
 _MANY_LINES = 32
 _LINES_AT_ONCE = 8  # interleaved, so that even the first pass fills a vector
 
@@ -86,10 +88,18 @@ def _pass_by_pass(lines: Tensor, passes: dict[int, Any]) -> Tensor:
 
         return stored_once(compute(data.shape, dtype, element))
 
+    def after_passes(data: Tensor, radix: int, times: int, done: int) -> Tensor:
+        def stride(turn: Size) -> Size:
+            return named(fold(turn, [scalar(done)], lambda _, size: [size * radix])[0].as_index())
+
+        if times > _UNROLLED_PASSES:
+            return refine(times, data, lambda turn, earlier: after_pass(earlier, radix, stride(turn)))
+        return functools.reduce(lambda earlier, k: after_pass(earlier, radix, done * radix**k), range(times), data)
+
     if isinstance(length, int):
-        stride = 1
-        for radix in (radix for radix, times in passes.items() for _ in range(times)):
-            lines, stride = after_pass(lines, radix, stride), stride * radix
+        done = 1
+        for radix, times in passes.items():
+            lines, done = after_passes(lines, radix, times, done), done * radix**times
         return lines
     fours, twos = (passes[radix].as_index() for radix in (4, 2))
     lines = refine(fours, lines, lambda turn, data: after_pass(data, 4, power_of_two(2 * turn)))
