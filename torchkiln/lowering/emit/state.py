@@ -74,7 +74,7 @@ def emit_state(host: Host, program: Program) -> None:
 
     for group, members in itertools.groupby(buffers, lambda slot: slot // SLOTS_PER_ACCESSOR):
         slots = list(members)
-        with host.scope(getter := function(f"state.read.{group}", [number], [view])):
+        with host.scope(getter := function(f"state$read.{group}", [number], [view])):
             _switch(host, getter, slots, read)
-        with host.scope(setter := function(f"state.write.{group}", [number, view], [])):
+        with host.scope(setter := function(f"state$write.{group}", [number, view], [])):
             _switch(host, setter, slots, write)

@@ -139,7 +139,7 @@ class Tables:
             entry, group = state[slot], slot // SLOTS_PER_ACCESSOR
             key = _checksum_key(entry.spec.name)
             checksum_at = header.index(key + str(_BLANK_CHECKSUM), checksum_at) + len(key)
-            accessors = (self._entry_point(f"state.{kind}.{group}") for kind in ("read", "write"))
+            accessors = (self._entry_point(f"state${kind}.{group}") for kind in ("read", "write"))
             names += [_braces(string(name), len(rows)) for name in (entry.spec.name, *entry.aliases)]
             described = _port(entry.spec), _entry(entry.spec.name, entry.spec)
             rows.append(_braces(slot, *accessors, entry.role == "generator", checksum_at, *described))
