@@ -111,6 +111,19 @@ def test_a_stream_ends_before_a_stop_string(chat_model, generator):
         assert generator.generate([tokens], **settings) == [continuation(chat_model, tokens, **settings)]
 
 
+def test_a_reply_ends_at_a_stop_token(generator):
+    settings = {"max_new_tokens": 3, "forced_eos_token_id": 1}
+    reply, whole = (generator.complete("Once", skip_special_tokens=each, **settings) for each in (True, False))
+    assert (reply.finish_reason, reply.stop_string, f"{reply}</s>") == ("stop", None, str(whole))
+
+
+def test_a_huge_text_of_few_tokens_is_refused():
+    words = text_of(transformers.BertTokenizer({"[UNK]": 0, "[CLS]": 1, "[SEP]": 2}))
+    assert words.encode("x" * 100_000, max_length=16) == [1, 0, 2]
+    with pytest.raises(ArgumentError, match="hardly any tokens"):
+        words.encode("x" * 24_000_000, max_length=16)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_schema_is_followed(generator, seed):
     fields = {"size": {"type": "integer", "minimum": 3, "maximum": 40}, "kind": {"enum": ["猫", "dog"]}}

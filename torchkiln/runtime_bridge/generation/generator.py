@@ -70,13 +70,14 @@ class Generator:
 
     def _reply(self, prompt: Any, before: list[int], stream: bool, settings: dict[str, Any]) -> Reply:
         """`before` are the tokens whose text the reply continues. Unless a length is set, it may fill the cache."""
+        skips = bool(settings.pop("skip_special_tokens", True))
         given = self._description.defaults | settings
         if given.get("max_new_tokens") is None and given.get("max_length") is None:
             settings = settings | {"max_new_tokens": self.max_length}
         (sequence,) = self._sequences({"the prompt": prompt}, settings)
         if strings := sequence.settings.stop_strings:
             sequence.stops = StopStrings(self._text, strings, before, from_prompt=False)
-        reply = Reply(sequence, self._text.decode(self._run([sequence], warns=False), before))
+        reply = Reply(sequence, self._text.decode(self._run([sequence], warns=False), before, skips))
         if not stream:
             str(reply)
         return reply

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from torchkiln.runtime_bridge.generation.sequence import Sequence
 
 
-def _without_stop_string(pieces: Iterator[str], strings: tuple[str, ...]) -> Iterator[str]:
-    """Holds back whatever may be the start of one of `strings`, and drops everything from the first on."""
-    held = ""
+def _without_stop_string(pieces: Iterator[str], sequence: Sequence) -> Iterator[str]:
+    """Holds back whatever may be the start of a stop string, and drops everything from the first on."""
+    held, strings = "", sequence.settings.stop_strings
     for piece in pieces:
         held += piece
-        if places := [place for each in strings if (place := held.find(each)) >= 0]:
-            yield held[: min(places)]
+        if found := [(place, each) for each in strings if (place := held.find(each)) >= 0]:
+            place, sequence.stop_string = min(found)
+            sequence.is_done, sequence.finish_reason = True, "stop"  # It may not have seen one around a special token.
+            yield held[:place]
             return
         starts = (at for at in range(len(held)) if any(each.startswith(held[at:]) for each in strings))
         free = next(starts, len(held))
@@ -27,7 +29,7 @@ class Reply:
 
     def __init__(self, sequence: Sequence, pieces: Iterator[str]) -> None:
         self._sequence, self._pieces = sequence, list[str]()
-        self._coming = filter(None, _without_stop_string(pieces, sequence.settings.stop_strings))
+        self._coming = filter(None, _without_stop_string(pieces, sequence))
 
     def __iter__(self) -> Iterator[str]:
         given = 0
@@ -42,7 +44,7 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """The whole text, without special tokens or a stop string. Of a stream, this waits for the end."""
+        """The whole text, without a stop string. Of a stream, this waits for the end."""
         return "".join(self)
 
     @property

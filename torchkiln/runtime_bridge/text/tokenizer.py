@@ -15,6 +15,7 @@ from torchkiln.runtime_bridge.text.templates import ChatTemplate, with_each_stri
 KEY = "tokenizer"  # among the metadata's extras
 _VERSION = 1
 _SHORT_TEXT = 1 << 16  # characters, which are encoded at once
+_LONG_TEXT, _LONGEST_TOKEN = 1 << 19, 256  # characters; a text past both is no language, and is refused
 _UNSETTLED = 64  # tokens at the cut of a text, which what follows could change
 # In a rendered chat, these enclose a control token that came from a message. Unicode keeps them for such inner uses.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -81,6 +82,8 @@ class Text:
             part = text[-size:] if from_end else text[:size]
             if len(self.tokenizer.encode(part, add_special_tokens=False)) > count + _UNSETTLED:
                 return part
+            if size > max(_LONGEST_TOKEN * count, _LONG_TEXT):
+                raise ArgumentError(f"a text has {len(text):,} characters, and {size:,} of them make hardly any tokens")
             size *= 2
         return None
 
@@ -155,9 +158,9 @@ class Text:
         lead, tokens = self._bare("\n"), encode(f"\n{part}")
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(part)
 
-    def decode(self, tokens: Iterable[int], before: list[int]) -> Iterator[str]:
+    def decode(self, tokens: Iterable[int], before: list[int], skip_special_tokens: bool = True) -> Iterator[str]:
         """Yields text as soon as its characters are whole. `before` decides whether the first word has a space."""
-        decoder = Decoder(self.tokenizer, before)
+        decoder = Decoder(self.tokenizer, before, skip_special_tokens)
         yield from map(decoder.add, tokens)
         yield decoder.rest()
 
