@@ -39,6 +39,7 @@ class Kernel:
 class Buffer:
     address: str
     place: int | None = None  # of the value that keeps it alive, unless it lives as long as the model
+    size: str = "0ull"
 
     @property
     def block(self) -> str:
@@ -85,6 +86,8 @@ class Program:
         self.numbers = {name: number for number, name in enumerate(self._named, 1)}
         inner = [op for each in self._named.values() for block in each.regions[0].blocks for op in _ops(block)]
         self.changing = {_global_name(op) for op in inner if op.name == "util.global.store"}
+        # IREE states sizes, but for that of a buffer behind a barrier. Values then carry theirs as their number.
+        self.asks_for_sizes = any(op.name == "stream.resource.size" for op in inner)
         self.undoes_writes = bool(self.changing) and STATE_IS_A_CACHE not in module.attributes
         passed = [len(block.arguments) for each in self._functions for block in each.regions[0].blocks]
         self.value_count = max([2, *passed, *(len(op.operands) for op in inner if op.name == "util.return")])
@@ -163,16 +166,17 @@ class _Function:
             self._emit(f"{name} = {expression};", *used)
         return name
 
-    def _new_buffer(self, value: ir.Value) -> Buffer:
+    def _new_buffer(self, value: ir.Value, size: str | None = None) -> Buffer:
         place = self._program.value_count
         self._program.value_count += 1
-        buffer = self._known[value] = Buffer(f"v[{place}].data", place)
+        buffer = self._known[value] = Buffer(f"v[{place}].data", place, size or f"v[{place}].number")
         return buffer
 
     def _share(self, place: int | None, value: ir.Value) -> str:
         buffer = self._known[value]
         shape = f"v[{place}] = v[{buffer.place}], " if str(value.type) == "!hal.buffer_view" else ""
-        return f"{shape}kiln_rt_share(&v[{place}], {buffer.block}, {buffer.address})"
+        size = f"v[{place}].number = {buffer.size}, " * self._program.asks_for_sizes
+        return f"{shape}{size}kiln_rt_share(&v[{place}], {buffer.block}, {buffer.address})"
 
     def _pass(self, values: Sequence[ir.Value]) -> None:
         for place, value in enumerate(values):
@@ -273,14 +277,15 @@ class _Function:
         elif _is_buffer(op.result.type):
             if _global_name(op) in self._program.changing or self._op.name == "util.initializer":
                 buffer = self._new_buffer(op.result)
-                self._emit(f"kiln_rt_share(&v[{buffer.place}], {source}.block, {source}.data);", defines=buffer)
+                size = f"{buffer.size} = {source}.number, " * self._program.asks_for_sizes
+                self._emit(f"{size}kiln_rt_share(&v[{buffer.place}], {source}.block, {source}.data);", defines=buffer)
             else:  # Calls on several threads share it, so they must not count themselves among its users.
-                self._known[op.result] = Buffer(f"{source}.data")
+                self._known[op.result] = Buffer(f"{source}.data", size=f"{source}.number")
 
     def _store_global(self, op: ir.Operation) -> None:
         target, value = f"&g[{self._program.globals[_global_name(op)]}]", self._known.get(op.operands[0])
         if isinstance(value, Buffer):
-            self._try("kiln_rt_store", [target, value.block, value.address, 0], value)
+            self._try("kiln_rt_store", [target, value.block, value.address, value.size], value)
         elif value is not None:
             self._try("kiln_rt_store", [target, "NULL", "NULL", value])
 
@@ -303,13 +308,21 @@ class _Function:
         self._allocation(op.results[0], op.operands[0], "ZEROS" if is_cleared else "KEPT" if is_kept else "SCRATCH")
 
     def _allocation(self, value: ir.Value, size: ir.Value, purpose: str) -> Buffer:
-        buffer = self._new_buffer(value)
+        buffer = self._new_buffer(value, self._known[size])
         self._try("kiln_rt_allocate", [f"&v[{buffer.place}]", self._known[size], purpose], defines=buffer)
         return buffer
 
     def _subview(self, op: ir.Operation) -> None:
-        source, _, offset, _ = self._all(op.operands)
-        self._known[op.result] = source.at(offset)
+        source, _, offset, size = self._all(op.operands)
+        self._known[op.result] = replace(source.at(offset), size=size)
+
+    def _import(self, op: ir.Operation) -> None:
+        view, *_, size = self._all(op.operands)
+        self._known[op.result] = replace(view, size=size)
+
+    def _size(self, op: ir.Operation) -> None:
+        buffer = self._known[op.operands[0]]
+        self._new_number(op.result, buffer.size, buffer)
 
     def _read(self, op: ir.Operation) -> None:
         source, _, offset = self._all(op.operands)
@@ -330,9 +343,9 @@ class _Function:
             self._known[op.result] = op.attributes["value"].value_bytes
 
     def _map(self, op: ir.Operation) -> None:
-        source, offset, _ = self._all(op.operands)
+        source, offset, size = self._all(op.operands)
         self._known[op.results[0]] = "1ull" if "constant" in str(op.results[1].type) else "0ull"
-        self._known[op.results[1]] = source.at(offset)
+        self._known[op.results[1]] = replace(source.at(offset), size=size)
 
     def _file(self, op: ir.Operation) -> None:
         source, _, offset, _ = self._all(op.operands)
@@ -348,7 +361,7 @@ class _Function:
     def _load_parameters(self, op: ir.Operation) -> None:
         _, keys, offsets, sizes, _ = _groups(op)
         for result, key, offset, size in zip(op.results, keys, offsets, sizes):
-            source = self._known[result] = self._parameter(key, offset)
+            source = self._known[result] = replace(self._parameter(key, offset), size=self._known[size])
             if "constant" not in str(result.type):
                 self._copy_bytes(self._allocation(result, size, "KEPT"), source, self._known[size])
 
@@ -443,12 +456,13 @@ _HANDLERS: dict[str, Callable[[_Function, ir.Operation], None]] = {
     "ub.poison": _Function._undefined,
     "hal.device.query": _Function._query,
     "hal.buffer_view.dim": _Function._dimension,
-    "stream.tensor.import": _Function._same,
+    "stream.tensor.import": _Function._import,
     "stream.tensor.export": _Function._export,
     "stream.timepoint.await": _Function._same,
     "stream.resource.alloc": _Function._allocate,
     "stream.resource.alloca": _Function._allocate,
     "stream.resource.subview": _Function._subview,
+    "stream.resource.size": _Function._size,
     "stream.resource.load": _Function._read,
     "stream.resource.store": _Function._write,
     "stream.resource.try_map": _Function._map,
