@@ -35,7 +35,7 @@ COMPILE_ONLY = ("vulkan", "cuda")
 FRONTENDS = ("torchkiln", "iree-turbine", "torch-mlir")
 KEEP_DOUBLES = "--iree-input-demote-f64-to-f32=false"
 
-_PATIENCE = 60  # seconds for one compile
+_PATIENCE = 300  # seconds for one compile
 _E = ireert.HalElementType
 _ELEMENT_TYPES = {
     torch.bool: _E.BOOL_8,

@@ -11,8 +11,8 @@ from torchkiln.api import fingerprint
 from torchkiln.common.cpus import Cpu
 from torchkiln.common.mlir_names import resource_name
 from torchkiln.common.signature import KernelRecord, state_key
-from torchkiln.frontend import Imported, stock_dialect
-from torchkiln.lowering.emit.abi import keep_doubles
+from torchkiln.frontend import Imported
+from torchkiln.frontend.stock_dialect import module as stock_dialect
 from torchkiln.lowering.emit.state import parameter_text
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Target
 
@@ -85,11 +85,7 @@ class Stages:
                 initial = parameter_text(outside) if outside else imported.tensors[state_key(slot)]
                 name = f"{resource_name(entry.spec.name)}.{slot}"
                 state[slot] = stock_dialect.Global(name, initial, not (outside and outside.read_only))
-        module = stock_dialect.for_stock_tools(imported.module, imported.tensors, state)
-        if "torchkiln.doubles" in module.attributes:
-            with module.context, ir.InsertionPoint(module.regions[0].blocks[0]):
-                keep_doubles()
-        return module
+        return stock_dialect.for_stock_tools(imported.module, imported.tensors, state)
 
     def _graphs(self, cpu: Cpu | None) -> dict[str, str]:
         """The lazy graph after each pass."""

@@ -47,7 +47,7 @@ def _encodings(**lists: Sequence[Buffer]) -> dict[str, ir.Attribute]:
     return {name: ir.ArrayAttr.get([*map(described, buffers)]) for name, buffers in marked.items()}
 
 
-def keep_doubles() -> None:
+def _keep_doubles() -> None:
     """IREE turns f64 into f32 by default, but refuses to if a declaration has an f64. Nothing calls this one."""
     signature = ir.TypeAttr.get(ir.FunctionType.get([ir.F64Type.get()], []))
     with ir.Location.file(_NEEDS_DOUBLES, 0, 0):
@@ -103,7 +103,7 @@ def emit_module(program: Program, plans: Sequence[Plan]) -> tuple[ir.Module, dic
                 _method(hosts[plan.function.name], plan)
             emit_state(Host(shared), program)
             if backend.is_portable and not backend.emulates_doubles:
-                keep_doubles()
+                _keep_doubles()
         if backend.is_portable:
             PassManager.parse("builtin.module(canonicalize,cse)").run(shared.module.operation)
     return shared.module, hosts

@@ -16,7 +16,7 @@ _NAMES = {0: "0", 1: "1", 1 / 3: "THIRD"}
 
 
 def _fitted(letter: str, order: float, t: Scalar) -> Scalar:
-    return polynomial(t, getattr(coefficients, f"BESSEL_{letter}_{_NAMES[order]}"))
+    return polynomial(t, getattr(coefficients, f"BESSEL_{letter}_{_NAMES[order]}")[64])
 
 
 def _series(order: int, x: Scalar, sign: int, count: int, with_digammas: bool = False) -> Scalar:

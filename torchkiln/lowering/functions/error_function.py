@@ -9,7 +9,7 @@ from torchkiln.lowering.functions import coefficients, stock
 from torchkiln.lowering.functions.exponential import exp, log, one_plus_exp_of_minus
 from torchkiln.lowering.functions.floats import INF, NAN, at_most, copysign, in_double, polynomial, sqrt, upper_half
 from torchkiln.lowering.ir.index import Size
-from torchkiln.lowering.ir.scalar import Scalar, fma, fold, where
+from torchkiln.lowering.ir.scalar import Scalar, const, fma, fold, where
 
 _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 
@@ -84,7 +84,7 @@ def _inverse_erf(a: Scalar, rest: Scalar) -> Scalar:
         step = where(central, (a - _small_erf(y)) * exp(y * y), (log(scaled) - y * y - log_rest) * scaled)
         return [fma(step, _ROOT_PI / 2, y)]
 
-    return where(rest > 0, fold(4, [guess], newton)[0], where(rest.eq(0), INF, NAN))
+    return where(rest > 0, fold(4, [guess], newton)[0], where(rest.eq(0), const(INF, a.dtype), NAN))
 
 
 @in_double

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.ir.backend import widest_float
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar, apply, const, fma, where
@@ -102,10 +103,15 @@ def exact_product(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return product, fma(a_low, b_low, fma(a_low, b_high, fma(a_high, b_low, fma(a_high, b_high, -product))))
 
 
+def widened(x: Scalar) -> Scalar:
+    """As an f64, unless that would have to be emulated."""
+    return x if x.dtype.bits == 64 else x.to(widest_float())
+
+
 def in_double(function: Callable[..., Scalar]) -> Callable[..., Scalar]:
     """Computes in f64 whatever the arguments' width, for formulas that lose digits."""
 
-    def widened(*operands: Scalar) -> Scalar:
-        return function(*(operand.to(dtypes.float64) for operand in operands)).to(operands[0].dtype)
+    def wide(*operands: Scalar) -> Scalar:
+        return function(*map(widened, operands)).to(operands[0].dtype)
 
-    return widened
+    return wide

@@ -7,7 +7,7 @@ from collections import defaultdict
 from torchkiln.lowering.ir.index import product, terms_of
 from torchkiln.lowering.ir.steps import Step, Steps
 from torchkiln.lowering.ir.tensor import Tensor
-from torchkiln.lowering.ir.tensor_steps import Accumulate, Broadcast, Generic, Reshape, TensorStep, Transpose
+from torchkiln.lowering.ir.tensor_steps import Accumulate, Broadcast, Generic, Reshape, Slice, TensorStep, Transpose
 
 _SHORT_ROW = 128  # elements; eight such rows fit IREE's stack several times
 
@@ -46,6 +46,18 @@ def isolate_from_products(block: Steps) -> None:
             for maker in map(makers.get, step.operands):
                 if isinstance(maker, Reshape):
                     maker.is_isolated = _joins_fixed_axes_of_dynamic_tensor(maker)
+
+
+def isolate_sliced_widenings(block: Steps) -> None:
+    """IREE repeats an op that widens its elements in each reader, and keeps all of it on the stack for a slice."""
+    sliced: set[Tensor] = set()
+    for step in reversed(block.steps):
+        for inner in step.inner_blocks():
+            isolate_sliced_widenings(inner)
+        if isinstance(step, Slice) or (isinstance(step, Reshape) and step.buffer in sliced):
+            sliced.update(step.operands)
+        elif isinstance(step, Generic) and step.buffer in sliced:
+            step.is_isolated |= any(load.dtype.bits < step.buffer.dtype.bits for load in step.mapped)
 
 
 def isolate_shared_rows(block: Steps) -> None:

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
 
 from torchkiln.common import size_expressions
 from torchkiln.common.mlir_names import resource_name
+from torchkiln.frontend.stock_dialect.equals import equal_results
+from torchkiln.frontend.stock_dialect.numbers import FUNCTIONS, OPERATORS, as_kind, kind_of, make, value_of
 
 _INLINE = 16  # elements; stock patterns read a small literal's values only if it is no resource
 
@@ -23,101 +26,6 @@ class Global(NamedTuple):
     name: str
     initial: np.ndarray | str
     is_mutable: bool
-
-
-def _make(name: str, result: str | ir.Type, *operands: ir.Value, **attributes: Any) -> ir.Value:
-    type_ = ir.Type.parse(f"!torch.{result}") if isinstance(result, str) else result
-    return ir.Operation.create(name, [type_], list(operands), attributes).result
-
-
-def _kind(value: ir.Value) -> str:
-    return str(value.type).removeprefix("!torch.")
-
-
-def _value(number: Any) -> ir.Value:
-    if isinstance(number, bool):
-        return _make("torch.constant.bool", "bool", value=ir.BoolAttr.get(number))
-    if isinstance(number, int):
-        return _make("torch.constant.int", "int", value=ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number))
-    if isinstance(number, float):
-        return _make("torch.constant.float", "float", value=ir.FloatAttr.get_f64(number))
-    return number
-
-
-def _as(kind: str, number: Any) -> ir.Value:
-    value = _value(number)
-    casts = {("int", "float"): "Float.Scalar", ("float", "int"): "Int.float", ("bool", "int"): "Int.bool"}
-    return value if _kind(value) == kind else _make(f"torch.aten.{casts[_kind(value), kind]}", kind, value)
-
-
-def _on_numbers(name: str, result: str | None = None) -> Callable[..., ir.Value]:
-    """An op that has overloads called `int` and `float`."""
-
-    def apply(*numbers: Any) -> ir.Value:
-        values = [*map(_value, numbers)]
-        kind = "float" if any(_kind(value) == "float" for value in values) else "int"
-        if not ir.Context.current.is_registered_operation(f"torch.{name}.{kind}"):
-            raise NotImplementedError(name)
-        return _make(f"torch.{name}.{kind}", result or kind, *(_as(kind, value) for value in values))
-
-    return apply
-
-
-_multiply, _negate, _at_least = _on_numbers("aten.mul"), _on_numbers("aten.neg"), _on_numbers("aten.ge", "bool")
-
-
-def _ceil(number: Any) -> ir.Value:
-    return _make("torch.aten.ceil.float", "int", _as("float", number))
-
-
-def _sqrt(number: Any) -> ir.Value:
-    value = _value(number)
-    if _kind(value) == "int":
-        return _make("torch.aten.sqrt.int", "float", value)
-    if (source := value.owner).name == "torch.aten.Float.Scalar":
-        return _sqrt(source.operands[0])
-    raise NotImplementedError("sqrt")
-
-
-def _power(base: Any, exponent: Any) -> ir.Value:
-    if isinstance(exponent, int | float) and exponent < 0:
-        return _OPERATORS[ast.Div](1.0, _power(base, -exponent))
-    if isinstance(exponent, int) and exponent > 0:
-        return functools.reduce(_multiply, [_value(base)] * exponent)
-    if exponent == 0.5:
-        return _sqrt(base)
-    raise NotImplementedError("pow")
-
-
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: _on_numbers("aten.add"),
-    ast.Sub: _on_numbers("aten.sub"),
-    ast.Mult: _multiply,
-    ast.Div: lambda a, b: _make("torch.aten.div.float", "float", _as("float", a), _as("float", b)),
-    ast.FloorDiv: _on_numbers("aten.floordiv"),
-    ast.Mod: _on_numbers("aten.remainder"),
-    ast.Pow: _power,
-    ast.USub: lambda a: -a if isinstance(a, int | float) else _negate(a),
-    ast.BitAnd: lambda a, b: _make("torch.aten.__and__.bool", "bool", _value(a), _value(b)),
-    ast.BitOr: lambda a, b: _make("torch.aten.__or__.bool", "bool", _value(a), _value(b)),
-    ast.Eq: _on_numbers("aten.eq", "bool"),
-    ast.NotEq: _on_numbers("aten.ne", "bool"),
-    ast.Lt: _on_numbers("aten.lt", "bool"),
-    ast.Gt: _on_numbers("aten.gt", "bool"),
-    ast.LtE: lambda a, b: _at_least(b, a),
-    ast.GtE: _at_least,
-}
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "min": lambda *numbers: functools.reduce(_on_numbers("prim.min"), numbers),
-    "max": lambda *numbers: functools.reduce(_on_numbers("prim.max"), numbers),
-    "abs": lambda number: _on_numbers("prim.max")(number, _negate(number)),
-    "int": functools.partial(_as, "int"),
-    "float": functools.partial(_as, "float"),
-    "floor": lambda number: _negate(_ceil(_negate(number))),
-    "ceil": _ceil,
-    "sqrt": _sqrt,
-    "negate": lambda value: _make("torch.aten.__not__", "bool", _value(value)),
-}
 
 
 def _texts(attribute: Any) -> list[Any]:
@@ -173,11 +81,11 @@ class _Function:
 
     def _note_sizes(self, value: ir.Value, sizes: Sequence[str]) -> None:
         def solved(axis: int, factor: int, offset: int) -> ir.Value:
-            if not _kind(value).startswith("vtensor"):
-                return _as("int", value) if _kind(value) == "bool" else value
-            size = _make("torch.aten.size.int", "int", value, _value(axis))
-            size = _OPERATORS[ast.Sub](size, offset) if offset else size
-            return size if factor == 1 else _OPERATORS[ast.FloorDiv](size, factor)
+            if not kind_of(value).startswith("vtensor"):
+                return as_kind("int", value) if kind_of(value) == "bool" else value
+            size = make("torch.aten.size.int", "int", value, value_of(axis))
+            size = OPERATORS[ast.Sub](size, offset) if offset else size
+            return size if factor == 1 else OPERATORS[ast.FloorDiv](size, factor)
 
         for axis, text in enumerate(sizes):
             if size_expressions.symbols_in(text) - self._symbols.keys() and (
@@ -189,34 +97,14 @@ class _Function:
         """Stock ops that stand for `op`, or None if it stays."""
         if op.name == "torch.vtensor.literal":
             self._name_literal(op)
-        name = op.attributes["name"].value if op.name == "torch.operator" else op.name
-        operands, types = list(op.operands), [result.type for result in op.results]
-        match name.removeprefix("torch."):
-            case "torchkiln.size":
-                return self._size(op.attributes["torchkiln.expression"].value, _kind(op.result))
-            case "torchkiln.checked":
-                holds = _make("torch.aten.all", "vtensor<[],i1>", operands[1])
-                _assert(_make("torch.aten.Bool.Tensor", "bool", holds), operands[2])
-                return operands[:1]
-            case "aten._assert_scalar" if _kind(operands[0]) == "bool":
-                _assert(*operands)
-                return []
-            case "aten._local_scalar_dense":
-                read = {"int": "Int", "float": "Float", "bool": "Bool"}[_kind(op.result)]
-                return [_make(f"torch.aten.{read}.Tensor", op.result.type, *operands)]
-            case "higher_order.cond":
-                return _branch(op.attributes["torchkiln.callees"], operands, types)
-            case "higher_order.while_loop":
-                return _loop(op.attributes["torchkiln.callees"], operands, types)
-            case "aten.split_with_sizes" | "aten.split.Tensor" | "aten.unbind.int":
-                pieces = _make(name, "list<vtensor>", *operands)
-                return list(ir.Operation.create("torch.prim.ListUnpack", types, [pieces]).results)
-        return None
+        if "torchkiln.expression" in op.attributes:
+            return self._size(op.attributes["torchkiln.expression"].value, kind_of(op.result))
+        return equal_results(op)
 
     def _size(self, expression: str, kind: str) -> list[ir.Value] | None:
         try:
             symbols = {name: self._symbols[name]() for name in sorted(size_expressions.symbols_in(expression))}
-            return [_as(kind, size_expressions.evaluate(expression, symbols, _FUNCTIONS, _OPERATORS))]
+            return [as_kind(kind, size_expressions.evaluate(expression, symbols, FUNCTIONS, OPERATORS))]
         except (KeyError, NotImplementedError, ValueError):  # The dialect has no op for a part of it.
             return None
 
@@ -243,7 +131,7 @@ class _Function:
         read, written, results = slots("arg_attrs"), slots("res_attrs"), list(end.operands)
         with ir.InsertionPoint(end), end.location:
             for place, slot in written.items():
-                builtin = _make("torch_c.to_builtin_tensor", _builtin_type(results[place].type), results[place])
+                builtin = make("torch_c.to_builtin_tensor", _builtin_type(results[place].type), results[place])
                 ir.Operation.create("util.global.store", [], [builtin], slot)
             results = [result for place, result in enumerate(results) if place not in written]
             ir.Operation.create("func.return", [], results)
@@ -252,49 +140,14 @@ class _Function:
         for place, slot in reversed(read.items()):
             with ir.InsertionPoint.at_block_begin(self._block):
                 argument = self._block.arguments[place]
-                loaded = _make("util.global.load", _builtin_type(argument.type), **slot)
-                argument.replace_all_uses_with(_make("torch_c.from_builtin_tensor", argument.type, loaded))
+                loaded = make("util.global.load", _builtin_type(argument.type), **slot)
+                argument.replace_all_uses_with(make("torch_c.from_builtin_tensor", argument.type, loaded))
             self._block.erase_argument(place)
         for name in ("arg_attrs", "res_attrs"):
             if name in attributes:
                 del attributes[name]
         attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([*self._block.arguments.types], types))
         attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()  # a dynamic size never broadcasts
-
-
-def _assert(holds: ir.Value, message: ir.Value) -> None:
-    ir.Operation.create("torch.runtime.assert", [], [holds], {"message": message.owner.attributes["value"]})
-
-
-def _call(callee: ir.Attribute, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[ir.Value]:
-    return list(ir.Operation.create("func.call", list(types), list(operands), {"callee": callee}).results)
-
-
-def _truth(value: ir.Value) -> ir.Value:
-    return value if _kind(value) == "bool" else _make("torch.aten.Bool.Tensor", "bool", value)
-
-
-def _branch(callees: Any, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[ir.Value]:
-    made = ir.Operation.create("torch.prim.If", list(types), [_truth(operands[0])], regions=2)
-    for region, callee in zip(made.regions, callees, strict=True):
-        with ir.InsertionPoint(region.blocks.append()):
-            ir.Operation.create("torch.prim.If.yield", [], _call(callee, operands[1:], types))
-    return list(made.results)
-
-
-def _loop(callees: Any, operands: Sequence[ir.Value], types: Sequence[ir.Type]) -> list[ir.Value]:
-    (test, body), initial, captured = callees, operands[: len(types)], operands[len(types) :]
-
-    def goes_on(carried: Sequence[ir.Value]) -> ir.Value:
-        return _truth(_call(test, [*carried, *captured], [ir.Type.parse("!torch.vtensor<[],i1>")])[0])
-
-    made = ir.Operation.create(
-        "torch.prim.Loop", list(types), [_value(2**63 - 1), goes_on(initial), *initial], regions=1
-    )
-    with ir.InsertionPoint(block := made.regions[0].blocks.append(ir.Type.parse("!torch.int"), *types)):
-        results = _call(body, [*list(block.arguments)[1:], *captured], types)
-        ir.Operation.create("torch.prim.Loop.condition", [], [goes_on(results), *results])
-    return list(made.results)
 
 
 def _declare(slot: Global, tensor: ir.Type) -> None:
@@ -331,4 +184,6 @@ def for_stock_tools(module: ir.Module, tensors: Mapping[str, np.ndarray], state:
             with ir.InsertionPoint.at_block_begin(body):
                 _declare(slot, types[slot.name])
         copy.verify()
+        # IREE's conversion crashes on a call inside a branch or loop.
+        PassManager.parse('builtin.module(inline{default-pipeline=""})').run(copy)
     return copy

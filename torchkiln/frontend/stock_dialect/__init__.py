@@ -1,0 +1,1 @@
+"""Rewriting our torch dialect for iree-compile and torch-mlir, when it is saved."""
