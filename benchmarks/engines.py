@@ -222,6 +222,15 @@ def _load_backend(job: Job, inputs: list[np.ndarray], backend: str, freeze: bool
     yield "default", partial(compiled, *map(torch.from_numpy, inputs))
 
 
+def _load_optimized(job: Job, inputs: list[np.ndarray]) -> Variants:
+    import torch
+
+    import torchkiln
+
+    optimized = torchkiln.optimize(workloads.build(job.model).model, threads=job.threads)
+    yield "default", partial(optimized, *map(torch.from_numpy, inputs))
+
+
 def _ours(name: str) -> Engine:
     return Engine(partial(_load_ours, name=name), partial(_prepare_ours, name=name))
 
@@ -239,6 +248,7 @@ ENGINES = {
     "torchkiln": _ours("static"),
     "torchkiln-dynamic": _ours("dynamic"),
     "torchkiln-external": _ours("external"),
+    "optimize": Engine(_load_optimized),
     "backend": Engine(partial(_load_backend, backend="torchkiln")),
     "backend-frozen": Engine(partial(_load_backend, backend="torchkiln", freeze=True)),
     "inductor-default": Engine(partial(_load_backend, backend="inductor")),

@@ -11,7 +11,7 @@ import torch
 
 from torchkiln.api.exported import ExportOutput
 from torchkiln.api.jit.weights import move_out_of_files
-from torchkiln.api.optimize.methods import CallWithHooks, PythonMethod, TracedMethod
+from torchkiln.api.optimize.methods import CallWithHooks, LibraryMethod, PythonMethod, TracedMethod
 from torchkiln.api.optimize.quantized import QuantizedTwin
 from torchkiln.api.optimize.runner import Runner
 from torchkiln.api.optimize.stand_ins import Family, Pair, pair_of
@@ -38,6 +38,7 @@ _TRACED = (
     "encode_image",
     "encode_text",
 )
+_ENCODING = {"encode", "encode_query", "encode_document", "predict", "preprocess"}  # in sentence-transformers
 _WITH_HOOKS = "_call_impl"  # nn.Module's method that runs the hooks around `forward`
 
 
@@ -89,6 +90,9 @@ class _Methods:
         # sentence-transformers' own modules tokenize, route and pool around the networks that they hold.
         traced = () if any(base.__module__.startswith("sentence_transformers.") for base in bases) else _TRACED
         kinds = {name: TracedMethod if name in traced else PythonMethod for name in _method_names(bases[0])}
+        for name in kinds.keys() & _ENCODING if isinstance(pair.original, torch.nn.Sequential) else ():
+            if getattr(bases[0], name).__module__.startswith("sentence_transformers."):
+                kinds[name] = LibraryMethod
         kinds[_WITH_HOOKS] = CallWithHooks
         if traced and any(base.__name__ == "GenerationMixin" for base in bases):
             from torchkiln.api.optimize import generating  # It imports transformers.

@@ -40,22 +40,32 @@ class PythonMethod:
         if dynamo_internals.is_being_traced():
             raise ArgumentError("an optimized model cannot be traced. To export or quantize a model, give the original")
         is_outermost = dense.thread.run_compiled != self.runner.run_single_op
-        reconcile = self.pair.family.reconcile if is_outermost or self._runs_on_original else lambda: None
         if is_outermost and self.pair.family.twin is not None:
             self.pair.family.twin.refresh()
-        reconcile()
+        if is_outermost or self._runs_on_original:
+            self.pair.family.reconcile()
         try:
             if dynamo_internals.stance() == "force_eager":
                 return self._run_eagerly(args, kwargs)
             with self.runner.watching(f"{type(self.pair.original).__name__}.{self.__name__}"):
                 return self._run(args, kwargs)
         finally:
-            reconcile()
+            if is_outermost or self._runs_on_original:
+                self.pair.family.reconcile()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
     def _run_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+
+class LibraryMethod(PythonMethod):
+    """One that is known to leave all products to its layers, so its many small ops need not be watched."""
+
+    @dynamo_internals.between_graphs
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.pair.family.reconcile()
         return self.__wrapped__(*args, **kwargs)
 
 
