@@ -72,8 +72,9 @@ class Tensors:
         return self.made[key]
 
     def _may_rearrange(self, constant: Constant) -> bool:
-        """A weight that has several readers, such as a tied one, stays in the file once."""
-        return constant.array.size <= _SMALL or len(self.planner.fusion.readers.get(constant, ())) < 2
+        """A weight stays in the file once, though it has several readers or the code for several CPUs shares it."""
+        has_one_reader = len(self.planner.fusion.readers.get(constant, ())) < 2
+        return constant.array.size <= _SMALL or (has_one_reader and not self.planner.constants.are_shared)
 
     def before_reshape(self, tensor: Tensor) -> Tensor:
         return self._before_reshape.get(tensor, tensor)
