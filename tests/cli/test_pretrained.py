@@ -52,6 +52,7 @@ def test_an_embedder_takes_text_as_encode_does():
     assert embed("cat").shape == (8,) and embed([]).shape == (0, 8)
     torchkiln("run m.vmfb --text cat --text - -o vectors.npy", stdin="a dog\r\nthe mat\r\n")
     np.testing.assert_allclose(np.load("vectors.npy"), model.encode(["cat", "a dog", "the mat"]), atol=1e-5)
+    assert "line 2 of standard input is blank" in torchkiln("run m.vmfb --text -", status=1, stdin="a\n \ncat").stderr
     assert "--prompt 'on '" in torchkiln("run m.vmfb --text cat --prompt-name passage", status=1).stderr
     with pytest.raises(ExecutionError, match="must start with the prompt"):
         embed.module(**model.tokenizer(TEXTS, padding=True, return_tensors="np"))

@@ -113,6 +113,13 @@ def test_a_chat_reuses_its_cache(model, generator, calls):
     assert calls[0] == (1, 3)
 
 
+def test_a_repeated_prompt_is_not_read_again(model, generator, calls):
+    prompt = [61, 62, 63, 64]
+    for _ in range(2):
+        assert generator.generate([prompt], min_new_tokens=6) == [expected_tokens(model, prompt, min_new_tokens=6)]
+    assert calls == [(1, 4), *[(1, 1)] * 10]
+
+
 def test_streams_may_be_interleaved_and_abandoned(model, generator):
     prompts = some_prompts(model, (4, 9, 2, 6, 3))
     expected = [expected_tokens(model, each, min_new_tokens=6) for each in prompts]

@@ -53,7 +53,7 @@ def test_an_export_gives_what_the_narrow_experts_give_in_pytorch():
     assert_matches_eager(narrow, *routed_rows(5), dynamic_shapes=shapes, more_args=more, atol=1e-3, portable=True)
 
 
-@pytest.mark.parametrize("mode", ["weight_int4", "weight_int8"])
+@pytest.mark.parametrize("mode", ["weight_int4", pytest.param("weight_int8", marks=pytest.mark.long)])
 def test_a_generator_multiplies_experts_in_integers(mode):
     model = torchkiln.quantize(small_model("qwen3_moe", **MODELS["qwen3_moe"]), mode=mode)
     generator = small_generator(model, max_batch=1)

@@ -19,7 +19,7 @@ from torchkiln.cli.shared import (
     threads_option,
     together,
 )
-from torchkiln.cli.text import standard_input
+from torchkiln.cli.text import lines_of_standard_input
 from torchkiln.common.progress import step
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError
@@ -66,7 +66,7 @@ def _run_on_texts(
             raise ArgumentError("-o is for an embedder's vectors; for labels, redirect the output of --json")
         check_destinations([], output)
         data_files.check_output(output, pipeline.module["main"].signature.outputs)
-    texts = [text for each in given for text in (standard_input().split("\n") if each == "-" else [each])]
+    texts = [text for each in given for text in (lines_of_standard_input() if each == "-" else [each])]
     results = pipeline(texts, prompt_name=prompt_name)
     if output is not None:
         data_files.write_outputs(output, {task.result: results})

@@ -8,7 +8,7 @@ import sys
 from torchkiln.errors import ArgumentError
 from torchkiln.runtime_bridge.text.tokenizer import KEY, Text, describe_tokenizer
 
-__all__ = ["KEY", "Text", "describe_tokenizer", "standard_input"]
+__all__ = ["KEY", "Text", "describe_tokenizer", "lines_of_standard_input", "standard_input"]
 
 
 def standard_input() -> str:
@@ -17,3 +17,11 @@ def standard_input() -> str:
         return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().rstrip("\n")
     except UnicodeError:
         raise ArgumentError("standard input is not UTF-8 text") from None
+
+
+def lines_of_standard_input() -> list[str]:
+    """Results go with lines by their number, so a blank line is neither skipped nor given a result."""
+    lines = standard_input().rstrip().split("\n")
+    if blank := [number for number, line in enumerate(lines, 1) if not line.strip()]:
+        raise ArgumentError(f"line {blank[0]} of standard input is blank; each line must be a text")
+    return lines

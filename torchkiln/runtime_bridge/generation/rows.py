@@ -24,6 +24,8 @@ class Row:
     written: int = 0  # the most tokens that it has held since it was empty, which is how far a ring has turned
     source: np.ndarray | None = None  # the encoder's input, whose keys it holds
     user: Sequence | None = None
+    # The length of the last prompt, and its logits: in a step of its own, its last token would round otherwise.
+    prompt_end: tuple[int, np.ndarray] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -98,8 +100,12 @@ class Rows:
     ) -> np.ndarray:
         """Makes `row` hold `tokens` from column `offset`, and gives the logits of the last `wanted`."""
         first_wanted, chunk = len(tokens) - wanted, min(chunk, self._description.longest_step or chunk)
-        held = row.reusable(tokens, source, wanted) if row.offset == offset else 0
-        row.user, row.tokens = None, row.tokens[:held]
+        is_in_place, known = row.offset == offset, row.prompt_end
+        if is_in_place and known and wanted == 1 and known[0] == len(tokens) == row.reusable(tokens, source, 0):
+            row.user, row.tokens = None, row.tokens[: len(tokens)]
+            return known[1].copy()
+        held = row.reusable(tokens, source, wanted) if is_in_place else 0
+        row.user, row.prompt_end, row.tokens = None, None, row.tokens[:held]
         row.offset, row.written = offset, row.written if held else 0
         if not row.has_source(source):
             assert self._encode is not None and source is not None
@@ -113,6 +119,7 @@ class Rows:
             keep = self._columns[max(first_wanted - start, 0) : len(part)]
             logits = self.append([row], [part], keep if keep.size else _FIRST)
             parts.append(logits[0, : keep.size])
+        row.prompt_end = len(tokens), parts[-1][-1:].copy()
         return np.concatenate(parts)
 
     def append(self, rows: list[Row], tokens: list[list[int]], keep: np.ndarray = _FIRST) -> np.ndarray:
