@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import random
 import re
 import warnings
@@ -20,7 +21,7 @@ import torch
 import torch._dynamo
 from torch._dynamo import exc, guards, pgo, symbolic_convert, utils, variables
 from torch._dynamo.source import AttrSource, TypeDictSource
-from torch._dynamo.variables import builder, functions, misc, nn_module, torch_function, user_defined
+from torch._dynamo.variables import builder, dicts, functions, misc, nn_module, torch_function, user_defined
 from torch._dynamo.variables import tensor as tensor_variables
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Node
@@ -28,6 +29,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from torchkiln.frontend import quick_shapes, torch_internals
+from torchkiln.frontend.tracing.locations import is_own_file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +89,11 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         # Guards that are missing
         _wrapping(functions.UserFunctionVariable, "bind_args", _guard_code),
         _wrapping(user_defined.UserDefinedObjectVariable, "get_source_by_walking_mro", _guard_own_class),
+        _wrapping(symbolic_convert, "is_stdlib", lambda is_stdlib, module: module is not os and is_stdlib(module)),
+        _wrapping(functions.WrapperUserFunctionVariable, "call_function", _keep_users_caches),
+        _wrapping(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
+        _wrapping(dicts.ConstDictVariable, "len", _guard_global_hooks),
+        _wrapping(translator, "_load_attr", _guard_missing_attribute),
         # Guards that only cost. The first is on each tensor's hints from `mark_dynamic`.
         mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None),
         _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
@@ -107,12 +114,12 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         yield
 
 
-def _wrapping(
-    owner: Any, name: str, wrapper: Callable[..., Any], *first: Any
-) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _wrapping(owner: Any, name: str, wrapper: Callable[..., Any], *first: Any) -> Iterator[None]:
     """`wrapper` gets the original, then `first`, and then the call's arguments."""
     original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *first, *args, **kwargs))
+    with mock.patch.object(owner, name, lambda *args, **kwargs: wrapper(original, *first, *args, **kwargs)):
+        yield
 
 
 def _sizes_as_symbols(
@@ -225,6 +232,39 @@ def _guard_hooks_that_count(original: Any, guard_builder: Any, guard: Any) -> No
     """A module has six tables of hooks. Two only describe the hooks of others, and two need gradients."""
     if not guard.name.endswith("_with_kwargs") and (torch.is_grad_enabled() or "._backward_" not in guard.name):
         original(guard_builder, guard)
+
+
+def _keep_users_caches(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo traces through `lru_cache`, which is right only for a pure function. Those of libraries are."""
+    code = getattr(getattr(function.wrapper_obj, "__wrapped__", None), "__code__", None)
+    if hasattr(function.wrapper_obj, "cache_info") and code is not None and is_own_file(code.co_filename):
+        exc.unimplemented(gb_type="A function with a cache", context="", explanation="It may not be pure.", hints=[])
+    return original(function, tx, args, kwargs)
+
+
+def _guard_missing_key(original: Any, table: Any, tx: Any, key: Any) -> Any:
+    """Code that catches the KeyError, as `os.environ.get` does, would not see the key being added."""
+    if key not in table:
+        table.install_dict_contains_guard(tx, [key])
+    return original(table, tx, key)
+
+
+def _guard_missing_attribute(original: Any, tx: Any, name: str) -> None:
+    """Likewise for code that catches the AttributeError."""
+    source = tx.stack[-1].source
+    try:
+        original(tx, name)
+    except exc.ObservedAttributeError:
+        if source is not None:
+            guards.install_guard(source.make_guard(functools.partial(guards.GuardBuilder.HASATTR, attr=name)))
+        raise
+
+
+def _guard_global_hooks(original: Any, table: Any) -> int:
+    """Dynamo counts the hooks that hold for all modules, and does not guard the count."""
+    if table.source is not None and table.source.name.endswith("_hooks") and "._global_" in table.source.name:
+        guards.install_guard(table.source.make_guard(guards.GuardBuilder.SEQUENCE_LENGTH))
+    return original(table)
 
 
 def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

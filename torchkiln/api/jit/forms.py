@@ -173,6 +173,11 @@ def _without_ones(inputs: list[torch.Tensor], shapes: list[Any]) -> list[torch.T
     pairs = [(_symbolic(size), n) for tensor, shape in zip(inputs, shapes) for size, n in zip(shape, tensor.shape)]
     values = {symbol: sympy.Integer(2 if n == 1 else n) for symbol, n in pairs if isinstance(symbol, sympy.Symbol)}
 
+    sizes = [size for shape in shapes for size in shape if _symbolic(size) is not None]
+    guards = [guard.expr for size in sizes[:1] for guard in size.node.shape_env.guards]
+    if any(guard.xreplace(values) is sympy.false for guard in guards):  # The graph holds only for a size of 1.
+        return inputs
+
     def enlarged(tensor: torch.Tensor, shape: Any) -> torch.Tensor:
         symbols = zip(map(_symbolic, shape), tensor.shape)
         sizes = tuple(n if symbol is None else int(symbol.xreplace(values)) for symbol, n in symbols)
