@@ -64,6 +64,11 @@ fuzz-rewrites: $(call needs,test)
 c-sweep: $(call needs,test)
 	$(RUN) -m conformance.c_sweep $(ARGS)
 
+.PHONY: stock
+stock: $(call needs,stock)
+	$(RUN) -m conformance.stock --log build/stock/samples.jsonl $(ARGS)
+	$(RUN) -m benchmarks.stock
+
 .PHONY: generators
 generators: $(call needs,test)
 	$(RUN) -m conformance.generators $(ARGS)

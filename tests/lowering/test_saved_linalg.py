@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from conformance.stock_tools import CPU, FLAGS, KEEP_DOUBLES, StockToolError, compiled, results_of
-from tests.support import assert_same
+from tests.support import assert_matches_eager, assert_same
 from torchkiln import aot
 
 AUTO = torch.export.Dim.AUTO
@@ -153,6 +153,28 @@ def test_recurrent_layers_and_factorizations_are_upstream_loops():
     mlir = saved(model, x)
     assert dialects_in(mlir) <= UPSTREAM
     assert_right(mlir, model, x)
+
+
+def test_scalar_loops_are_not_for_cpus_only():
+    def values(x):
+        return torch.linalg.svdvals(x)
+
+    x = torch.randn(2, 3, 3)
+    mlir = saved(values, x)
+    assert_right(mlir, values, x, flags=FLAGS["vmvx"])
+    assert compiled(mlir, FLAGS["vulkan"])
+
+
+def test_indexed_writes_leave_arguments_and_each_other_alone():
+    def written(x, rows):
+        sums = [x.new_zeros(x.shape).index_add(0, rows, x[:2] * k) for k in (1, 2)]
+        shifted = x.clone()
+        shifted[1:] = x[:-1]
+        return *sums, shifted, x.index_copy(0, rows, x[:2] + 1), x.flip(0)
+
+    rows = torch.tensor([2, 0])
+    shapes, more = ({0: AUTO}, None), [(torch.randn(9, 4), rows)]
+    assert_matches_eager(written, torch.randn(6, 4), rows, dynamic_shapes=shapes, more_args=more, portable=True)
 
 
 @pytest.mark.parametrize("stage", ["linalg", "torch"])

@@ -73,7 +73,7 @@ class StateEntry:
     aliases: tuple[str, ...] = ()  # further names of a tied tensor
 
 
-# `state.read.K` and `state.write.K` serve this many slots. IREE compiles many functions, and long ones, slowly.
+# `state$read.K` and `state$write.K` serve this many slots. IREE compiles many functions, and long ones, slowly.
 SLOTS_PER_ACCESSOR = 32
 
 

@@ -141,17 +141,13 @@ class _Kernel(Expressions):
         scheduled = {} if self.is_portable else {"translation_info": ir.Attribute.parse(_NO_PIPELINE)}
         entry = function(name, types, [], **scheduled)
         with self.scope(entry):
-            length = _UNBOUNDED_IN_32_BITS if self.is_portable else _UNBOUNDED
             parameters: list[Tensor | Symbol] = [*leading, *interface.symbols, *interface.fresh]
             for parameter, argument in zip(parameters, entry.arguments, strict=True):
                 if isinstance(parameter, Symbol):
                     self.known[parameter] = Value(as_int64(argument))
                     continue
                 element = self.math.type(self._in_memory(parameter.dtype))
-                memref = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], element)
-                self.memory[parameter] = one(
-                    "stream.binding.subspan", memref, argument, index_constant(0), index_constant(length)
-                )
+                self.memory[parameter] = self._bound(argument, element)
             for tensor in interface.privates:
                 self.memory[tensor] = self._allocate(tensor)
             workgroup = Var(product(self.routine.shape))
@@ -161,6 +157,17 @@ class _Kernel(Expressions):
                 self.known[axis] = self.size(at)
             self._body(self.routine.body)
             make("func.return")
+
+    def _bound(self, binding: ir.Value, element: ir.Type) -> ir.Value:
+        shape, index = [ir.ShapedType.get_dynamic_size()], ir.IndexType.get()
+        if not self.is_portable:
+            memref = ir.MemRefType.get(shape, element)
+            return one("stream.binding.subspan", memref, binding, index_constant(0), index_constant(_UNBOUNDED))
+        # VMVX and Vulkan need a type that says whether the offset is 0, so it is a 0 that the compiler cannot see.
+        zero = one("stream.dispatch.workgroup.id", index, dimension=ir.IntegerAttr.get(index, 1))
+        offset = one("arith.muli", index, zero, index_constant(64))
+        memref = ir.MemRefType.get(shape, element, ir.Attribute.parse("strided<[1], offset: ?>"))
+        return one("stream.binding.subspan", memref, binding, offset, index_constant(_UNBOUNDED_IN_32_BITS))
 
     def _allocate(self, tensor: Tensor) -> ir.Value:
         small = tensor.numel * tensor.dtype.bytes <= _LARGEST_ON_STACK
