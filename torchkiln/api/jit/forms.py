@@ -25,6 +25,7 @@ from torchkiln.runtime_bridge.shapes import bind_sizes, check_layouts
 
 # The least batch and length that kernels for tokens are tuned for. A first call is often one short text.
 _TYPICAL_TOKENS = (8, 64)
+_MOST_OPS_IN_A_SIZE = 40
 
 
 def _symbolic(size: Any) -> sympy.Expr | None:
@@ -96,7 +97,7 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_
     inputs = form.inputs(arguments)
     assert inputs is not None
     failure: Exception | None = None
-    for examples, axes in _attempts(inputs, shapes):
+    for examples, axes in _attempts(inputs, shapes, _has_tangled_sizes(module)):
         try:
             with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
                 # Dynamo has seen all that the model does, and guards it, so there is nothing to prove.
@@ -151,13 +152,21 @@ def _is_held(node: Node) -> bool:
     return node.op in ("get_attr", "call_module")
 
 
-def _attempts(inputs: list[torch.Tensor], shapes: list[Any]) -> Iterator[tuple[tuple[torch.Tensor, ...], Any]]:
+def _has_tangled_sizes(module: GraphModule) -> bool:
+    """Padding to windows and cutting into them, as Swin does, gives sizes on which SymPy spends many minutes."""
+    sizes = {_symbolic(size) for node in module.graph.nodes for size in getattr(example(node), "shape", ())}
+    return any(sympy.count_ops(size) > _MOST_OPS_IN_A_SIZE for size in sizes - {None})
+
+
+def _attempts(
+    inputs: list[torch.Tensor], shapes: list[Any], only_batch: bool
+) -> Iterator[tuple[tuple[torch.Tensor, ...], Any]]:
     """Examples and their free axes: all that Dynamo has left free, all but each tensor's last, its first, and none."""
     choices = [inputs]
     with contextlib.suppress(TypeError):  # A size has a symbol that no other size is equal to.
         choices.insert(0, _without_ones(inputs, shapes))
     tried = []
-    for count, examples in [*itertools.product((None, -1, 1), choices), (0, inputs)]:
+    for count, examples in [*itertools.product([1] if only_batch else [None, -1, 1], choices), (0, inputs)]:
         free = [
             [axis for axis, size in enumerate(shape[:count]) if _symbolic(size) is not None and tensor.shape[axis] > 1]
             for tensor, shape in zip(examples, shapes)
