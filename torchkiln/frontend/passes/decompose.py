@@ -158,7 +158,9 @@ def _has_doubles(graph: Graph) -> bool:
     """A Python float that is returned travels as an f64 tensor, but is none of the model's."""
     made = (node.results for node in graph.walk() if node.op is not torch.ops.aten.scalar_tensor.default)
     read = (list(node.operands()) for node in graph.walk())
-    constants = (value for value in graph.outputs if isinstance(value, TensorValue) and value.shape)
+    constants = (
+        value for value in graph.outputs if isinstance(value, TensorValue) and (value.shape or value.dtype.is_complex)
+    )
     return any(map(is_double, leaves([*made, *read, *constants])))
 
 
