@@ -199,6 +199,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "embeddings": _embeddings,
     "costs": _costs,
     "overheads": _overheads,
+    "first-answer": _own_suite("first_answer"),
     "layers": _own_suite("layers"),
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
