@@ -14,7 +14,9 @@ import numpy as np
 import torch
 
 from torchkiln.cli.embedders import Embedder
+from torchkiln.cli.narrow_checkpoints import matrices_in, matrix_dtype
 from torchkiln.errors import ArgumentError, ExportError, TorchkilnError
+from torchkiln.quantization.borrowed import borrow_matrices
 
 Inputs = dict[str, torch.Tensor]
 
@@ -41,9 +43,15 @@ def _parameters(model: torch.nn.Module) -> list[str]:
 
 
 class Pretrained:
-    """`trust_remote_code` says whether a model's own code is run or ignored. If None, such a model is refused."""
+    """`trust_remote_code` says whether a model's own code is run or ignored. If None, such a model is refused.
 
-    def __init__(self, name: str, trust_remote_code: bool | None, prompt: str | None = None) -> None:
+    With `borrows`, a transformers model's matrices stay in its checkpoint. It can then be quantized, but not exported.
+    """
+
+    def __init__(
+        self, name: str, trust_remote_code: bool | None, prompt: str | None = None, borrows: bool = False
+    ) -> None:
+        self._borrows = borrows
         self.name, self._trust = name, {"trust_remote_code": bool(trust_remote_code)}
         self._refuses_own_code, self._prompt = trust_remote_code is None, prompt
         self._config: Any = None
@@ -97,6 +105,12 @@ class Pretrained:
 
     def _json(self, name: str) -> Any:
         return (path := self._file(name)) and json.loads(path.read_bytes())
+
+    def _shards(self) -> list[Path]:
+        if whole := self._file("model.safetensors"):
+            return [whole]
+        index = self._json("model.safetensors.index.json") or {}
+        return list(filter(None, map(self._file, set(index.get("weight_map", {}).values()))))
 
     def _refuse_own_code(self, folder: str) -> None:
         """transformers would take its own class of the same model type, without a word."""
@@ -169,8 +183,13 @@ class Pretrained:
         is_model = isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
         if not is_model or (remote and self._trust["trust_remote_code"]):
             cls = getattr(transformers, next(iter(remote), "AutoModel"))
-        model, loading = cls.from_pretrained(self.name, dtype=torch.float32, output_loading_info=True, **self._trust)
+        with matrices_in(matrix_dtype(self._shards() if self._borrows else ())):
+            model, loading = cls.from_pretrained(
+                self.name, dtype=torch.float32, output_loading_info=True, **self._trust
+            )
         self._require_every_weight(model, set(loading["missing_keys"]))
+        if self._borrows:
+            borrow_matrices(model)
         self._config = model.config
         self._takes = takes = _parameters(model)
         if (model.can_generate() or "input_ids" in takes) and any(map(self._file, _TOKENIZER_FILES)):

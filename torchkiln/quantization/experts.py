@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchkiln.frontend.decompositions.experts import routed_linear
+from torchkiln.quantization.borrowed import as_stored, is_plain_weight
 from torchkiln.quantization.narrow import Codes
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
@@ -20,7 +21,7 @@ def stacks_of(module: nn.Module) -> dict[str, Tensor]:
     if not all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")):
         return {}
     found = {name: each for name, each in module.named_parameters(recurse=False) if name in _STACKS}
-    if len(found) != 2 or any(type(each) is not nn.Parameter or each.dim() != 3 for each in found.values()):
+    if len(found) != 2 or any(not is_plain_weight(each) or each.dim() != 3 for each in found.values()):
         return {}
     return {name: found[name].mT if module.is_transposed else found[name] for name in _STACKS if name in found}
 
@@ -74,7 +75,7 @@ def _blank(float_class: Any) -> Any:
 def make_narrow_experts(module: nn.Module, round_weight: Callable[[Tensor, bool], Codes]) -> None:
     """`round_weight` takes one expert's matrix, and whether that reads the module's own input."""
     for name, stack in stacks_of(module).items():
-        narrow = NarrowStack([round_weight(matrix.contiguous(), name != "down_proj") for matrix in stack])
+        narrow = NarrowStack([round_weight(matrix.contiguous(), name != "down_proj") for matrix in as_stored(stack)])
         delattr(module, name)
         module.add_module(name, narrow.eval())
     module.__class__ = _narrow_class(module.__class__)

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 from torchao import quantization as ao
 
+from torchkiln.common import progress
 from torchkiln.errors import ArgumentError
 from torchkiln.quantization import calibration as measuring
 from torchkiln.quantization import experts, rounding
+from torchkiln.quantization.borrowed import as_stored, copy_borrowed, is_plain_weight
 from torchkiln.quantization.narrow import Codes, make_narrow
 
 _VOCABULARY_ROWS = 4096  # A smaller table, such as one of positions, saves little and is often sensitive.
@@ -29,7 +31,7 @@ def _as_linear(module: nn.Module) -> nn.Linear:
 
 
 def _require_finite(path: str, weight: torch.Tensor) -> None:
-    if not weight.isfinite().all():
+    if not torch.stack(as_stored(weight).aminmax()).isfinite().all():
         raise ArgumentError(f"the weight of {path or 'the model'} is not finite, so it cannot be quantized")
 
 
@@ -49,7 +51,7 @@ def _chosen(model: nn.Module, kind: type[nn.Module], kept: frozenset[str]) -> di
     for path, module in model.named_modules():
         if isinstance(module, kind) and path not in kept and module not in hidden:
             weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
-            if type(weight) is nn.Parameter and weight.numel():
+            if is_plain_weight(weight) and weight.numel():
                 _require_finite(path, weight)
                 found[path] = module
     return found
@@ -61,9 +63,10 @@ def _narrow_each(layers: dict[str, nn.Module], round_weight: Callable[[str, torc
     for path, layer in layers.items():
         users.setdefault(id(layer.weight), []).append(path)
     for paths in users.values():
-        codes = _with_finite_scales(paths[0], round_weight(paths[0], layers[paths[0]].weight))
+        codes = _with_finite_scales(paths[0], round_weight(paths[0], as_stored(layers[paths[0]].weight)))
         for path in paths:
             make_narrow(layers[path], codes)
+        progress.advance(codes.codes.numel())
 
 
 def narrow_tables(model: nn.Module, kept: frozenset[str], with_tied_layers: bool = False) -> None:
@@ -90,7 +93,9 @@ def _narrow_experts(path: str, module: nn.Module, group_size: int | None, square
             return rounding.to_int8(weight)
         return _with_finite_scales(path, rounding.to_int4(weight, group_size, squares if reads_the_input else None))
 
+    count = sum(stack.numel() for stack in experts.stacks_of(module).values())
     experts.make_narrow_experts(module, round_weight)
+    progress.advance(count)
 
 
 def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
@@ -102,6 +107,9 @@ def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozens
     mixtures = {path: each for path, each in model.named_modules() if path not in kept and experts.stacks_of(each)}
     measured = {} if mode != "weight_int4" else mixtures | (layers if calibration is None else {})
     squares = measuring.squares_on_random_tokens(model, measured) if measured else {}
+    weights = {weight for module in (*layers.values(), *mixtures.values()) for weight in module.parameters()}
+    progress.expect(sum(weight.numel() for weight in weights))
+    del weights  # so that each is freed when its codes are made
 
     def to_int4(chosen: dict[str, nn.Module], moments: dict[str, torch.Tensor]) -> None:
         _narrow_each(chosen, lambda path, weight: rounding.to_int4(weight, group_size, moments.pop(path, None)))
@@ -119,4 +127,5 @@ def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozens
             to_int4(some, measuring.input_moments(model, some, batches))
     for path, module in mixtures.items():
         _narrow_experts(path, module, group_size if mode == "weight_int4" else None, squares.get(path))
+    copy_borrowed(model)
     return model

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -21,15 +24,36 @@ _FLOOR = 0.01  # of the mean importance; keeps the fit well posed, and idle inpu
 _COLUMNS = 64  # that are rounded before their errors reach the rest, in one matrix product
 
 
+@contextlib.contextmanager
+def _one_thread_for_each_op() -> Iterator[int]:
+    """Gives the usual number. A small op that threads share waits for the last, which a busy core holds up for long."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _by_blocks(fit: Callable[[Tensor], tuple[Tensor, ...]], weight: Tensor) -> Codes:
+    """Each thread takes whole blocks of rows."""
+    blocks = weight.detach().split(max(_BLOCK // weight[0].numel(), 1))
+    with _one_thread_for_each_op() as threads, ThreadPoolExecutor(threads) as pool:
+        fits = pool.map(lambda block: fit(block.float()), blocks)
+        return Codes(*map(torch.cat, zip(*fits, strict=True)))
+
+
 def to_int8(weight: Tensor) -> Codes:
-    weight = weight.float()
-    scales = (weight.abs().amax(1, keepdim=True) / 127.5).clamp(min=_SMALLEST_SCALE)
-    return Codes((weight * (1 / scales)).round_().clamp_(-128, 127).to(torch.int8), scales)
+    def fit(rows: Tensor) -> tuple[Tensor, Tensor]:
+        scales = (rows.abs().amax(1, keepdim=True) / 127.5).clamp(min=_SMALLEST_SCALE)
+        return (rows * (1 / scales)).round_().clamp_(-128, 127).to(torch.int8), scales
+
+    return _by_blocks(fit, weight)
 
 
 def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
     """`moments` holds the mean squares of the layer's inputs, or the means of all their pairwise products."""
-    if _SMALLEST_SCALE < (largest := float(weight.abs().max())) < _TINY:
+    if _SMALLEST_SCALE < (largest := float(torch.stack(weight.aminmax()).abs().max())) < _TINY:
         codes, scales, offsets = to_int4(weight.float() / largest, group_size, moments)
         assert offsets is not None
         return Codes(codes, scales.float() * largest, offsets.float() * largest)
@@ -41,8 +65,8 @@ def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
     squares = moments if moments.dim() == 1 else moments.diagonal()
     importance = (squares + _FLOOR * squares.mean()).view(-1, size)
     importance = importance / importance.sum(-1, keepdim=True)
-    blocks = weight.reshape(rows, -1, size).split(max(_BLOCK // columns, 1))
-    codes, scales, offsets = map(torch.cat, zip(*(_fit(block.float(), importance) for block in blocks), strict=True))
+    codes, scales, offsets = _by_blocks(lambda block: _fit(block, importance), weight.reshape(rows, -1, size))
+    assert offsets is not None
     if moments.dim() == 2:
         codes = _compensated(weight.float(), scales[..., 0].float(), offsets[..., 0].float(), moments).view_as(codes)
     return Codes(codes, scales, offsets)
@@ -90,10 +114,11 @@ def _compensated(weight: Tensor, scales: Tensor, offsets: Tensor, moments: Tenso
     codes = torch.empty(left.shape, dtype=torch.uint8)
     for start in range(0, columns, _COLUMNS):
         end = min(start + _COLUMNS, columns)
-        for at in range(start, end):
-            scale, offset = scales[groups[at]], offsets[groups[at]]
-            codes[at] = rounded = _nearest(left[at], scale, offset)
-            left[at] -= rounded * scale + offset
-            left[at + 1 : end].addr_(spread[at, at + 1 : end], left[at], alpha=-1)
+        with _one_thread_for_each_op():
+            for at in range(start, end):
+                scale, offset = scales[groups[at]], offsets[groups[at]]
+                codes[at] = rounded = _nearest(left[at], scale, offset)
+                left[at] -= rounded * scale + offset
+                left[at + 1 : end].addr_(spread[at, at + 1 : end], left[at], alpha=-1)
         left[end:].addmm_(spread[start:end, end:].t(), left[start:end], alpha=-1)
     return codes[order.argsort()].t().contiguous()
