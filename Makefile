@@ -42,7 +42,8 @@ models: $(call needs,test)
 	$(RUN) -m conformance.models --table docs/models.md $(ARGS)
 
 .PHONY: large
-large: $(call needs,models)
+large: $(call needs,test)
+	$(RUN) -m benchmarks.checkpoints
 	$(RUN) -m benchmarks.large layers
 	$(RUN) -m benchmarks.large layers --external
 	$(RUN) -m benchmarks.large table

@@ -1,13 +1,16 @@
 """A checkpoint that stays mapped, in its own type, quantizes as the same model in f32 does."""
 
 import copy
+from tempfile import gettempdir
 
+import psutil
 import pytest
 import torch
 import transformers
 from torch import nn
 
 import torchkiln
+from torchkiln import aot
 from torchkiln.cli.hub import Pretrained
 from torchkiln.quantization.borrowed import Borrowed, as_stored, borrow_matrices
 
@@ -56,6 +59,20 @@ def test_a_write_reaches_views_but_not_the_source_or_a_copy(dtype):
     layer.weight.data.split(2)[1].div_(3)
     assert torch.equal(column, torch.cat([before[:2, 1], before[2:, 1] / 3]))
     assert torch.equal(source.float(), before) and torch.equal(twin.weight, before)
+
+
+@pytest.mark.parametrize("mode", ["weight_int8", "weight_int4"])
+def test_large_codes_are_mapped_from_a_file(mode):
+    layer, x = nn.Linear(2048, 2051, bias=False).bfloat16(), torch.randn(3, 2048)
+    expected = torchkiln.quantize(copy.deepcopy(layer).float(), mode=mode)
+    borrow_matrices(layer)
+    ours = torchkiln.quantize(layer, mode=mode)
+    torch.testing.assert_close(ours.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    ranges = [
+        each.addr.split("-") for each in psutil.Process().memory_maps(False) if each.path.startswith(gettempdir())
+    ]
+    assert any(int(start, 16) <= ours.codes.data_ptr() < int(end, 16) for start, end in ranges)
+    torch.testing.assert_close(torchkiln.load(aot.export(ours, x).compile())(x), expected(x), atol=1e-4, rtol=1e-4)
 
 
 def test_quantizing_leaves_the_number_of_threads():

@@ -5,6 +5,8 @@ A model of them can be run, copied and quantized with no more than one layer in 
 
 from __future__ import annotations
 
+import mmap
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from torchkiln.common.files import system_errors
 
 View = Callable[[Tensor], Tensor]
 
@@ -81,6 +85,22 @@ def copy_borrowed(model: nn.Module) -> None:
         model,
         lambda each: nn.Parameter(as_stored(each).to(torch.float32, copy=True)) if isinstance(each, Borrowed) else each,
     )
+
+
+def move_to_a_file(module: nn.Module) -> None:
+    """Maps its buffers from a file, whose pages the system can drop. It has no name, so it is never left behind."""
+    # Wider types come first, which keeps each one aligned.
+    buffers = sorted((each for each in module.buffers() if each.numel()), key=lambda each: -each.itemsize)
+    with system_errors(f"cannot keep quantized weights in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as file:
+        for buffer in buffers:
+            file.write(buffer.flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        mapped, start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), 0
+    for buffer in buffers:
+        buffer.data = torch.frombuffer(mapped, dtype=buffer.dtype, count=buffer.numel(), offset=start).view(
+            buffer.shape
+        )
+        start += buffer.nbytes
 
 
 def _parameter(source: Tensor) -> nn.Parameter:

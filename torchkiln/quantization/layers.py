@@ -13,10 +13,11 @@ from torchkiln.common import progress
 from torchkiln.errors import ArgumentError
 from torchkiln.quantization import calibration as measuring
 from torchkiln.quantization import experts, rounding
-from torchkiln.quantization.borrowed import as_stored, copy_borrowed, is_plain_weight
+from torchkiln.quantization.borrowed import Borrowed, as_stored, copy_borrowed, is_plain_weight, move_to_a_file
 from torchkiln.quantization.narrow import Codes, make_narrow
 
 _VOCABULARY_ROWS = 4096  # A smaller table, such as one of positions, saves little and is often sensitive.
+_LEAST_WEIGHTS_IN_A_FILE = 1 << 22  # Each file stays open, and a process may have only so many.
 
 
 def _is_transposed_linear(module: nn.Module) -> bool:
@@ -57,16 +58,25 @@ def _chosen(model: nn.Module, kind: type[nn.Module], kept: frozenset[str]) -> di
     return found
 
 
+def _finish(module: nn.Module, weights: int, was_borrowed: bool) -> None:
+    """Codes take a byte each, so those of a model that was never in memory stay out of it too."""
+    if was_borrowed and weights >= _LEAST_WEIGHTS_IN_A_FILE:
+        move_to_a_file(module)
+    progress.advance(weights)
+
+
 def _narrow_each(layers: dict[str, nn.Module], round_weight: Callable[[str, torch.Tensor], Codes]) -> None:
     """Layers that shared a weight share its codes."""
     users: dict[int, list[str]] = {}
     for path, layer in layers.items():
         users.setdefault(id(layer.weight), []).append(path)
     for paths in users.values():
-        codes = _with_finite_scales(paths[0], round_weight(paths[0], as_stored(layers[paths[0]].weight)))
+        first = layers[paths[0]]
+        is_borrowed = isinstance(first.weight, Borrowed)
+        codes = _with_finite_scales(paths[0], round_weight(paths[0], as_stored(first.weight)))
         for path in paths:
             make_narrow(layers[path], codes)
-        progress.advance(codes.codes.numel())
+        _finish(first, codes.codes.numel(), is_borrowed)
 
 
 def narrow_tables(model: nn.Module, kept: frozenset[str], with_tied_layers: bool = False) -> None:
@@ -94,8 +104,9 @@ def _narrow_experts(path: str, module: nn.Module, group_size: int | None, square
         return _with_finite_scales(path, rounding.to_int4(weight, group_size, squares if reads_the_input else None))
 
     count = sum(stack.numel() for stack in experts.stacks_of(module).values())
+    is_borrowed = any(isinstance(weight, Borrowed) for weight in module.parameters())
     experts.make_narrow_experts(module, round_weight)
-    progress.advance(count)
+    _finish(module, count, is_borrowed)
 
 
 def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
