@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import torchkiln
+from tests.cli.test_cli import torchkiln as command
 from torchkiln import aot
 from torchkiln.cli.hub import Pretrained
 from torchkiln.quantization.borrowed import Borrowed, as_stored, borrow_matrices
@@ -83,3 +84,29 @@ def test_quantizing_leaves_the_number_of_threads():
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("a scaled table that is tied", torch.bfloat16), ("transposed layers", torch.float16)]
+)
+def test_a_16_bit_checkpoint_keeps_its_size_and_its_results(tmp_path, kind, dtype):
+    config = copy.deepcopy(CONFIGS[kind])
+    config.vocab_size = 20_000
+    saved = transformers.AutoModelForCausalLM.from_config(config).to(dtype)
+    saved.save_pretrained(tmp_path)
+    path, tokens = tmp_path / "m.vmfb", [5, 19_999, 7, 3]
+    command(f"compile {tmp_path} --quantize weight_16bit -o {path}")
+    assert path.stat().st_size < 1.25 * sum(weight.nbytes for weight in saved.parameters())
+    expected = Pretrained(str(tmp_path), None).model(torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(torch.as_tensor(torchkiln.load_generator(path).logits(tokens)), expected)
+
+
+def test_weight_16bit_rounds_nothing():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(2, 8)
+    with pytest.raises(torchkiln.errors.ArgumentError, match="rounds nothing"):
+        torchkiln.quantize(model, mode="weight_16bit")
+    model[0].half().float()
+    model[1].bfloat16().float()
+    narrow = torchkiln.quantize(model, mode="weight_16bit")
+    held = [narrow[0].codes.dtype, narrow[1].codes.dtype, narrow[2].weight.dtype]
+    assert held == [torch.float16, torch.bfloat16, torch.float32] and torch.equal(narrow(x), model(x))

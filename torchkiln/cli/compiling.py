@@ -42,7 +42,7 @@ def _path_or_name(_context: click.Context, _parameter: click.Parameter, model: s
 
 _model_options = together(
     click.argument("model", callback=_path_or_name),
-    click.option("--quantize", type=click.Choice(["dynamic", "weight_int8", "weight_int4", "static"])),
+    click.option("--quantize", type=click.Choice(["dynamic", "weight_int8", "weight_int4", "weight_16bit", "static"])),
     click.option("--calibration", multiple=True, type=EXISTING_FILE, help="For static: a batch of inputs. Repeatable."),
     click.option("--max-length", type=click.IntRange(2), help="Of a generator's prompt and new tokens together."),
     click.option(

@@ -42,7 +42,7 @@ def export_pretrained(
     external_weights: bool,
 ) -> tuple[aot.ExportOutput, Callable[[LoadedModule], Differences]]:
     with step(f"Loading {name!r}"):
-        source = Pretrained(name, trust_remote_code, prompt, borrows=quantize in ("weight_int8", "weight_int4"))
+        source = Pretrained(name, trust_remote_code, prompt, borrows=(quantize or "").startswith("weight_"))
     model = source.model
     generates = hasattr(model, "can_generate") and model.can_generate()
     if generates and (external_weights or calibration):

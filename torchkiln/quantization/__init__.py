@@ -13,7 +13,7 @@ from torchkiln.errors import ArgumentError, TorchkilnError
 
 __all__ = ["quantize"]
 
-_MODES = ("static", "dynamic", "weight_int8", "weight_int4")
+_MODES = ("static", "dynamic", "weight_int8", "weight_int4", "weight_16bit")
 
 
 class _MissingExtra(TorchkilnError, ImportError):
@@ -32,7 +32,8 @@ def quantize(
 
     `mode` is "static" (int8, with ranges from `calibration`, an iterable of argument tuples), "dynamic" (int8 linear
     layers, with ranges found on each call), "weight_int8", or "weight_int4" (a scale and an offset for each
-    `group_size` weights, fitted to `calibration` if there is any). Every mode makes a vocabulary's table int8.
+    `group_size` weights, fitted to `calibration` if there is any). Each makes a vocabulary's table int8.
+    "weight_16bit" rounds nothing: the model computes in f32, and weights that fit bf16 or f16 are held so.
     Modules in `keep_float`, given by name or themselves, stay as they are with all that they contain.
     """
     if importlib.util.find_spec("torchao") is None:
@@ -53,6 +54,8 @@ def quantize(
         if mode == "static":
             layers.narrow_tables(twin, kept)
             return static.quantize_graph(twin, calibration, kept)
+        if mode == "weight_16bit":
+            return layers.keep_16_bits(twin, kept)
         return layers.quantize_layers(twin, mode, calibration, kept, group_size)
 
 

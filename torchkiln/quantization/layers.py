@@ -37,7 +37,7 @@ def _require_finite(path: str, weight: torch.Tensor) -> None:
 
 
 def _with_finite_scales(path: str, codes: Codes) -> Codes:
-    if not (codes.scales.isfinite().all() and (codes.offsets is None or codes.offsets.isfinite().all())):
+    if not all(table.isfinite().all() for table in codes[1:] if table is not None):
         raise ArgumentError(
             f"the weight of {path or 'the model'} is too large for float16 scales; put it in keep_float"
         )
@@ -109,10 +109,37 @@ def _narrow_experts(path: str, module: nn.Module, group_size: int | None, square
     _finish(module, count, is_borrowed)
 
 
-def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
+def _untranspose_layers(model: nn.Module, kept: frozenset[str]) -> None:
     for path, module in list(model.named_modules()):
         if path and path not in kept and _is_transposed_linear(module):
             model.set_submodule(path, _as_linear(module))
+
+
+def _exact_in_16_bits(weight: torch.Tensor) -> torch.Tensor | None:
+    narrowed = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return weight if weight.itemsize == 2 else next((each for each in narrowed if (each == weight).all()), None)
+
+
+def keep_16_bits(model: nn.Module, kept: frozenset[str]) -> nn.Module:
+    """An f32 model whose layers hold in 16 bits each weight that loses nothing by it."""
+    _untranspose_layers(model.float(), kept)
+    tables = {path: table for path, table in _chosen(model, nn.Embedding, kept).items() if table.max_norm is None}
+    layers = _chosen(model, nn.Linear, kept) | tables
+    narrowed = {layer.weight: _exact_in_16_bits(as_stored(layer.weight)) for layer in layers.values()}
+    if all(each is None for each in narrowed.values()):
+        raise ArgumentError(
+            "weight_16bit rounds nothing, and no layer of this model has weights that fit bf16 or f16. "
+            "To round them, call model.bfloat16() first"
+        )
+    for layer in layers.values():
+        if (narrow := narrowed[layer.weight]) is not None:
+            make_narrow(layer, Codes(narrow))
+    copy_borrowed(model)
+    return model
+
+
+def quantize_layers(model: nn.Module, mode: str, calibration: Any, kept: frozenset[str], group_size: int) -> nn.Module:
+    _untranspose_layers(model, kept)
     narrow_tables(model, kept, with_tied_layers=mode != "dynamic")
     layers = _chosen(model, nn.Linear, kept)
     mixtures = {path: each for path, each in model.named_modules() if path not in kept and experts.stacks_of(each)}

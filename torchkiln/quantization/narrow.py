@@ -1,4 +1,4 @@
-"""Layers that hold their weight as integer codes, and widen it when it is read.
+"""Layers that hold their weight as integer codes or in 16 bits, and widen it when it is read.
 
 The compiler recognises the widening by its arithmetic, and keeps the codes narrow.
 """
@@ -14,13 +14,15 @@ from torch import Tensor, nn
 class Codes(NamedTuple):
     """A weight is code * scale + offset. int8 has a scale for each row; int4 has both for each group."""
 
-    codes: Tensor  # int8 [rows, columns], or uint8 from 0 to 15 [rows, groups, group size]
-    scales: Tensor
+    codes: Tensor  # int8 or 16-bit floats [rows, columns], or uint8 from 0 to 15 [rows, groups, group size]
+    scales: Tensor | None = None
     offsets: Tensor | None = None
 
 
 class _Narrow(nn.Module):
-    def widened(self, codes: Tensor, scales: Tensor) -> Tensor:
+    def widened(self, codes: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            return codes.to(self.like.dtype)
         if self.offsets is None:
             return (codes.float() * scales).to(self.like.dtype)
         return (codes.float() * scales.float() + self.offsets.float()).flatten(1).to(self.like.dtype)
@@ -42,7 +44,8 @@ class NarrowEmbedding(_Narrow, nn.Embedding):
     float_class = nn.Embedding
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.widened(nn.functional.embedding(input, self.codes), nn.functional.embedding(input, self.scales))
+        scales = None if self.scales is None else nn.functional.embedding(input, self.scales)
+        return self.widened(nn.functional.embedding(input, self.codes), scales)
 
 
 @functools.cache

@@ -55,7 +55,7 @@ def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
     """`moments` holds the mean squares of the layer's inputs, or the means of all their pairwise products."""
     if _SMALLEST_SCALE < (largest := float(torch.stack(weight.aminmax()).abs().max())) < _TINY:
         codes, scales, offsets = to_int4(weight.float() / largest, group_size, moments)
-        assert offsets is not None
+        assert scales is not None and offsets is not None
         return Codes(codes, scales.float() * largest, offsets.float() * largest)
     rows, columns = weight.shape
     size = math.gcd(columns, group_size)
@@ -66,7 +66,7 @@ def to_int4(weight: Tensor, group_size: int, moments: Tensor | None) -> Codes:
     importance = (squares + _FLOOR * squares.mean()).view(-1, size)
     importance = importance / importance.sum(-1, keepdim=True)
     codes, scales, offsets = _by_blocks(lambda block: _fit(block, importance), weight.reshape(rows, -1, size))
-    assert offsets is not None
+    assert scales is not None and offsets is not None
     if moments.dim() == 2:
         codes = _compensated(weight.float(), scales[..., 0].float(), offsets[..., 0].float(), moments).view_as(codes)
     return Codes(codes, scales, offsets)
