@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from typing import NoReturn
 
 from torchkiln.api.exported import ExportOutput
@@ -36,7 +38,8 @@ _TURBINE_ONLY = frozenset(
 
 def __getattr__(name: str) -> NoReturn:
     if name in _TURBINE_ONLY:
-        raise AttributeError(
-            f"iree-turbine's aot.{name} is not in torchkiln; docs/migration.md says what to write instead"
-        )
+        # `from ... import` would replace an AttributeError, and its advice, by a message of its own.
+        caller = sys._getframe(1)
+        kind = ImportError if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM" else AttributeError
+        raise kind(f"iree-turbine's aot.{name} is not in torchkiln; docs/migration.md says what to write instead")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

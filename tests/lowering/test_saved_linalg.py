@@ -226,4 +226,6 @@ def test_the_torch_stage_has_stock_ops_for_what_the_dialect_lacks():
 def test_what_only_iree_turbine_has_points_to_the_migration_page():
     with pytest.raises(AttributeError, match=r"CompiledModule.*docs/migration\.md"):
         aot.CompiledModule  # noqa: B018
-    assert not hasattr(aot, "no_such_name")
+    with pytest.raises(ImportError, match=r"CompiledModule.*docs/migration\.md"):
+        from torchkiln.aot import CompiledModule  # noqa: F401
+    assert not hasattr(aot, "no_such_name") and not hasattr(aot, "CompiledModule")
