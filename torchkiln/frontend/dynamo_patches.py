@@ -28,7 +28,7 @@ from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
-from torchkiln.frontend import quick_shapes, torch_internals
+from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
 from torchkiln.frontend.tracing.locations import is_own_file
 
 
@@ -74,10 +74,10 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         # We say what went wrong ourselves.
         mock.patch.object(translator, "log_graph_break", lambda _tx, _code, reason, exc: on_break(exc)),
         mock.patch.object(tensor_variables.log, "disabled", True),
-        torch_internals.quiet_failures(),
+        torch_patches.quiet_failures(),
         warnings.catch_warnings(action="ignore"),
         # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
-        torch_internals.patched(torch.random, "set_rng_state", lambda _: None),
+        torch_patches.patched(torch.random, "set_rng_state", lambda _: None),
         _wrapping(user_defined, "call_random_fn", _without_drawing),
         # Sizes
         _ignore_backend_decomps(),  # A choice among eager's kernels would guard the batch size.

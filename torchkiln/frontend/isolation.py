@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.torch_internals import OpOverload, TorchDispatchMode, schema
 
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
@@ -41,7 +41,7 @@ def isolated() -> Iterator[None]:
     with torch_internals.compile_lock(), contextlib.ExitStack() as stack:
         stack.callback(vars(_private).clear)
         _private.generator, _private.others = torch.default_generator.clone_state(), _copies()
-        stack.enter_context(torch_internals.default_generator_chosen_by(lambda: _private.generator))
+        stack.enter_context(torch_patches.default_generator_chosen_by(lambda: _private.generator))
         _redirect_everywhere(_redirected_functions(), stack)
         yield
 

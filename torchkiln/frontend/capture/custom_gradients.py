@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from torchkiln.errors import ExportError
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 
 # By the number that stands for each call of a torch.autograd.Function in the exported graph.
 _calls: weakref.WeakValueDictionary[int, Callable[[list[Tensor]], list[Tensor]]] = weakref.WeakValueDictionary()
@@ -48,8 +48,8 @@ def preserving(model: torch.nn.Module) -> Iterator[list[Any]]:
                 return None
             return _marked(cls, getattr(cls.forward, "unmarked", cls.forward), kept.append)
 
-        stack.enter_context(torch_internals.autograd_functions_replaced(replacement))
-        stack.enter_context(torch_internals.gradient_hooks_replaced(_refuse_hook))
+        stack.enter_context(torch_patches.autograd_functions_replaced(replacement))
+        stack.enter_context(torch_patches.gradient_hooks_replaced(_refuse_hook))
         yield kept
 
 

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.capture import changes, containers, examples, failures, ready_programs, vision
 from torchkiln.frontend.capture.attributes import AttributeState
 from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
@@ -209,16 +209,16 @@ class _Capture:
         known = KnownValues(module, self._reads_numbers)
         self._watcher = Watcher(self._sandbox, known, self._sizes, self._follows_autograd)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch_internals.recording_frames(_users_frame))
+            stack.enter_context(torch_patches.recording_frames(_users_frame))
             stack.enter_context(vision.without_branches())
             for scope, names in self._hidden_builtins:
-                stack.enter_context(torch_internals.globals_added(scope, {x: SYMBOLIC_BUILTINS[x] for x in names}))
+                stack.enter_context(torch_patches.globals_added(scope, {x: SYMBOLIC_BUILTINS[x] for x in names}))
             if self._fixes_values:
                 stack.enter_context(torch_internals.examples_followed())
             if module is not root:
-                stack.enter_context(torch_internals.buffer_assignments_ignored())
+                stack.enter_context(torch_patches.buffer_assignments_ignored())
             if self._follows_autograd:
-                stack.enter_context(torch_internals.inference_mode_as_no_grad())
+                stack.enter_context(torch_patches.inference_mode_as_no_grad())
             return self._export(module, strict=False)
 
     def _autocasting(self) -> Any:
@@ -236,7 +236,7 @@ class _Capture:
         with self._sandbox.undone(), torch.autocast("cpu", enabled=False), our_composites(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
             warnings.filterwarnings("ignore", "While compiling, we found certain side effects")  # The proof decides.
-            with torch_internals.quiet_failures():
+            with torch_patches.quiet_failures():
                 return torch.export.export(module, *self._examples, dynamic_shapes=self._shapes, strict=strict)
 
     def _explained(self, error: Exception) -> ExportError:

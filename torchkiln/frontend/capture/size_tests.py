@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.capture import vision
 from torchkiln.frontend.capture.paddings import is_never_negative
 from torchkiln.frontend.capture.raising_branches import FAILED, outcome_without_error
@@ -33,7 +33,7 @@ class SizeTests:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with torch_internals.deciding_size_tests(self._decide), torch_internals.observing_comparisons(self._compared):
+        with torch_patches.deciding_size_tests(self._decide), torch_patches.observing_comparisons(self._compared):
             yield
 
     def _decide(self, condition: torch.SymBool, decide: Callable[[torch.SymBool], bool], caller: Any) -> bool:
@@ -61,7 +61,7 @@ class SizeTests:
         outcome = expression.xreplace({each: sympy.Dummy(integer=True, positive=True) for each in sizes})
         if outcome not in (sympy.true, sympy.false):
             return None
-        with contextlib.suppress(GuardOnDataDependentSymNode), torch_internals.quiet_failures():
+        with contextlib.suppress(GuardOnDataDependentSymNode), torch_patches.quiet_failures():
             return decide(condition)
         self.taken_as_not_empty.append(location := users_location())
         for size in sizes:

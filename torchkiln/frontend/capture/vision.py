@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_patches
 from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
 
 _FEW_BOXES = 1000  # Up to this many, torchvision moves the classes apart in the boxes' own precision.
@@ -37,7 +37,7 @@ def without_branches() -> Iterator[None]:
     if "torchvision" not in sys.modules:
         yield
         return
-    with torch_internals.torchvision_replaced(
+    with torch_patches.torchvision_replaced(
         nms_by_class=_nms_by_class,
         resized_size=_resized_size,
         crop=_crop,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_patches
 from torchkiln.frontend.decompositions import ctc, recurrence
 from torchkiln.frontend.decompositions.linear_algebra import least_squares
 from torchkiln.frontend.tracing import registry
@@ -28,7 +28,7 @@ def _least_squares_shapes(fake_mode: Any, _op: Any, *args: Any, **kwargs: Any) -
 def _masked_select_shapes(fake_mode: Any, op: Any, x: torch.Tensor, mask: torch.Tensor) -> Any:
     with fake_mode:
         x, mask = torch.broadcast_tensors(x, mask)
-    return torch_internals.masked_select_shapes(fake_mode, op, x, mask)
+    return torch_patches.masked_select_shapes(fake_mode, op, x, mask)
 
 
 registry.shape_rules[aten.linalg_lstsq.default] = _least_squares_shapes  # PyTorch has none

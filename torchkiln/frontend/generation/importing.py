@@ -11,7 +11,7 @@ from transformers.integrations import sdpa_attention
 
 from torchkiln.common.signature import Method
 from torchkiln.errors import ExportError
-from torchkiln.frontend import FxProgramsBuilder, Imported, import_model, torch_internals
+from torchkiln.frontend import FxProgramsBuilder, Imported, import_model, torch_patches
 from torchkiln.frontend.generation.direct import Argument, add_method
 from torchkiln.frontend.generation.steps import Steps
 
@@ -39,7 +39,7 @@ def _traceable(model: torch.nn.Module) -> Iterator[None]:
         for module in adapting:
             module.rope_type = "default"
         # Otherwise, masked attention is given a copy of each shared head.
-        with torch_internals.patched(sdpa_attention, "use_gqa_in_sdpa", lambda *_: True):
+        with torch_patches.patched(sdpa_attention, "use_gqa_in_sdpa", lambda *_: True):
             yield
     finally:
         for module, kind in adapting.items():

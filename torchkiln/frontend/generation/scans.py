@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_patches
 
 torch.library.define(
     "torchkiln::state_scan",
@@ -156,5 +156,5 @@ def in_place_of_those_in(model: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for file in _files_of(model):
             for name in _OURS.keys() & vars(file):
-                stack.enter_context(torch_internals.patched(file, name, _OURS[name]))
+                stack.enter_context(torch_patches.patched(file, name, _OURS[name]))
         yield

@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.proof.differences import Difference, difference, usual_tolerance
 from torchkiln.frontend.proof.sandbox import OpWatch, Sandbox, has_memory
 from torchkiln.frontend.proof.snapshot import Snapshot
@@ -201,7 +201,7 @@ def as_exported(grad_mode: bool) -> Iterator[None]:
     """Eager takes the paths that a trace takes, and compiles nothing."""
     with (
         # The fast path of attention leaves other values at padded positions.
-        torch_internals.patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
+        torch_patches.patched(torch.backends.mha, "get_fastpath_enabled", lambda: False),
         torch.set_grad_enabled(grad_mode),
         warnings.catch_warnings(action="ignore"),
         torch_internals.uncompiled_calls(),

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.torch_internals import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,9 +50,9 @@ def our_shapes() -> Iterator[None]:
     """Ops on fake tensors get their shapes by our rules, which fix fewer sizes than PyTorch's."""
     _load_modules()
     with (
-        torch_internals.composites_defined_as(composites),
-        torch_internals.data_dependent_sizes_from_zero(),
-        torch_internals.shape_rules(shape_rules),
+        torch_patches.composites_defined_as(composites),
+        torch_patches.data_dependent_sizes_from_zero(),
+        torch_patches.shape_rules(shape_rules),
     ):
         yield
 
@@ -60,7 +60,7 @@ def our_shapes() -> Iterator[None]:
 @contextlib.contextmanager
 def our_composites() -> Iterator[None]:
     """In force from capture on."""
-    with our_shapes(), torch_internals.flex_attention_with_parameters():
+    with our_shapes(), torch_patches.flex_attention_with_parameters():
         yield
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.tracing.graph import leaves, map_leaves
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -91,7 +91,7 @@ def _math_function(name: str, original: Callable[..., float]) -> Callable[..., A
 
 
 def math_on_numbers() -> Any:
-    return torch_internals.math_functions_replaced(_MATH, _math_function)
+    return torch_patches.math_functions_replaced(_MATH, _math_function)
 
 
 class RunTimeNumbers(TorchFunctionMode):

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.passes.decompose import Decomposer
 from torchkiln.frontend.passes.simplify import remove_dead_code
 from torchkiln.frontend.tracing.graph import Location, OpCall, TensorValue, map_values
@@ -45,7 +45,7 @@ def noting_checkpoints() -> contextlib.AbstractContextManager[Any]:
         for node in itertools.islice(reversed(nodes), len(nodes) - before):
             node.meta["custom"] = node.meta.get("custom", {}) | {_ANNOTATION: number}
 
-    return torch_internals.checkpoints_exported_in(region)
+    return torch_patches.checkpoints_exported_in(region)
 
 
 @contextlib.contextmanager

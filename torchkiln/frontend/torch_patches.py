@@ -1,0 +1,277 @@
+"""Every patch that we apply to PyTorch and torchvision, with the reason for each.
+
+Each lasts for one capture or trace, which holds `compile_lock`. A new release of PyTorch is checked against this file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import logging
+import math
+import operator
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._decomp
+import torch.export._trace
+import torch.utils.checkpoint
+from torch._library.fake_impl import FakeImplCtx
+from torch._ops import OpOverload
+from torch._subclasses import fake_impls
+
+
+def in_this_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is `own` for the thread that makes it, and `others` for any other."""
+    thread = threading.get_ident()
+
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo cannot trace `get_ident`, and traces only in the thread that holds the lock.
+        is_own = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+        return (own if is_own else others)(*args, **kwargs)
+
+    return chosen
+
+
+def patched(owner: Any, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Replaces a function or a method for this thread alone."""
+    return mock.patch.object(owner, name, in_this_thread(replacement, getattr(owner, name)))
+
+
+@contextlib.contextmanager
+def default_generator_chosen_by(choose: Callable[[], torch.Generator | None]) -> Iterator[None]:
+    """Whatever seeds, saves or restores PyTorch's generator from Python gets the chosen one, if there is one."""
+    shared, missing = torch.default_generator, torch.__getattr__
+
+    class Chosen:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(choose() or shared, name)
+
+    def look_up(name: str) -> Any:
+        return choose() or shared if name == "default_generator" else missing(name)
+
+    with (
+        mock.patch.object(torch.random, "default_generator", Chosen()),
+        mock.patch.object(torch, "__getattr__", look_up),
+    ):
+        del torch.default_generator  # Python then asks the module's __getattr__.
+        try:
+            yield
+        finally:
+            torch.default_generator = shared
+
+
+@contextlib.contextmanager
+def composites_defined_as(definitions: Mapping[OpOverload, Callable[..., Any]]) -> Iterator[None]:
+    """PyTorch's own definition of a composite op runs before any table of decompositions is asked."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for op, definition in definitions.items():
+            used = [keys.CompositeImplicitAutograd, *(k for k in (keys.Autograd, keys.Meta) if k in op.py_kernels)]
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, dict.fromkeys(used, definition)))
+            op._dispatch_cache.clear()
+        stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, definitions))
+        yield
+
+
+def shape_rules(rules: Mapping[OpOverload, Callable[..., Any]]) -> contextlib.AbstractContextManager[Any]:
+    """`register_fake` refuses an ATen op. A rule takes the fake mode, the op and its arguments."""
+    return mock.patch.dict(fake_impls.op_implementations_dict, rules)
+
+
+masked_select_shapes = fake_impls.masked_select  # PyTorch's rule, which ours corrects
+
+
+def data_dependent_sizes_from_zero() -> contextlib.AbstractContextManager[Any]:
+    """Older custom ops, such as torchvision's nms, declare by default that a size is at least 2, which is not so."""
+    return mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
+
+
+def flex_attention_with_parameters() -> contextlib.AbstractContextManager[Any]:
+    """On a CPU it refuses whatever requires a gradient, as all that follows a parameter does during a trace."""
+    return patched(importlib.import_module("torch.nn.attention.flex_attention"), "_validate_device", lambda *_: None)
+
+
+def recording_frames(
+    choose: Callable[[traceback.StackSummary], list[traceback.FrameSummary]],
+) -> contextlib.AbstractContextManager[Any]:
+    """torch.export keeps only frames of methods named forward, and so would miss the line inside a helper."""
+    original = torch.fx.proxy.TracerBase._filter_traceback_frames
+
+    def keep(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list(chosen) if (chosen := choose(frames)) else original(tracer, frames)
+
+    return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep)
+
+
+def deciding_size_tests(
+    decide: Callable[[torch.SymBool, Callable[[torch.SymBool], bool], Any], bool],
+) -> contextlib.AbstractContextManager[Any]:
+    """No hook sees a test of sizes that PyTorch can answer. `decide` also gets PyTorch's way and the caller's frame."""
+    original = torch.SymBool.__bool__
+    return patched(torch.SymBool, "__bool__", lambda test: decide(test, original, sys._getframe(2)))
+
+
+@contextlib.contextmanager
+def autograd_functions_replaced(replace: Callable[[Any], Callable[..., Any] | None]) -> Iterator[None]:
+    """Gives each torch.autograd.Function, even a later one, the `forward` that `replace` returns for its class.
+
+    torch.export traces through them and drops their `backward`. `apply` is often bound before the export.
+    """
+
+    def subclasses(cls: Any) -> Iterator[type]:
+        for subclass in cls.__subclasses__():
+            yield subclass
+            yield from subclasses(subclass)
+
+    with contextlib.ExitStack() as stack:
+
+        def intercept(cls: Any) -> None:
+            if (forward := replace(cls)) is not None:
+                chosen = functools.wraps(forward)(in_this_thread(forward, cls.forward))
+                stack.enter_context(mock.patch.object(cls, "forward", staticmethod(chosen)))
+
+        for cls in set(subclasses(torch.autograd.Function)):
+            intercept(cls)
+        stack.enter_context(mock.patch.object(torch.autograd.Function, "__init_subclass__", classmethod(intercept)))
+        yield
+
+
+def gradient_hooks_replaced(register: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """torch.export drops a hook that the model puts on a tensor's gradient, without a word."""
+    return patched(torch.Tensor, "register_hook", register)
+
+
+@contextlib.contextmanager
+def checkpoints_exported_in(region: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """torch.export keeps no trace of `torch.utils.checkpoint`, and that name is mostly bound before the export."""
+    module = torch.utils.checkpoint
+    hooks, apply = module._checkpoint_hook, module.CheckpointFunction.apply
+
+    def around(*args: Any, **kwargs: Any) -> Any:
+        return region() if torch.compiler.is_exporting() else hooks(*args, **kwargs)
+
+    def reentrant(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        if not torch.compiler.is_exporting():
+            return apply(function, preserve_rng_state, *args)
+        with region():
+            return function(*args)
+
+    with patched(module, "_checkpoint_hook", around), patched(module.CheckpointFunction, "apply", reentrant):
+        yield
+
+
+def math_functions_replaced(
+    names: Sequence[str], replace: Callable[[str, Callable[..., float]], Callable[..., Any]]
+) -> contextlib.AbstractContextManager[Any]:
+    """Optimizers call `math.sqrt` on numbers that we trace, and `math` has no hook for other types."""
+    functions: dict[str, Any] = {
+        name: in_this_thread(replace(name, getattr(math, name)), getattr(math, name)) for name in names
+    }
+    return mock.patch.multiple(math, **functions)
+
+
+@contextlib.contextmanager
+def observing_comparisons(observe: Callable[[Callable[..., Any], tuple[Any, ...], Any], None]) -> Iterator[None]:
+    """`size == 0` is False before anyone can ask. `observe` gets the operator, its operands and the caller's frame."""
+
+    def observed(name: str, compare: Callable[..., Any]) -> Callable[..., Any]:
+        original = getattr(torch.SymInt, name)
+
+        def method(*operands: Any) -> Any:
+            observe(compare, operands, sys._getframe(2))
+            return original(*operands)
+
+        return in_this_thread(method, original)
+
+    tests = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+    tests["__bool__"] = lambda size: size != 0
+    methods: dict[str, Any] = {name: observed(name, test) for name, test in tests.items()}
+    with mock.patch.multiple(torch.SymInt, **methods):
+        yield
+
+
+def buffer_assignments_ignored() -> contextlib.AbstractContextManager[Any]:
+    """torch.export follows those of the top module alone, and gets an exchange of two wrong. We follow them all."""
+    return mock.patch.object(torch.export._trace, "register_buffer_assignment_hook", lambda *_: None)
+
+
+@contextlib.contextmanager
+def inference_mode_as_no_grad() -> Iterator[None]:
+    """A trace records `no_grad`, but not `inference_mode`."""
+
+    def enter(context: Any) -> None:
+        context.as_grad_mode = torch.set_grad_enabled(not context.mode)
+
+    def leave(context: Any, *failure: Any) -> None:
+        context.as_grad_mode.__exit__(*failure)
+
+    with patched(torch.inference_mode, "__enter__", enter), patched(torch.inference_mode, "__exit__", leave):
+        yield
+
+
+@contextlib.contextmanager
+def quiet_failures() -> Iterator[None]:
+    """A failing torch.export prints its graph so far, and logs the traceback that it then raises."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(torch.export._trace, "print", lambda *_, **__: None, create=True))
+        for name in (
+            "_subclasses.fake_tensor",
+            "export._trace",
+            "fx.experimental.recording",
+            "fx.experimental.symbolic_shapes",
+        ):
+            stack.enter_context(mock.patch.object(logging.getLogger(f"torch.{name}"), "disabled", True))
+        yield
+
+
+def globals_added(scope: dict[str, Any], names: Mapping[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    """Hides builtins from one module's code. Python lets `len` and `int` return nothing but its own numbers."""
+    stack = contextlib.ExitStack()
+    for name in names.keys() - scope.keys():
+        scope[name] = names[name]
+        stack.callback(scope.pop, name, None)
+    return stack
+
+
+@contextlib.contextmanager
+def torchvision_replaced(builtins: Mapping[str, Any], **replacements: Callable[..., Any]) -> Iterator[None]:
+    """Each replacement gets the original first. It is helpers that are patched, as users bind the public names."""
+    places = [
+        ("ops.boxes", "_batched_nms_coordinate_trick", "nms_by_class"),
+        ("ops.boxes", "_batched_nms_vanilla", "nms_by_class"),
+        ("transforms.functional", "_compute_resized_output_size", "resized_size"),
+        ("transforms.v2.functional._geometry", "__compute_resized_output_size", "resized_size"),
+        ("transforms._functional_tensor", "crop", "crop"),
+        ("models.detection.transform", "_resize_image_and_masks", "detector_resize"),
+    ]
+
+    def replacing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return in_this_thread(functools.partial(replacements[name], original), original)
+
+    owners = [(sys.modules.get(f"torchvision.{module}"), attribute, name) for module, attribute, name in places]
+    detection = sys.modules["torchvision.models.detection"]
+    owners += [
+        (detection._utils.BoxCoder, "decode", "decode"),
+        (detection.ssd.SSD, "postprocess_detections", "ssd_detections"),
+        (detection.transform.GeneralizedRCNNTransform, "batch_images", "detector_batch"),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, attribute, name in owners:
+            if hasattr(owner, attribute):
+                stack.enter_context(mock.patch.object(owner, attribute, replacing(getattr(owner, attribute), name)))
+        if second := sys.modules.get("torchvision.transforms.v2.functional"):
+            kernels = second._utils._KERNEL_REGISTRY[second.center_crop]
+            stack.enter_context(
+                mock.patch.dict(kernels, {torch.Tensor: replacing(kernels[torch.Tensor], "center_crop")})
+            )
+        for module in ("transforms.functional", "ops.poolers", "models.detection.transform"):
+            stack.enter_context(globals_added(vars(sys.modules[f"torchvision.{module}"]), builtins))
+        yield
