@@ -73,6 +73,21 @@ def run_as_python(always: bool = False) -> ConvertFrameReturn:
     return ConvertFrameReturn(apply_to_code=always)
 
 
+_DECORATORS = "transformers.utils.deprecation"
+
+
+def makes_a_mask(frame: Frame) -> bool:
+    """One of transformers' functions that take another path under a trace, or the decorator around one."""
+    decorated = frame.f_locals.get("func") if frame.f_globals.get("__name__") == _DECORATORS else None
+    return dynamo_patches.MASKS in (frame.f_globals.get("__name__"), getattr(decorated, "__module__", None))
+
+
+def run_all_as_python() -> ConvertFrameReturn:
+    """A frame hook's answer. The calls within the frame do not come to the hook."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
+
+
 _regions = itertools.count(1 << 40)  # clear of the numbers that torch.compile gives out
 
 

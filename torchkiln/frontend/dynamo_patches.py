@@ -31,6 +31,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
 from torchkiln.frontend.tracing.locations import is_own_file
 
+MASKS = "transformers.masking_utils"
+
 
 @dataclasses.dataclass(frozen=True)
 class TraceOptions:
@@ -94,6 +96,7 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         _wrapping(dicts.ConstDictVariable, "getitem_const_raise_exception_if_absent", _guard_missing_key),
         _wrapping(dicts.ConstDictVariable, "len", _guard_global_hooks),
         _wrapping(translator, "_load_attr", _guard_missing_attribute),
+        _wrapping(functions.UserFunctionVariable, "call_function", _leave_droppable_masks),
         # Guards that only cost. The first is on each tensor's hints from `mark_dynamic`.
         mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None),
         _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
@@ -274,6 +277,22 @@ def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any
             if tx.output.resolve_source_value(source) is function.fn:
                 guards.install_guard(source.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
     return original(function, tx, *args, **kwargs)
+
+
+def _leave_droppable_masks(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Outside a trace, transformers drops a causal mask that has no padding, and counts on the layers to be causal.
+
+    Where they are not, the result depends on that, so the mask is made in Python.
+    """
+    is_causal_mask = function.fn.__module__ == MASKS and function.fn.__name__.endswith("causal_mask")
+    if is_causal_mask and "self" in tx.symbolic_locals:
+        caller = getattr(tx.symbolic_locals["self"].realize(), "value", None)
+        may_drop = getattr(getattr(caller, "config", None), "_attn_implementation", None) == "sdpa"
+        layers = caller.modules() if may_drop and isinstance(caller, torch.nn.Module) else ()
+        tells_layers = any(isinstance(keywords, tuple) and "is_causal" in keywords for keywords in tx.f_code.co_consts)
+        if {layer.is_causal for layer in layers if hasattr(layer, "is_causal")} == {False} and not tells_layers:
+            exc.unimplemented(gb_type="A causal mask for layers that are not", context="", explanation="", hints=[])
+    return original(function, tx, args, kwargs)
 
 
 def _guard_own_class(original: Any, variable: Any, tx: Any, name: str) -> Any:

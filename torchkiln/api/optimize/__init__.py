@@ -24,7 +24,7 @@ __all__ = ["optimize"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
-_QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4")
+_QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4", "weight_16bit")
 
 # `forward`, and what timm, transformers and OpenCLIP offer in its place.
 _TRACED = (

@@ -97,6 +97,8 @@ class Frames:
         code = frame.f_code
         if id(code) in self._given_up:
             return dynamo_internals.run_as_python()
+        if dynamo_internals.makes_a_mask(frame):
+            return dynamo_internals.run_all_as_python()
         if not _is_entry(code) and not dynamo_internals.has_tensor_code(frame):
             return dynamo_internals.run_as_python(always=True)
         known = self._traces[code]
