@@ -21,14 +21,14 @@ from torchkiln.runtime_bridge.cpu import default_threads
 _NEW_TOKENS = 160
 _PASSAGE = " ".join(topics["objects"].split()[5:150])
 _CODE = inspect.getsource(textwrap.indent)
-_PEOPLE = "\n".join(
-    f"{name} Quill, born {1950 + 7 * at}, lives at {11 + 13 * at} {street} Street. Write to {name}@example.org."
-    for at, (name, street) in enumerate([("Mara", "Alder"), ("Ivo", "Harbour"), ("Sela", "Mill")])
+_SHOPS = "\n".join(
+    f"The {name} shop, opened in {1950 + 7 * at}, is at {11 + 13 * at} {street} Street. Write to {name}@example.org."
+    for at, (name, street) in enumerate([("bicycle", "Alder"), ("flower", "Harbour"), ("bread", "Mill")])
 )
 TASKS = {
     "edit prose": f"Fix the spelling in this text, and write it out again.\n\n{_PASSAGE.replace('value', 'valeu', 1)}",
     "edit code": f"Rename `prefix` to `lead` in this function. Give only the code.\n\n```python\n{_CODE}```",
-    "extract": f"{_PEOPLE}\n\nList each person's name, address and email.",
+    "extract": f"{_SHOPS}\n\nList each shop's kind, address and email.",
     "write a story": "Write a story about a lighthouse keeper.",
     "explain": "Why is the sky blue?",
 }
