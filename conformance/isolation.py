@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import torchkiln
+from torchkiln.api.checking import DIFFERS
 
 _PATIENCE = 900  # seconds without a result
 
@@ -50,7 +51,7 @@ def family_outcomes(
         try:
             check(members)
         except (torchkiln.ExportError, torchkiln.UnsupportedError) as error:
-            return "refused", summary(error)
+            return "wrong" if DIFFERS in str(error) else "refused", summary(error)
         except Exception as error:
             return "wrong" if isinstance(error, AssertionError) and "call " in str(error) else "crash", summary(error)
         return "right", ""

@@ -14,6 +14,7 @@ from conformance.cases import Case, Sample, copies
 from conformance.isolation import Outcome, summary
 from conformance.judging import fault_in
 from torchkiln import aot
+from torchkiln.api.checking import DIFFERS
 
 COUNTED = ("right", "refused", "wrong", "crash")
 NO_SINGLE_ANSWER, NOT_EXPORTABLE, EAGER_REJECTS = "no single answer", "torch.export rejects", "eager rejects"
@@ -41,6 +42,8 @@ class _Trial:
     def failed(self, error: Exception) -> Outcome:
         if isinstance(error, torchkiln.UnsupportedError):
             return self.outcome("refused", "; ".join(dict.fromkeys(f"{r.op}: {r.reason}" for r in error.refusals)))
+        if DIFFERS in str(error):  # A user is spared the wrong number, but the fault is ours.
+            return self.outcome("wrong", summary(error))
         return self.outcome("refused" if isinstance(error, torchkiln.ExportError) else "crash", summary(error))
 
     def program_fails(self) -> bool:

@@ -41,7 +41,7 @@ def case():
 
 
 @pytest.mark.parametrize("suffix", [".irpa", ".safetensors"])
-def test_weights_are_used_in_place_and_swapped(case, tmp_path, suffix):
+def test_weights_are_loaded_and_swapped(case, tmp_path, suffix):
     model, exported, artifact = case
     assert len(artifact) < model.first.weight.nbytes / 2
     exported.save_weights(own := tmp_path / f"own{suffix}")
@@ -52,12 +52,12 @@ def test_weights_are_used_in_place_and_swapped(case, tmp_path, suffix):
     assert_same(pickle.loads(pickle.dumps(torchkiln.load(artifact, weights=swapped)))(X), other(X))
     assert run.profile(X).seconds > 0
 
-    # A change to a table that needs no packing shows through, so IREE has not made a copy either.
+    # A small file is read whole, so that writing over it does not reach a loaded module.
     offset = own.read_bytes().index(model.table.weight.detach().numpy().tobytes())
     with open(own, "rb+") as file:
         file.seek(offset)
         file.write(bytes(model.table.weight.nbytes))
-    assert_same(run(X), torch.func.functional_call(copy.deepcopy(model), {"table.weight": torch.zeros(256, 256)}, X))
+    assert_same(run(X), copy.deepcopy(model)(X))
 
 
 def test_other_writers_files_and_state_dicts_are_taken(case, tmp_path):

@@ -144,7 +144,7 @@ def test_lower_pipes_into_iree_compile(expected):
         ("compile pickled.pt2", "is a pickled PyTorch model"),
         ("compile model.pt2 --quantize dynamic", "--quantize is for a model's name or folder"),
         ("compile .", "no folder with a config.json"),
-        ("generate model.vmfb hello", "holds no tokenizer"),
+        ("generate model.vmfb hello", "is not a generator"),
         ("extract model.vmfb --target aarch64 -o arm.vmfb", "has no target 'aarch64'"),
         ("run model.vmfb damaged.npz", "not a whole NumPy file"),
         ("lower junk.mlir", "not MLIR"),

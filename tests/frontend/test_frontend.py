@@ -304,8 +304,9 @@ def test_numpy_examples_are_arguments(strict):
 
 
 def test_the_proof_takes_dtypes_that_have_few_kernels():
-    with pytest.raises(UnsupportedError, match="f8E4M3FN"):
-        aot.export(lambda x: x.mT, torch.ones(2, 3).to(torch.float8_e4m3fn))
+    eighths = torch.arange(6.0).view(2, 3).to(torch.float8_e4m3fn)
+    transposed = torchkiln.load(aot.export(lambda x: x.mT, eighths).compile())(eighths)
+    assert transposed.dtype == eighths.dtype and torch.equal(transposed.float(), eighths.float().mT)
     x = torch.arange(6.0).view(2, 3).to(torch.complex32)
     actual = torchkiln.load(aot.export(lambda x: x.mT, x).compile())(x)
     assert actual.dtype == x.dtype

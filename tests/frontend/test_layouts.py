@@ -20,7 +20,7 @@ def test_an_offset_counts_from_the_start_of_the_storage():
         run(x.clone())
     for offset in (0, 10):
         with pytest.raises(UnsupportedError, match="outside of the tensor"):
-            aot.export(lambda x, offset=offset: x.as_strided((3,), (1,), offset), x)
+            aot.export(lambda x, offset=offset: x.as_strided((3,), (1,), offset), x, verify=False)
 
 
 def test_a_diagonal_is_filled_in_any_layout():

@@ -15,6 +15,7 @@ from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.module import LoadedModule
 from torchkiln.runtime_bridge.weights import LentWeights
 
+DIFFERS = "does not give eager's answer"
 _ADVICE = "This is a fault of torchkiln, or of a decomposition or pattern that you registered."
 
 
@@ -42,7 +43,7 @@ def _check(reference: Reference, module: LoadedModule, artifact: Artifact) -> No
         ) from error
     if found := reference.first_difference(outputs, inputs, module._state.tensor, artifact.metadata.precision):
         raise ExportError(
-            f"{subject} does not give eager's answer on the example arguments: {found.name} is off by "
+            f"{subject} {DIFFERS} on the example arguments: {found.name} is off by "
             f"{found.max_error:.3g} ({found.relative_error:.3g} relative), which rounding does not explain. {_ADVICE} "
             "The export's `compare` names the first layer that differs"
         )

@@ -113,7 +113,8 @@ class PrivateDraws(TorchDispatchMode):
                 args = [self._watching(each) if callable(each) else each for each in args]
             return func(*args, **kwargs)
         if not is_random(func):
-            return func(*args, **kwargs)
+            with torch_internals.lazy_conjugates_resolved():
+                return func(*args, **kwargs)
         if func is torch.ops.aten.native_dropout.default:  # It has no overload with a generator.
             return self._watching(torch_internals.decomposition_tables()[1][func])(*args, **kwargs)
         given = dict(zip(_argument_names(func), args)) | kwargs

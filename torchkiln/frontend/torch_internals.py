@@ -163,6 +163,17 @@ def without_function_modes() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()
 
 
+@contextlib.contextmanager
+def lazy_conjugates_resolved() -> Iterator[None]:
+    """Within a dispatch mode, the ops that a kernel calls would read `x.conj()` as `x`."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.Negative, False),
+    ):
+        yield
+
+
 def uncompiled_calls() -> contextlib.AbstractContextManager[Any]:
     """What the model has given to torch.compile runs in eager. Dynamo refuses to be told so while it is calling us."""
     import torch._dynamo.eval_frame as frames

@@ -92,8 +92,9 @@ def test_indefinite_and_overdetermined_systems(dtype):
 def test_least_squares_of_deficient_rank():
     a, b = torch.ones(4, 2, dtype=torch.float64), torch.randn(4, 1, dtype=torch.float64)
     assert_matches_eager(lambda a, b: linalg.lstsq(a, b, driver="gelsd").solution, a, b)
+    run = compiled(lambda a, b: linalg.lstsq(a, b, driver="gelsd").residuals, torch.randn_like(a), b)
     with pytest.raises(ExecutionError, match="no residuals"):
-        compiled(lambda a, b: linalg.lstsq(a, b, driver="gelsd").residuals, a, b)(a, b)
+        run(a, b)
 
 
 def test_distances():

@@ -67,5 +67,7 @@ def add_chain(module: ir.Module, signature: Signature, method: Method) -> None:
             results = _call(first.name, types[first.name], list(entry.arguments))
             named = {spec.name: value for spec, value in zip(first.outputs, results)}
             for part in others:
-                _call(part.name, types[part.name], [named[spec.name] for spec in part.inputs])
+                # If IREE saw two equal arguments here, it would make the part read only one, for every caller.
+                views = (named[spec.name] for spec in part.inputs)
+                _call(part.name, types[part.name], [one("util.optimization_barrier", x.type, x) for x in views])
             make("func.return", [results[place] for place in returned])

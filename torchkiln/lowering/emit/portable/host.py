@@ -160,7 +160,10 @@ class PortableHost(Host):
         filled = [place for place, buffer in enumerate(block.results) if 0 not in buffer.dims]
         if traps and filled:
             smallest = min(filled, key=lambda place: estimate(block.results[place].numel))
-            results[smallest] = self._after(traps, results[smallest], block.results[smallest])
+            # IREE would run what follows a loop together with the checks, even if they share an input with that loop.
+            has_loop = any(isinstance(step, Loop) for step in block.steps)
+            for place in filled if has_loop else [smallest]:
+                results[place] = self._after(traps, results[place], block.results[place])
         return results
 
     def _after(self, traps: Sequence[Value], result: ir.Value, buffer: Buffer) -> ir.Value:
