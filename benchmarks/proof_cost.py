@@ -1,11 +1,10 @@
-"""What an export's proof adds to export plus compile, in CPU time: `python -m benchmarks.proof_cost`."""
+"""What the two checks against eager add to a build, in CPU time: `python -m benchmarks.proof_cost`."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torchvision
@@ -39,22 +38,20 @@ def _exports() -> dict[str, Callable[..., aot.ExportOutput]]:
     }
 
 
-def _timed(function: Callable[..., Any], **options: Any) -> tuple[float, Any]:
+def _build_seconds(export: Callable[..., aot.ExportOutput], verify: bool) -> float:
     """The compiler's process counts too."""
     start = sum(os.times()[:4])
-    result = function(**options)
-    return sum(os.times()[:4]) - start, result
+    export(verify=verify).compile(cache=False)
+    return sum(os.times()[:4]) - start
 
 
 def main() -> None:
     aot.export(nn.Linear(2, 2), torch.ones(2))  # loads what every export needs
     for name, export in _exports().items():
-        # The first export of a model also fills PyTorch's caches, so the proof's share is if anything too high.
-        proved, exported = _timed(export)
-        plain = _timed(export, verify=False)[0]
-        total = plain + _timed(exported.compile, cache=False)[0]
-        added = proved - plain
-        print(f"{name}: {total:.1f} s without the proof, which adds {added:.1f} s ({added / total:.0%})", flush=True)
+        # The first export of a model also fills PyTorch's caches, so the checks' share is if anything too high.
+        checked, total = _build_seconds(export, verify=True), _build_seconds(export, verify=False)
+        added = checked - total
+        print(f"{name}: {total:.1f} s without the checks, which add {added:.1f} s ({added / total:.0%})", flush=True)
 
 
 if __name__ == "__main__":

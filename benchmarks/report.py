@@ -31,7 +31,7 @@ def machine(threads: int, packages: Iterable[str] = ("torch",)) -> str:
     name = next(iter(re.findall(r"model name\s*: (.*)", text)), platform.machine())
     vectors = next((label for flag, label in (("avx512f", ", AVX-512"), ("avx2", ", AVX2")) if flag in text), "")
     versions = ", ".join(f"{package} {importlib.metadata.version(package)}" for package in packages)
-    return f"{name}{vectors}, {threads} threads; {versions}."
+    return f"{name}{vectors}, {threads} threads{versions and f'; {versions}'}."
 
 
 def publish(section: str, text: str, page: str = "performance.md") -> None:

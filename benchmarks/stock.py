@@ -79,7 +79,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.stock", description=__doc__)
     add = parser.add_argument
     add(
-        "--models", nargs="+", choices=workloads.WORKLOADS, default=["resnet18", "mobilenet_v2", "minilm", "distilgpt2"]
+        "--models",
+        nargs="+",
+        choices=workloads.WORKLOADS,
+        default=["resnet18", "mobilenet_v2", "minilm", "bert", "distilgpt2"],
     )
     add("--frontends", nargs="+", choices=_FRONTENDS, default=_FRONTENDS)
     add("--folder", type=Path, default=Path("build/stock"))
