@@ -457,7 +457,7 @@ def test_a_model_that_is_dropped_frees_its_weights():
     [
         ("bert", {}, "takes an nn.Module, not a str"),
         (nn.Linear(2, 2, device="meta"), {}, "weight is on meta"),
-        (nn.ReLU(), {"quantize": "int3"}, "'weight_int4', not 'int3'"),
+        (nn.ReLU(), {"quantize": "int3"}, "'weight_16bit', not 'int3'"),
         (nn.ReLU(), {"quantize": "static"}, "calibration"),
         (nn.ReLU(), {"threads": 0}, "threads must be"),
         (nn.ReLU(), {"dynamic": True}, "no keyword 'dynamic'"),
