@@ -146,6 +146,7 @@ def attention():
         (lambda q, k, v, m: attend(q, k, v, m > 1.5), (2, 3, 37, 20), (2, 3, 9, 20), (2, 3, 9, 28), (2, 1, 37, 9)),
         (lambda q, k, v: attend(q, k, v, is_causal=True, enable_gqa=True), (1, 4, 290, 16), *[(1, 2, 290, 16)] * 2),
         (lambda q, k, v, m: attend(q, k, v, m, scale=0.3), (2, 5, 64), (2, 600, 64), (2, 600, 64), (600,)),
+        (lambda q, k, v: attend(q, k, v), (1, 50, 300), (1, 140, 300), (1, 140, 260)),
     )
 
 

@@ -130,3 +130,16 @@ def test_hidden_blocks_of_keys_are_skipped_unless_they_hold_a_nan():
     calls = [(q, k, v, mask) for mask in masks(2, 300)] + [(q, k, spoiled, masks(2, 300)[0])]
     run = assert_matches_eager(sliding, *calls[0], more_args=calls[1:])
     assert "visible keys" in [kernel.kind for kernel in run.artifact.metadata.kernels["main"]]
+
+
+def test_masks_that_follow_a_rule_are_not_stored():
+    def attend(q, k, v, documents):
+        places = torch.arange(q.shape[2])
+        gap = places[:, None] - places
+        shows = (gap >= 0) & (gap < 150) & (documents[:, None] == documents)
+        return (q @ k.mT / 4 + torch.where(shows, 0.0, -1e9)).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 1, 2, 410, 16)
+    calls = [(q, k, v, each) for each in (torch.arange(410) // 170, torch.randint(3, (410,)), torch.zeros(410).long())]
+    run = assert_matches_eager(attend, *calls[0], more_args=calls[1:])
+    assert {"mask", "transpose"}.isdisjoint(kernel.kind for kernel in run.artifact.metadata.kernels["main"])

@@ -8,6 +8,7 @@ from torchkiln.lowering.functions import coefficients, stock
 from torchkiln.lowering.functions.floats import (
     INF,
     NAN,
+    at_least,
     at_most,
     between,
     bits_of,
@@ -55,6 +56,13 @@ def flushing_exp(x: Scalar) -> Scalar:
     """Cheaper than `exp`, and zero where that is denormal."""
     near_one, scale = exp_factors(x)
     return near_one * scale
+
+
+def softmax_exp(x: Scalar) -> Scalar:
+    """exp(x) for an x that is at most 0, and zero where that is denormal. Its error grows with -x, as its value fades."""
+    x = at_least(x, -88.0)
+    n, scale = _nearest_power(x, 1 / LN2)
+    return polynomial(fma(n, -LN2, x), (1.0, *coefficients.EXP[x.dtype.bits])) * scale
 
 
 def _scaled(twice: Scalar, n: Scalar, is_zero: Scalar) -> Scalar:

@@ -1,28 +1,44 @@
 """Attention in one kernel, which never stores the score matrix.
 
-A workgroup takes a vector of queries through the keys a block at a time, and keeps a running maximum and sum.
-Its scores are transposed, with a query in each lane, so that the softmax needs no reduction across lanes.
+A task is a few vectors of one head's queries. It copies a block of keys and values into its own cache, and takes each
+vector through that block, with a running maximum and sum. The scores are transposed, with a query in each lane, so that
+the softmax needs no reduction across lanes. Blocks begin at fixed keys, so results do not depend on the tasks' size.
 """
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.functions.exponential import flushing_exp
+from torchkiln.lowering.functions.exponential import softmax_exp
 from torchkiln.lowering.ir.attention import Attention
-from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, named, product, smaller
+from torchkiln.lowering.ir.dtypes import float32, int32, int64
+from torchkiln.lowering.ir.index import (
+    Size,
+    Var,
+    ceildiv,
+    clamp,
+    estimate,
+    fixed,
+    flatten,
+    larger,
+    named,
+    product,
+    smaller,
+)
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, where
+from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, scalar, where
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, tensor_of
+from torchkiln.lowering.ir.workgroups import WORKERS
 from torchkiln.lowering.kernels.bases.masks import Mask
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.loops import vector_loop
@@ -30,10 +46,23 @@ from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.reductions import distance
 from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch, transposed
+from torchkiln.lowering.targets.registers import free_vector_registers
 
-_KEYS_AT_ONCE = 256
+_MOST_KEYS = 128  # in a block
+_ROWS = 2  # of scores whose exponentials are computed together, which gives the CPU enough independent work
+_SCRATCH, _FOR_QUERIES = 196 << 10, 128 << 10  # bytes of a worker's own memory, and the part that is not for keys
+_TASKS_A_WORKER = 3
+_WORTH_A_COPY = 5  # vectors of queries; fewer fit only where rows are long, and those are read well in place
 _MOST_FEATURES = 512
 _WORTH_SKIPPING = 192  # keys; with fewer, finding the hidden ones costs about what it saves
+
+
+class _Vector(NamedTuple):
+    """A vector of queries, during one task."""
+
+    slot: Size  # its number in the task
+    batch: dict[Var, Size]
+    first: Size  # query
 
 
 def fits_a_kernel(source: Attention) -> bool:
@@ -88,194 +117,313 @@ class FusedAttention(MatchedKernel):
 
     def build(self, context: KernelContext, output: Output) -> None:
         source = self.source
-        routine = Routine([*source.shape[:-2], ceildiv(source.shape[-2], context.cpu.attention_queries)])
-        *outer, block = routine.position
         mask = Mask(context, source, skips=source.skips_padding or estimate(source.keys.extent) >= _WORTH_SKIPPING)
         if not source.skips_padding:
             mask.spread_what_is_not_finite()
-        self.prepare(context, mask, routine.shape[-1])
-        self.run(routine, output, dict(zip(source.axes, outer)), block)
+        tasks = self.prepare(context, mask, ceildiv(source.shape[-2], context.cpu.attention_queries))
+        routine = Routine([*source.shape[:-2], tasks])
+        *outer, task = routine.position
+        self.run(routine, output, lambda _: dict(zip(source.axes, outer)), task)
         flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
         context.dispatch(routine, [output.buffer], "attention", flops)
 
-    def prepare(self, context: KernelContext, mask: Mask, blocks: Size) -> None:
-        """Makes the copies that `blocks` vectors of queries of each head will read."""
-        source, cpu, self.mask = self.source, context.cpu, mask
-        *_, self.queries, self.outputs = source.shape
-        self.width, self.lanes = cpu.attention_queries, cpu.lanes
-        self.scoring, self.mixing = choose_tile(cpu, self.width), choose_tile(cpu, self.outputs)
+    def prepare(self, context: KernelContext, mask: Mask, vectors: Size, heads: int = 1) -> Size:
+        """Makes the copies that `vectors` vectors of queries of each head will read.
+
+        Returns the number of tasks for each `heads` heads, which share their keys and values.
+        """
+        source, self.cpu, self.mask, self.heads, vectors = self.source, context.cpu, mask, heads, named(vectors)
+        self.vectors = vectors * heads
+        self.queries, self.outputs = source.shape[-2], fixed(source.shape[-1])
+        self.width, self.lanes = self.cpu.attention_queries, self.cpu.lanes
+        self.scoring, self.mixing = choose_tile(self.cpu, self.width), choose_tile(self.cpu, self.outputs)
+        self.depth, self.panels = fixed(self.features.extent), ceildiv(self.outputs, self.mixing.width)
         self.whole = isinstance(self.queries, int) and self.queries >= self.width
-        self.padded = Var(self.queries if self.whole else named(blocks) * self.width)
+        self.padded = Var(self.queries if self.whole else vectors * self.width)
         # Masks and biases are read with queries in the lanes, and values with outputs in them.
         before, (query, output) = [*source.axes[:-2], source.keys], source.axes[-2:]
-        score = _read_along(context, mask.score, [*before, query], self.padded)
+        scores = (_read_along(context, score, [*before, query], self.padded) for score in (mask.score, mask.bare_score))
         value = _read_along(context, source.stored_value, [*before, output], output, always=True)
-        operands = source.scores.query, source.stored_key, value, score, source.scores.scale
+        operands = source.scores.query * source.scores.scale, source.stored_key, value, *scores
         self.operands = [*map(context.addressed, operands)]
         self.is_wanted = None if source.is_wanted is None else context.addressed(source.is_wanted)
+        self._share_scratch()
+        enough = ceildiv(_TASKS_A_WORKER * WORKERS.index * heads, larger(product(source.shape[:-2]), 1))
+        self.tasks = named(clamp(enough, ceildiv(self.vectors, self.most_vectors), self.vectors))
+        return self.tasks
 
-    def run(self, routine: Routine, output: Output, batch: dict[Var, Size], block: Size) -> None:
-        source, width, self.routine, self.fixed = self.source, self.width, routine, batch
-        query, self.key, self.value, self.score, scale = (substitute(operand, batch) for operand in self.operands)
-        self.first = smaller(block * width, self.queries - width) if self.whole else block * width
-        self.turned = Private([self.features.extent * width], float32)
-        self.scores = Private([_KEYS_AT_ONCE * width], float32)
-        self.mixed = Private([width * ceildiv(self.outputs, self.mixing.width) * self.mixing.width], float32)
-        self.top, self.total, self.fade = (Private([width], float32) for _ in range(3))
-        self._turn_queries(query * scale)
-        with routine.lanes(width) as lane:
-            with routine.loop(self.mixed.numel // width) as row:
-                routine.write(self.mixed, [row * width + lane], 0)
-            routine.write(self.top, [lane], -math.inf)
-            routine.write(self.total, [lane], 0)
-        first, last = map(routine.index, self.mask.span(lambda n: {**batch, source.axes[-2]: self._query(n)}, width))
-        last = smaller(last, self.first + width) if self.causal else last
+    def _share_scratch(self) -> None:
+        """Decides how many vectors of queries a task may have, how many keys a block has, and whether it is copied."""
+        row_bytes, unit = 4 * (self.depth + self.panels * self.mixing.width), math.lcm(self.scoring.height, 2)
+        self.most_vectors = max(_FOR_QUERIES // (row_bytes * self.width), 1)
+        fitting = (_SCRATCH - self.most_vectors * self.width * row_bytes) // row_bytes // unit
+        is_narrow = any(operand.op is Opcode.CAST for operand in self.operands[1:3])
+        self.copies = is_narrow or self.most_vectors >= _WORTH_A_COPY
+        self.block = ceildiv(_MOST_KEYS, unit) * unit
+        if self.copies:
+            self.block = clamp(fitting * unit, unit, self.block)
+
+    def run(self, routine: Routine, output: Output, batch: Callable[[Size], dict[Var, Size]], task: Size) -> None:
+        """`batch` places each of the heads."""
+        self.routine, rows = routine, self.most_vectors * self.width
+        self.query, key, value, self.score, self.bare_score = self.operands
+        self.key, self.value = substitute(key, batch(0)), substitute(value, batch(0))
+        columns = self.panels * self.mixing.width
+        self.turned, self.mixed = Private([rows * self.depth], float32), Private([rows * columns], float32)
+        self.top, self.total = Private([rows], float32), Private([rows], float32)
+        self.spans = Private([4 * self.most_vectors], int64)
+        # A vector's first key may be anywhere in a block, so its last tile of scores may pass the block's end.
+        slack = self.block + self.scoring.height
+        self.keys, self.values = Private([slack * self.depth], float32), Private([self.block * columns], float32)
+        self.scores, self.fade = Private([slack * self.width], float32), Private([self.width], float32)
+        first = routine.index(task * self.vectors // self.tasks)
+        count = routine.index((task + 1) * self.vectors // self.tasks - first)
+
+        def vector(slot: Size) -> _Vector:
+            query = (first + slot) // self.heads * self.width
+            query = smaller(query, self.queries - self.width) if self.whole else query
+            return _Vector(slot, batch(routine.index((first + slot) % self.heads)), query)
+
+        reach = Private([2], int64)  # the first key that any of the vectors sees, and one past the last
+        routine.write(reach, [0], self.source.keys.extent)
+        routine.write(reach, [1], 0)
+        with routine.loop(count) as slot:
+            start, end = self._begin(vector(slot))
+            with routine.when(start < end):
+                routine.write(reach, [0], smaller(routine.read(reach, 0).as_index(), start))
+                routine.write(reach, [1], larger(routine.read(reach, 1).as_index(), end))
+        low, high = (routine.read(reach, side).as_index() for side in range(2))
+        with routine.loop(where(low < high, ceildiv(high, self.block) - low // self.block, 0)) as turn:
+            base = routine.index((low // self.block + turn) * self.block)
+            if self.copies:
+                self._copy_block(base, larger(low, base), smaller(high, base + self.block))
+            with routine.loop(count) as slot:
+                self._attend(vector(slot), base, output)
+        with routine.loop(count) as slot:
+            self._finish(vector(slot), output)
+
+    def _position(self, vector: _Vector, number: Size) -> dict[Var, Size]:
+        """Where one of a vector's queries is. Past the last query, that one is repeated."""
+        query = vector.first + number
+        return {**vector.batch, self.source.axes[-2]: query if self.whole else smaller(query, self.queries - 1)}
+
+    def _begin(self, vector: _Vector) -> tuple[Size, Size]:
+        """Sets a vector's running values, and returns the range of keys that it sees."""
+        routine, width = self.routine, self.width
+        seen, bare = (
+            find(lambda n: self._position(vector, n), width) for find in (self.mask.span, self.mask.bare_span)
+        )
+        start, end, bare_start, bare_end = map(routine.index, (*seen, *bare))
+        if self.causal:
+            end, bare_end = smaller(end, vector.first + width), smaller(bare_end, vector.first + 1)
         if (is_wanted := self.is_wanted) is not None:
-            wanted = reduce(
-                Opcode.MAX, [width], lambda n: substitute(is_wanted, {**batch, source.axes[-2]: self._query(n)})
-            )
-            last = routine.index(where(wanted, last, 0).as_index())
-        with routine.loop(larger(ceildiv(last - first, _KEYS_AT_ONCE), 0)) as turn:
-            start = first + turn * _KEYS_AT_ONCE
-            count = smaller(_KEYS_AT_ONCE, last - start)
-            self._weigh(start, count)
-            self._mix(start, count)
-        self._finish(output)
+            wanted = reduce(Opcode.MAX, [width], lambda n: substitute(is_wanted, self._position(vector, n)))
+            end = routine.index(where(wanted, end, 0).as_index())
+        for number, key in enumerate((start, end, bare_start, bare_end)):
+            routine.write(self.spans, [4 * vector.slot + number], key)
+        with routine.when(start < end):
+            self._turn_queries(vector)
+        with routine.lanes(width) as lane:
+            with routine.loop(self.panels * self.mixing.width) as row:
+                routine.write(self.mixed, [self._place(vector, 0, 0, row * width + lane)], 0)
+            routine.write(self.top, [vector.slot * width + lane], -math.inf)
+            routine.write(self.total, [vector.slot * width + lane], 0)
+        return start, end
 
-    def _turn_queries(self, query: Scalar) -> None:
-        routine, width, lanes, count = self.routine, self.width, self.lanes, fixed(self.features.extent)
+    def _turn_queries(self, vector: _Vector) -> None:
+        routine, width, lanes, count = self.routine, self.width, self.lanes, self.depth
 
         def element(number: Size, feature: Size) -> Scalar:
-            return substitute(query, {self.source.axes[-2]: self._query(number), self.features: feature})
+            return substitute(self.query, {**self._position(vector, number), self.features: feature})
 
-        def turn(number: Size, feature: Size) -> None:
-            routine.write(self.turned, [feature * width + number], element(number, feature))
+        def put(number: Size, feature: Size, value: Scalar) -> None:
+            routine.write(self.turned, [(vector.slot * count + feature) * width + number], value)
 
-        if self.whole and distance(query, self.source.axes[-2]) == 1:
+        if self.whole and distance(self.query, self.source.axes[-2]) == 1:
             with routine.lanes(width) as lane, routine.loop(count) as feature:
-                turn(lane, feature)
+                put(lane, feature, element(lane, feature))
         elif count < lanes:
             with routine.loop(width) as number:
-                vector_loop(routine, 0, count, lanes, lambda feature: turn(number, feature), repeatable=True)
+                vector_loop(routine, 0, count, lanes, lambda at: put(number, at, element(number, at)), repeatable=True)
         else:
-            square = Private([lanes * lanes], float32)
-            with routine.loop(width // lanes) as down, routine.loop(ceildiv(count, lanes)) as across:
-                first = routine.index(smaller(across * lanes, count - lanes))
-                with routine.lanes(lanes) as lane:
-                    with routine.loop(lanes) as row:
-                        routine.write(square, [row * lanes + lane], element(down * lanes + row, first + lane))
-                    rows = [routine.read(square, row * lanes + lane) for row in range(lanes)]
-                    for feature, values in enumerate(transposed(rows)):
-                        routine.write(self.turned, [(first + feature) * width + down * lanes + lane], values)
+            # Whole rows are read first, so that their cache misses overlap.
+            rows = Private([lanes * count], float32)
+            with routine.loop(width // lanes) as down:
+                with routine.loop(lanes) as row:
 
-    def _keys(self, rows: list[Size]) -> Callable[[int, Size], Scalar]:
-        """Narrow keys are widened a vector at a time, and not one by one."""
-        routine, count = self.routine, self.features.extent
-        keys = [substitute(self.key, {self.source.keys: row}) for row in rows]
-        if self.key.op is not Opcode.CAST:
-            return lambda row, feature: substitute(keys[row], {self.features: feature})
-        wide = Private([len(rows) * count], float32)
+                    def copy(feature: Size) -> None:
+                        routine.write(rows, [row * count + feature], element(down * lanes + row, feature))
 
-        def widen(feature: Size) -> None:
-            for row, key in enumerate(keys):
-                routine.write(wide, [row * count + feature], substitute(key, {self.features: feature}))
+                    vector_loop(routine, 0, count, 8 * lanes, copy, repeatable=True)
+                with routine.loop(ceildiv(count, lanes)) as across, routine.lanes(lanes) as lane:
+                    first = routine.index(smaller(across * lanes, count - lanes))
+                    square = [routine.read(rows, row * count + first + lane) for row in range(lanes)]
+                    for feature, values in enumerate(transposed(square)):
+                        put(down * lanes + lane, first + feature, values)
 
-        vector_loop(routine, 0, count, self.lanes, widen, repeatable=True)
-        return lambda row, feature: routine.read(wide, row * count + feature)
+    def _copy_block(self, base: Size, start: Size, end: Size) -> None:
+        """In a model, a head's rows lie far apart and share few sets of a cache. Narrow ones are also widened here."""
+        routine, source, width = self.routine, self.source, self.mixing.width
+        with routine.loop(end - start) as step:
+            row = start + step - base
 
-    def _query(self, number: Size) -> Size:
-        return self.first + number if self.whole else smaller(self.first + number, self.queries - 1)
+            def copy_key(feature: Size) -> None:
+                key = substitute(self.key, {source.keys: start + step, self.features: feature})
+                routine.write(self.keys, [row * self.depth + feature], key)
 
-    def _weigh(self, start: Size, count: Size) -> None:
-        """Leaves a block's softmax numerators in `scores`, and in `fade` the factor for what came before."""
-        routine, source, width = self.routine, self.source, self.width
+            vector_loop(routine, 0, self.depth, 4 * self.lanes, copy_key, repeatable=True)
+            with routine.loop(self.panels) as panel, routine.lanes(width) as lane:
+                value = substitute(self.value, {source.keys: start + step, source.axes[-1]: self._column(panel) + lane})
+                routine.write(self.values, [(panel * self.block + row) * width + lane], value)
 
-        def score(turn: Size, rows: list[Size]) -> None:
-            keys = self._keys([start + row for row in rows])
-            self._prefetch([start + row for row in rows])
-            with routine.lanes(self.scoring.lanes) as lane:
-                totals = Accumulators(routine, lane, self.scoring, len(rows))
-                totals.add_products(
-                    self.features.extent,
-                    keys,
-                    lambda feature, query: routine.read(self.turned, feature * width + query),
-                )
-                totals.each(lambda row, query, total: routine.write(self.scores, [rows[row] * width + query], total))
+    def _key(self, base: Size, row: Size, feature: Size) -> Scalar:
+        if self.copies:
+            return self.routine.read(self.keys, row * self.depth + feature)
+        keys = self.source.keys
+        return substitute(self.key, {keys: smaller(base + row, keys.extent - 1), self.features: feature})
 
-        each_tile(routine, count, self.scoring.height, score)
-        with routine.lanes(width) as lane:
-            before = routine.read(self.top, lane)
-            with routine.loop(count) as row:
-                stored = routine.read(self.scores, row * width + lane)
-                at = {source.axes[-2]: self._query(lane), self.padded: self.first + lane, source.keys: start + row}
-                value = replace_all(substitute(self.score, at), {source.scores.product: stored})
-                if self.causal:
-                    value = where(start + row <= self.first + lane, value, -math.inf)
-                if value is not stored:
-                    routine.write(self.scores, [row * width + lane], value)
-                routine.write(self.top, [lane], apply(Opcode.FAST_MAX, value, routine.read(self.top, lane)))
-            top = routine.read(self.top, lane)
-            top = routine.bind(where(top.eq(-math.inf), 0.0, top))
-            fade = routine.bind(flushing_exp(before - top))
-            routine.write(self.fade, [lane], fade)
-            routine.write(self.total, [lane], routine.read(self.total, lane) * fade)
-            with routine.loop(count) as row:
-                weight = flushing_exp(routine.read(self.scores, row * width + lane) - top)
-                routine.write(self.scores, [row * width + lane], weight)
-                routine.write(self.total, [lane], routine.read(self.total, lane) + weight)
+    def _value(self, base: Size, row: Size, panel: Size, lane: Size) -> Scalar:
+        if self.copies:
+            return self.routine.read(self.values, (panel * self.block + row) * self.mixing.width + lane)
+        return substitute(self.value, {self.source.keys: base + row, self.source.axes[-1]: self._column(panel) + lane})
 
-    def _prefetch(self, keys: list[Size]) -> None:
-        """A head's first queries are the first to touch its keys and values, which other cores have just written."""
+    def _attend(self, vector: _Vector, base: Size, output: Output) -> None:
+        """Takes a vector through the keys that it sees in the block that begins at `base`."""
+        routine, height = self.routine, self.scoring.height
+        start, end, *bare = (routine.read(self.spans, 4 * vector.slot + number).as_index() for number in range(4))
+        start = routine.index(larger(start, base))
+        count = routine.index(smaller(end, base + self.block) - start)
+        with routine.when(count > 0):
+            with routine.loop(ceildiv(count, height)) as turn:
+                if self.copies:
+                    self._prefetch_keys(base + self.block, vector.slot * (self.block // height) + turn)
+                with routine.when((end <= base + self.block) & (turn < self.width)):
+                    self._prefetch_results(vector, turn, output)
+                self._score(vector, base, start - base, turn * height)
+            self._apply_mask(vector, start, count, *(key - start for key in bare))
+            self._weigh(vector, count)
+            self._mix(vector, base, start - base, count)
+
+    def _score(self, vector: _Vector, base: Size, first_row: Size, row: Size) -> None:
+        """One tile of products. Its rows past the last key come from leftovers, and nothing reads them."""
+        routine, tile, depth = self.routine, self.scoring, self.depth
+        free_vector_registers(routine, self.cpu)
+        with routine.lanes(tile.lanes) as lane:
+            totals = Accumulators(routine, lane, tile, tile.height)
+            totals.add_products(
+                depth,
+                lambda down, feature: self._key(base, first_row + row + down, feature),
+                lambda feature, query: routine.read(self.turned, (vector.slot * depth + feature) * self.width + query),
+            )
+            totals.each(
+                lambda down, query, total: routine.write(self.scores, [(row + down) * self.width + query], total)
+            )
+
+    def _prefetch_keys(self, base: Size, row: Size) -> None:
+        """Each tile of scores asks for one key and one value of the next block."""
         source, routine = self.source, self.routine
-        ahead = [(self.key, self.features, len(keys)), (self.value, source.axes[-1], 0)]
-        with routine.when(self.first < 1), routine.loop(len(keys)) as row:
-            for value, feature, lead in ahead:
-                for load, offset in itertools.product(
-                    loads_in([value])[:1], range(0, fixed(feature.extent), LINE // 4)
-                ):
-                    if len(loads_in([load])) == 1:
-                        at = Rewriter({source.keys: keys[0] + row + lead, feature: offset})
+        with routine.when((row < self.block) & (base + row < source.keys.extent)):
+            for value, feature in ((self.key, self.features), (self.value, source.axes[-1])):
+                for load in (load for load in loads_in([value])[:1] if distance(load, feature) == 1):
+                    for offset in range(0, fixed(feature.extent), LINE // load.dtype.bytes):
+                        at = Rewriter({source.keys: base + row, feature: offset})
                         prefetch(routine, tensor_of(load), at.size(load.sizes[0]))
 
-    def _place(self, query: Size, panel: Size, lane: Size) -> Size:
-        return (panel * self.width + query) * self.mixing.width + lane
+    def _prefetch_results(self, vector: _Vector, number: Size, output: Output) -> None:
+        """In a vector's last block, each tile of scores asks for the place of one query's result."""
+        column, at = self.source.axes[-1], self._position(vector, number)
+        with self.routine.loop(ceildiv(self.outputs, LINE // 4)) as line:
+            output.prefetch(self.routine, [{**at, column: line * (LINE // 4)}], column)
+
+    def _apply_mask(self, vector: _Vector, start: Size, count: Size, bare_start: Size, bare_end: Size) -> None:
+        """Turns products into scores. The mask is worked out only outside the rows that it leaves alone."""
+        routine, source, width = self.routine, self.source, self.width
+
+        def change(score: Scalar, row: Size, is_causal: bool) -> None:
+            with routine.lanes(width) as lane:
+                at = {**self._position(vector, lane), self.padded: vector.first + lane, source.keys: start + row}
+                stored = routine.read(self.scores, row * width + lane)
+                value = replace_all(substitute(score, at), {source.scores.product: stored})
+                if is_causal:
+                    value = where(scalar(start + row - vector.first, int32) <= scalar(lane, int32), value, -math.inf)
+                routine.write(self.scores, [row * width + lane], value)
+
+        before = routine.index(clamp(bare_start, 0, count))
+        bare = routine.index(clamp(bare_end, before, count) - before)
+        if self.bare_score is not source.scores.product:
+            with routine.loop(bare) as row:
+                change(self.bare_score, before + row, False)
+        if self.causal or self.score is not self.bare_score:
+            with routine.loop(count - bare) as row:
+                change(self.score, routine.index(where(row < before, row, scalar(row + bare)).as_index()), self.causal)
+
+    def _weigh(self, vector: _Vector, count: Size) -> None:
+        """Turns scores into softmax numerators, and leaves in `fade` the factor for what came before."""
+        routine, width, own = self.routine, self.width, vector.slot * self.width
+        tops, totals = (Private([_ROWS * width], float32) for _ in range(2))
+        parts = range(0, _ROWS * width, width)
+        with routine.lanes(width) as lane, routine.lanes(_ROWS * width) as every:
+            for part in parts[:-1]:
+                routine.write(self.scores, [count * width + part + lane], -math.inf)
+            routine.write(tops, [every], -math.inf)
+            routine.write(totals, [every], 0)
+            with routine.loop(ceildiv(count, _ROWS)) as turn:
+                scores = routine.read(self.scores, turn * _ROWS * width + every)
+                routine.write(tops, [every], apply(Opcode.FAST_MAX, scores, routine.read(tops, every)))
+            top = before = routine.read(self.top, own + lane)
+            for part in parts:
+                top = apply(Opcode.FAST_MAX, routine.read(tops, part + lane), top)
+            routine.write(self.top, [own + lane], top)
+            top = routine.bind(where(top.eq(-math.inf), 0.0, top))
+            for part in parts:
+                routine.write(tops, [part + lane], top)
+            with routine.loop(ceildiv(count, _ROWS)) as turn:
+                place = turn * _ROWS * width + every
+                weights = routine.bind(softmax_exp(routine.read(self.scores, place) - routine.read(tops, every)))
+                routine.write(self.scores, [place], weights)
+                routine.write(totals, [every], routine.read(totals, every) + weights)
+            fade = routine.bind(softmax_exp(before - top))
+            added = functools.reduce(operator.add, (routine.read(totals, part + lane) for part in parts))
+            routine.write(self.fade, [lane], fade)
+            routine.write(self.total, [own + lane], routine.read(self.total, own + lane) * fade + added)
+
+    def _place(self, vector: _Vector, query: Size, panel: Size, lane: Size) -> Size:
+        return ((vector.slot * self.panels + panel) * self.width + query) * self.mixing.width + lane
 
     def _column(self, panel: Size) -> Size:
         return smaller(panel * self.mixing.width, self.outputs - self.mixing.width)
 
-    def _mix(self, start: Size, count: Size) -> None:
-        routine, source, tile = self.routine, self.source, self.mixing
-        with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.lanes) as lane:
-
-            def value(key: Size, column: Size) -> Scalar:
-                return substitute(self.value, {source.keys: start + key, source.axes[-1]: self._column(panel) + column})
+    def _mix(self, vector: _Vector, base: Size, first_row: Size, count: Size) -> None:
+        routine, tile = self.routine, self.mixing
+        with routine.loop(self.panels) as panel, routine.lanes(tile.lanes) as lane:
 
             def mix(turn: Size, rows: list[Size]) -> None:
-                def faded(row: int, column: Size) -> Scalar:
-                    return routine.read(self.mixed, self._place(rows[row], panel, column)) * routine.read(
-                        self.fade, rows[row]
-                    )
+                def place(row: int, column: Size) -> Size:
+                    return self._place(vector, rows[row], panel, column)
 
+                def faded(row: int, column: Size) -> Scalar:
+                    return routine.read(self.mixed, place(row, column)) * routine.read(self.fade, rows[row])
+
+                free_vector_registers(routine, self.cpu)
                 totals = Accumulators(routine, lane, tile, len(rows), faded)
                 totals.add_products(
-                    count, lambda row, key: routine.read(self.scores, key * self.width + rows[row]), value
+                    count,
+                    lambda row, key: routine.read(self.scores, key * self.width + rows[row]),
+                    lambda key, column: self._value(base, first_row + key, panel, column),
                 )
-                totals.each(
-                    lambda row, at, total: routine.write(self.mixed, [self._place(rows[row], panel, at)], total)
-                )
+                totals.each(lambda row, column, total: routine.write(self.mixed, [place(row, column)], total))
 
             each_tile(routine, self.width, tile.height, mix)
 
-    def _finish(self, output: Output) -> None:
+    def _finish(self, vector: _Vector, output: Output) -> None:
         routine, source, tile = self.routine, self.source, self.mixing
-        with routine.loop(self.width if self.whole else smaller(self.width, self.queries - self.first)) as row:
-            total = routine.read(self.total, row)
+        with routine.lanes(self.width) as lane:
+            total = routine.read(self.total, vector.slot * self.width + lane)
             is_zero = total.eq(0) if source.is_safe else source.keys.extent < 1
-            factor = routine.bind(where(is_zero, 0.0, 1 / total))
-            with routine.loop(ceildiv(self.outputs, tile.width)) as panel, routine.lanes(tile.width) as lane:
-                position: dict[Var, Size] = {
-                    source.axes[-2]: self.first + row,
-                    source.axes[-1]: self._column(panel) + lane,
-                }
-                mixed: Scalar = routine.read(self.mixed, self._place(row, panel, lane))
-                output.write(routine, {**self.fixed, **position}, mixed * factor)
+            routine.write(self.fade, [lane], where(is_zero, 0.0, 1 / total))
+        with routine.loop(self.width if self.whole else smaller(self.width, self.queries - vector.first)) as row:
+            factor = routine.read(self.fade, row)
+            with routine.loop(self.panels) as panel, routine.lanes(tile.width) as lane:
+                at = {source.axes[-2]: vector.first + row, source.axes[-1]: self._column(panel) + lane}
+                mixed = routine.read(self.mixed, self._place(vector, row, panel, lane))
+                output.write(routine, {**vector.batch, **at}, mixed * factor)

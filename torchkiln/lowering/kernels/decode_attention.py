@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.functions.exponential import flushing_exp
+from torchkiln.lowering.functions.exponential import softmax_exp
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32, int32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, larger, product, smaller
@@ -59,14 +59,19 @@ class DecodeAttention(MatchedKernel):
             context.addressed,
             (source.scores.query, source.stored_key, source.stored_value, self.mask.score, source.scores.scale),
         )
+        self.bare_score = context.addressed(self.mask.bare_score)
         nest = Nest(source.axes[:-2], [self.key, self.value], [scalar(axis.index) for axis in source.axes[:-2]]).split()
         key, value = nest.values
         sharing = [a for a in nest.axes if a not in key.variables | value.variables and isinstance(a.extent, int)]
         head = sharing[-1] if sharing else Var(1)
         self.heads = max(n for n in range(1, _MOST_HEADS + 1) if head.extent % n == 0)
         others, is_few = [axis for axis in nest.axes if axis is not head], scalar(queries <= _FEW)
-        blocks = ceildiv(queries, self.cpu.attention_queries)
-        tasks = where(is_few, queries, self.heads * blocks).as_index()
+        tasks = queries
+        if may_be_many := is_few.op is not Opcode.CONST or not is_few.number:
+            vectors = where(is_few, 0, scalar(ceildiv(queries, self.cpu.attention_queries))).as_index()
+            tasks = where(
+                is_few, queries, scalar(self.many.prepare(context, self.mask, vectors, self.heads))
+            ).as_index()
         routine = Routine([*(axis.extent for axis in others), head.extent // self.heads, tasks])
         *outer, group, task = routine.position
 
@@ -80,9 +85,8 @@ class DecodeAttention(MatchedKernel):
             if is_few.op is not Opcode.CONST or is_few.number:
                 self._run(routine, output, lambda number: {**batch(number), source.axes[-2]: task})
         with routine.otherwise():
-            if is_few.op is not Opcode.CONST or not is_few.number:
-                self.many.prepare(context, self.mask, where(is_few, 0, blocks).as_index())
-                self.many.run(routine, output, batch(task % self.heads), task // self.heads)
+            if may_be_many:
+                self.many.run(routine, output, batch, task)
         # How many keys are seen is known only in the call, so the profile gets no count of operations.
         work = product(source.shape[:-1]) * source.keys.extent * (source.scores.features.extent + source.shape[-1])
         context.dispatch(routine, [output.buffer], "attention", cycles=work // self.cpu.lanes).touches_a_part = True
@@ -97,6 +101,7 @@ class DecodeAttention(MatchedKernel):
         self.mixed = Private([self.heads * outputs], float32)
         self.top, self.total, self.fade = (Private([self.heads], float32) for _ in range(3))
         first, last = map(routine.index, self.mask.span(heads, self.heads))
+        self.bare = [*map(routine.index, self.mask.bare_span(heads, self.heads))]
         last = smaller(last, heads(0)[source.axes[-2]] + 1) if source.scores.causal else last
         with routine.loop(self.heads) as head:
             at, lanes = heads(head), self._lanes_for(features.extent)
@@ -114,7 +119,8 @@ class DecodeAttention(MatchedKernel):
             count = routine.index(smaller(_KEYS_AT_ONCE, last - start))
             self._multiply(routine, key, value, start, count)
             with routine.loop(self.heads) as head:
-                self._weigh(routine, substitute(self.score, heads(head)), head, start, count)
+                self._apply_mask(routine, heads(head), head, start, count)
+                self._weigh(routine, head, count)
             self._mix(routine, value, start, count)
         with routine.loop(self.heads) as head:
             total, lanes = routine.read(self.total, head), self._lanes_for(outputs)
@@ -141,18 +147,27 @@ class DecodeAttention(MatchedKernel):
             for head, total in enumerate(totals):
                 routine.write(self.scores, [head * _KEYS_AT_ONCE + row], across_lanes(Opcode.ADD, total))
 
-    def _weigh(self, routine: Routine, score: Scalar, head: Size, start: Size, count: Size) -> None:
-        """Turns one head's products into softmax numerators, and leaves in `fade` the factor for what came before."""
+    def _apply_mask(self, routine: Routine, at: Mapping[Var, Size], head: Size, start: Size, count: Size) -> None:
+        """Turns one head's products into scores."""
         source, scores = self.source, head * _KEYS_AT_ONCE
 
-        def finish(row: Size) -> None:
-            stored = {source.scores.product: routine.read(self.scores, scores + row)}
-            routine.write(
-                self.scores, [scores + row], replace_all(substitute(score, {source.keys: start + row}), stored)
-            )
+        def change(score: Scalar) -> None:
+            def one(row: Size) -> None:
+                stored = {source.scores.product: routine.read(self.scores, scores + row)}
+                moved = substitute(score, {**at, source.keys: start + row})
+                routine.write(self.scores, [scores + row], replace_all(moved, stored))
 
-        if score is not source.scores.product:
-            vector_loop(routine, 0, count, self.cpu.lanes, finish, repeatable=False)
+            if score is not source.scores.product:
+                vector_loop(routine, 0, count, self.cpu.lanes, one, repeatable=False)
+
+        with routine.when((scalar(start) >= self.bare[0]) & (scalar(start + count) <= self.bare[1])):
+            change(self.bare_score)
+        with routine.otherwise():
+            change(self.score)
+
+    def _weigh(self, routine: Routine, head: Size, count: Size) -> None:
+        """Turns one head's scores into softmax numerators, and leaves in `fade` the factor for what came before."""
+        scores = head * _KEYS_AT_ONCE
         before = routine.read(self.top, head)
         with routine.lanes(_KEYS_AT_ONCE) as row:
             is_used = scalar(row, int32) < scalar(count, int32)
@@ -160,7 +175,7 @@ class DecodeAttention(MatchedKernel):
             top = routine.bind(apply(Opcode.FAST_MAX, across_lanes(Opcode.FAST_MAX, values), before))
             routine.write(self.top, [head], top)
             top = routine.bind(where(top.eq(-math.inf), 0.0, top))
-            weights, fade = routine.bind(flushing_exp(values - top)), routine.bind(flushing_exp(before - top))
+            weights, fade = routine.bind(softmax_exp(values - top)), routine.bind(softmax_exp(before - top))
             routine.write(self.scores, [scores + row], weights)
             routine.write(self.fade, [head], fade)
             routine.write(self.total, [head], routine.read(self.total, head) * fade + across_lanes(Opcode.ADD, weights))
@@ -184,6 +199,6 @@ class DecodeAttention(MatchedKernel):
                 lambda row, column: substitute(
                     value, {source.keys: start + row, source.axes[-1]: panel * width + column}
                 ),
-                unroll=1,
+                unroll=2,
             )
             totals.each(lambda head, column, total: routine.write(self.mixed, [place(head, column)], total))

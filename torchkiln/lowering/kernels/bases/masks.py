@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable, Mapping
 
 from torchkiln.lowering.ir.attention import Attention
-from torchkiln.lowering.ir.dtypes import bool_, int32
-from torchkiln.lowering.ir.index import Size, Var
+from torchkiln.lowering.ir.dtypes import bool_, int32, int64
+from torchkiln.lowering.ir.index import Applied, Size, Var, atoms_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import certain_children, replace_all, substitute, walk
 from torchkiln.lowering.ir.scalar import Scalar, const, reduce, reduction, scalar, where
 from torchkiln.lowering.kernels.interface import KernelContext
 
 FAR_BELOW = -5e8  # such as -1e9 or finfo.min: beside any ordinary score, its weight is exactly zero
+_LONGEST_RULE = 48  # operations
+_CHEAP = frozenset(map(Opcode, "index select add sub mul min max lt le eq ne and or xor".split()))
 
 
 def hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
@@ -28,8 +30,33 @@ def hides(value: Scalar, product: Scalar, limit: float) -> Scalar:
     return const(False, bool_)
 
 
+def _without_mask(value: Scalar, product: Scalar) -> tuple[Scalar, Scalar]:
+    """The score `value` as it is where the mask changes nothing, and the condition for that."""
+    uses = [product.identity in arg.variables for arg in value.args]
+    if value.op is Opcode.SELECT and uses in ([False, True, False], [False, False, True]):
+        bare, is_bare = _without_mask(value.args[uses.index(True)], product)
+        return bare, is_bare & (value.args[0] if uses[1] else ~value.args[0])
+    if value.op is Opcode.ADD and sum(uses) == 1:
+        bare, is_bare = _without_mask(value.args[uses.index(True)], product)
+        return bare, is_bare & value.args[uses.index(False)].eq(0)
+    return value, const(True, bool_)
+
+
+def is_a_rule(value: Scalar, query: Var, key: Var) -> bool:
+    """Whether a few comparisons join what is known of a query and of a key, so that no table of pairs is worth storing."""
+    joint = [each for each in walk([value]) if {query, key} <= each.variables]
+    divides = any(
+        isinstance(atom, Applied) and atom.op is Opcode.FLOORDIV and {query, key} <= atom.variables
+        for each in joint
+        for size in each.sizes
+        for atom in atoms_of(size)
+    )
+    is_cheap = (x.op in _CHEAP or (x.op is Opcode.CAST and x.args[0].dtype is not int64) for x in joint)
+    return 0 < len(joint) <= _LONGEST_RULE and all(is_cheap) and not divides
+
+
 class Mask:
-    """`score` is the attention's own, but reads its mask from memory. Layers with one mask share that work.
+    """`score` is the attention's own, but reads from memory what of its mask is no rule. Layers share such tables.
 
     Unless it `skips`, every key counts as seen, so that a NaN behind the mask spreads as it does in eager.
     """
@@ -39,7 +66,9 @@ class Mask:
         self.score = score = context.resolved(source.scores.value)
         self._ends: Scalar | None = None
         self._is_spoiled: Scalar | None = None
+        self._bare_keys: Scalar | None = None  # how many of the visible keys' scores the mask leaves alone
         self._side = Var(2)
+        self.bare_score = _without_mask(score, product)[0]
         if not skips:
             return
 
@@ -48,9 +77,16 @@ class Mask:
             return certain_children(value) if product.identity in value.variables or is_choice_of_numbers else []
 
         parts = (part for part in walk([score], within) if not within(part) and source.keys in part.variables)
-        stored = {part: self._stored(part, "mask") for part in parts if part.op is not Opcode.LOAD}
-        self.score = replace_all(score, stored)
-        self._ends = self._find_ends(hides(self.score, product, FAR_BELOW), hides(self.score, product, -math.inf))
+        tables = (x for x in parts if x.op is not Opcode.LOAD and not is_a_rule(x, source.axes[-2], source.keys))
+        self.score = replace_all(score, {part: self._stored(part, "mask") for part in tables})
+        self.bare_score, is_bare = _without_mask(self.score, product)
+        hidden = hides(self.score, product, FAR_BELOW)
+        self._ends = self._find_ends(hidden, hides(self.score, product, -math.inf))
+        if self._ends is not None and source.keys in is_bare.variables:
+            key = self._shared_key()
+            counts = substitute(is_bare & ~hidden, {source.keys: key.index})
+            count = reduction(Opcode.ADD, [key], [key.extent], counts.to(int32))
+            self._bare_keys = self._stored(count, "unmasked keys")
 
     def spread_what_is_not_finite(self) -> None:
         """In eager, a NaN or an infinity behind the mask reaches the result. A head that has one then skips nothing."""
@@ -74,11 +110,15 @@ class Mask:
         )
         return table.at([axis.index for axis in axes])
 
+    def _shared_key(self) -> Var:
+        """One variable for all layers, so that their equal tables are found equal."""
+        return self.context.once(("keys", self.source.keys.extent), lambda: Var(self.source.keys.extent))
+
     def _find_ends(self, hidden: Scalar, excluded: Scalar) -> Scalar | None:
         keys, count = self.source.keys, self.source.keys.extent
         if keys not in hidden.variables:
             return None
-        key = self.context.once(("keys", count), lambda: Var(count))
+        key = self._shared_key()
 
         def farthest(is_hidden: Scalar) -> Scalar:
             """One past the last key that shows, counting from the end on side 0, and from the start on side 1."""
@@ -105,3 +145,17 @@ class Mask:
             return count - reach(0), reach(1)
         is_spoiled = substitute(self._is_spoiled, position(0))
         return where(is_spoiled, 0, count - reach(0)).as_index(), where(is_spoiled, count, reach(1)).as_index()
+
+    def bare_span(self, position: Callable[[Size], Mapping[Var, Size]], queries: Size) -> tuple[Size, Size]:
+        """A range of keys, which may be empty, in which `bare_score` is the score of all `queries`."""
+        count, ends = self.source.keys.extent, self._ends
+        if ends is None or self._bare_keys is None:
+            return 0, count if self.score is self.bare_score else 0
+        sides = [substitute(ends, {self._side: side}) for side in range(2)]
+        has_no_holes = (sides[0] + sides[1] - scalar(count, int32)).eq(self._bare_keys)
+
+        def reach(side: int) -> Size:
+            own = where(has_no_holes, sides[side], 0)
+            return reduce(Opcode.MIN, [queries], lambda n: substitute(own, position(n))).as_index()
+
+        return count - reach(0), reach(1)

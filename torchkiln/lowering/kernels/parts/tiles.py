@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -121,21 +122,35 @@ def across_lanes(combiner: Opcode, value: Scalar) -> Scalar:
 
 @dataclass(frozen=True)
 class _Interleaved:
+    """Takes `piece` lanes from two vectors in turn, out of one `half` of each `span` of lanes."""
+
     half: int
+    piece: int
+    span: int
 
     def __call__(self, math: Arithmetic, first: Value, second: Value) -> Value:
-        count = first.lanes // 2
-        return math.shuffle(first, second, [self.half * count + n // 2 + n % 2 * first.lanes for n in range(2 * count)])
+        starts = range(self.half * self.span // 2, (self.half + 1) * self.span // 2, self.piece)
+        places = itertools.product(range(0, first.lanes, self.span), starts, (0, first.lanes), range(self.piece))
+        return math.shuffle(first, second, [*map(sum, places)])
+
+
+def _transposed_pieces(vectors: Sequence[Scalar], piece: int) -> Sequence[Scalar]:
+    halves = [_Interleaved(half, piece, piece * len(vectors)) for half in (0, 1)]
+    for _ in range(len(vectors).bit_length() - 1):
+        pairs = zip(vectors, vectors[len(vectors) // 2 :])
+        vectors = [node(Opcode.INTRINSIC, a.dtype, (a, b), detail=half) for a, b in pairs for half in halves]
+    return vectors
 
 
 def transposed(vectors: Sequence[Scalar]) -> Sequence[Scalar]:
-    """A square of as many vectors as each has lanes, which is a power of two."""
-    for _ in range(len(vectors).bit_length() - 1):
-        pairs = zip(vectors, vectors[len(vectors) // 2 :])
-        vectors = [
-            node(Opcode.INTRINSIC, a.dtype, (a, b), detail=_Interleaved(half)) for a, b in pairs for half in (0, 1)
-        ]
-    return vectors
+    """A square of as many vectors as each has lanes, which is a power of two.
+
+    Shuffles within 128 bits are the cheapest, so small squares are turned first, and then change places.
+    """
+    side = min(16 // vectors[0].dtype.bytes, len(vectors))
+    small = [_transposed_pieces(vectors[start : start + side], 1) for start in range(0, len(vectors), side)]
+    columns = [_transposed_pieces(rows, side) for rows in zip(*small, strict=True)]
+    return [vector for rows in zip(*columns, strict=True) for vector in rows]
 
 
 class Accumulators:
