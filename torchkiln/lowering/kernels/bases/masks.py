@@ -43,7 +43,7 @@ def _without_mask(value: Scalar, product: Scalar) -> tuple[Scalar, Scalar]:
 
 
 def is_a_rule(value: Scalar, query: Var, key: Var) -> bool:
-    """Whether a few comparisons join what is known of a query and of a key, so that no table of pairs is worth storing."""
+    """Whether a few comparisons join what is known of a query and of a key, so that it needs no table of pairs."""
     joint = [each for each in walk([value]) if {query, key} <= each.variables]
     divides = any(
         isinstance(atom, Applied) and atom.op is Opcode.FLOORDIV and {query, key} <= atom.variables
