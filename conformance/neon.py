@@ -43,11 +43,11 @@ def _runner() -> Path:
 
 
 def run_on_arm(
-    model: Any, args: Sequence[Any], results: int, target: str = "aarch64", **options: Any
+    model: Any, args: Sequence[Any], results: int, target: str = "aarch64", export: Any = aot.export, **options: Any
 ) -> list[torch.Tensor]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        aot.export(model, args=tuple(args)).compile(folder / "model.vmfb", target=target, **options)
+        export(model, args=tuple(args)).compile(folder / "model.vmfb", target=target, **options)
         command = ["qemu-aarch64", "-L", str(LIBRARIES), str(_runner()), "--device=local-sync", "--function=main"]
         command.append(f"--module={folder / 'model.vmfb'}")
         for number, tensor in enumerate(tree_leaves(args)):

@@ -5,6 +5,11 @@ import functools
 import torch
 import torch.ao.quantization.fx._decomposed  # defines the quantized_decomposed ops
 import torch.nn.functional as F
+from iree.compiler import ir
+
+from conformance.comparing import assert_same
+from torchkiln import aot
+from torchkiln.lowering.targets.run_dots import RunDot
 
 quantized = torch.ops.quantized_decomposed
 # Powers of two, so that eager's float sums are exact too.
@@ -82,3 +87,53 @@ def float_arguments():
 def with_rounded_factors(model, arguments):
     rounded = {name: x.bfloat16().float() for name, x in model.named_parameters() if name.endswith("weight")}
     return torch.func.functional_call(model, rounded, tuple(x.bfloat16().float() for x in arguments))
+
+
+class Narrow(torch.nn.Module):
+    def __init__(self, columns, depth, low, high, group, table=torch.float32, offset=True):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(low, high, (columns, depth // group, group), dtype=torch.int8))
+        self.register_buffer("scales", (torch.rand(columns, depth // group, 1) / high).to(table))
+        self.offsets = (torch.randn(columns, depth // group, 1) / 4).to(table) if offset else None
+
+    def forward(self, x):
+        weights = self.codes.float() * self.scales.float()
+        return F.linear(x, (weights if self.offsets is None else weights + self.offsets.float()).flatten(1))
+
+
+class NarrowLayers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.side_by_side = torch.nn.ModuleList(Narrow(columns, 96, 0, 16, 32, torch.float16) for columns in (40, 33))
+        self.alone = torch.nn.ModuleList([Narrow(70, 96, -128, 128, 96, offset=False), Narrow(32, 96, -128, 128, 32)])
+        self.after_norm = Narrow(50, 96, -8, 8, 96, offset=False)
+
+    def forward(self, x, rounded=lambda x, bits: x):
+        first = [layer(rounded(x, 4)) for layer in self.side_by_side]
+        return (
+            *first,
+            *(layer(rounded(x, 8)).relu() for layer in self.alone),
+            self.after_norm(rounded(F.layer_norm(x, [96]), 4)),
+        )
+
+
+def export_rounding(model, *args, **options):
+    exported = aot.export(model, *args, **options)
+    module = exported.mlir_module
+    module.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(module.context)
+    return exported
+
+
+def assert_close_to_rounded(results, model, x, cpu):
+    """Against a `NarrowLayers` whose activations are rounded as `cpu`'s kernels round them."""
+
+    def rounded(x, bits):
+        runs = x.unflatten(-1, (-1, 32))
+        step = runs.abs().amax(-1, keepdim=True) / RunDot.of(cpu, bits).largest
+        return ((runs / step).nan_to_num().round() * step).flatten(-2)
+
+    for ours, theirs in zip(results, model(x, rounded), strict=True):
+        # A value that lies on the edge between two codes may round either way, which moves its row.
+        far = ~torch.isclose(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
+        assert far.any(-1).sum() <= 2
+        assert_same(ours, theirs, atol=0.06)

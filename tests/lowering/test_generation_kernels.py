@@ -5,15 +5,13 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from iree.compiler import ir
 from torch import nn
 from torch.export import Dim
 
 import torchkiln
-from tests.support import assert_matches_eager, assert_same, products_of
-from torchkiln import aot
+from conformance.quantized_cases import NarrowLayers, assert_close_to_rounded, export_rounding
+from tests.support import assert_matches_eager, products_of
 from torchkiln.common.cpus import cpu_for
-from torchkiln.lowering.targets.run_dots import RunDot
 
 CAPACITY = 150
 
@@ -73,69 +71,27 @@ def test_few_queries_without_a_cache_keep_what_the_mask_hides():
     assert_matches_eager(model, q, k, v, mask, atol=1e-4)
 
 
-class Narrow(nn.Module):
-    def __init__(self, columns, depth, low, high, group, table=torch.float32, offset=True):
-        super().__init__()
-        self.register_buffer("codes", torch.randint(low, high, (columns, depth // group, group), dtype=torch.int8))
-        self.register_buffer("scales", (torch.rand(columns, depth // group, 1) / high).to(table))
-        self.offsets = (torch.randn(columns, depth // group, 1) / 4).to(table) if offset else None
-
-    def forward(self, x):
-        weights = self.codes.float() * self.scales.float()
-        return F.linear(x, (weights if self.offsets is None else weights + self.offsets.float()).flatten(1))
-
-
-class Layers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.side_by_side = nn.ModuleList(Narrow(columns, 96, 0, 16, 32, torch.float16) for columns in (40, 33))
-        self.alone = nn.ModuleList([Narrow(70, 96, -128, 128, 96, offset=False), Narrow(32, 96, -128, 128, 32)])
-        self.after_norm = Narrow(50, 96, -8, 8, 96, offset=False)
-
-    def forward(self, x, rounded=lambda x, bits: x):
-        first = [layer(rounded(x, 4)) for layer in self.side_by_side]
-        return (
-            *first,
-            *(layer(rounded(x, 8)).relu() for layer in self.alone),
-            self.after_norm(rounded(F.layer_norm(x, [96]), 4)),
-        )
-
-
-def _export_rounding(model, *args, **options):
-    exported = aot.export(model, *args, **options)
-    module = exported.mlir_module
-    module.attributes["torchkiln.round_activations"] = ir.UnitAttr.get(module.context)
-    return exported
-
-
 @pytest.mark.parametrize("target", ["host", "x86-64-v3"])
 def test_products_with_rounded_activations(target):
-    model = Layers()
-    artifact = _export_rounding(model, torch.randn(2, 5, 96), dynamic_shapes=({1: Dim("n")},)).compile(target=target)
+    model = NarrowLayers()
+    artifact = export_rounding(model, torch.randn(2, 5, 96), dynamic_shapes=({0: Dim("batch"), 1: Dim("n")},)).compile(
+        target=target
+    )
     assert [dtype for _, dtype in products_of(artifact)] == ["int8"] * 4
     cpu = cpu_for(artifact.metadata.target.architecture, set(artifact.metadata.target.features))
 
-    def rounded(x, bits):
-        runs = x.unflatten(-1, (-1, 32))
-        step = runs.abs().amax(-1, keepdim=True) / RunDot.of(cpu, bits).largest
-        return ((runs / step).nan_to_num().round() * step).flatten(-2)
-
     run = torchkiln.load(artifact)
-    for length in (1, 0, 37):
-        x = torch.randn(2, length, 96)
-        x[0, :1, :32], x[1, 5:6, 40] = 0, math.nan
-        for ours, theirs in zip(run(x), model(x, rounded), strict=True):
-            # A value that lies on the edge between two codes may round either way, which moves its row.
-            far = ~torch.isclose(ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True)
-            assert far.any(-1).sum() <= 2
-            assert_same(ours, theirs, atol=0.06)
+    for batch, length in ((2, 1), (2, 0), (2, 37), (1, 7), (1, 1)):
+        x = torch.randn(batch, length, 96)
+        x[0, :1, :32], x[-1, 5:6, 40] = 0, math.nan
+        assert_close_to_rounded(run(x), model, x, cpu)
 
 
 @pytest.mark.parametrize(
     ("target", "instruction"), [("x86_64:icelake-server", "vpdpbusd"), ("aarch64:neoverse-n1", "sdot")]
 )
 def test_other_cpus_multiply_rounded_activations_with_their_own_instruction(target, instruction, tmp_path):
-    _export_rounding(Layers(), torch.randn(2, 96)).compile(target=target, keep_ir=tmp_path)
+    export_rounding(NarrowLayers(), torch.randn(2, 96)).compile(target=target, keep_ir=tmp_path)
     assert instruction in (tmp_path / "3-tuned.mlir").read_text()
 
 

@@ -29,6 +29,7 @@ from conformance.quantized_cases import (
 from tests.support import assert_same, products_of
 from torchkiln import aot, lowering
 from torchkiln.common.cpus import cpu_for
+from torchkiln.lowering.ir.dtypes import int32, int64
 from torchkiln.lowering.targets import dots
 
 AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512vl"}
@@ -39,15 +40,28 @@ def emulate(monkeypatch, architecture, features):
     cpu, run = cpu_for(architecture, frozenset(features)), dots.Dot.__call__
     monkeypatch.setattr(lowering, "cpu_for", lambda own, _: dataclasses.replace(cpu, architecture=own))
     monkeypatch.setattr(dots.Dot, "__call__", lambda dot, *args: run(dataclasses.replace(dot, instruction=None), *args))
+    monkeypatch.setattr(dots.MatrixDot, "__call__", two_rows_by_two_columns)
 
 
-@pytest.mark.parametrize("variant", ["host", "portable", "vnni", "sdot"])
+def two_rows_by_two_columns(dot, math, upper, lower, weights, total):
+    rows = [dots.recast(math, math.widened(word, int64, 1), int32, 2) for word in (upper, lower)]
+    columns = dots.recast(math, weights, int32, 8)
+    for part in range(2):
+        left = math.shuffle(*rows, [part, part, part + 2, part + 2])
+        right = math.shuffle(columns, columns, [4 * dot.half + part + at for at in (0, 2, 0, 2)])
+        total = dots.Dot(dot.left, dot.weight, None)(math, left, right, total)
+    return total
+
+
+@pytest.mark.parametrize("variant", ["host", "portable", "vnni", "sdot", "smmla"])
 def test_integer_products_are_exact(variant, monkeypatch):
     model, inputs = integer_layers()
     if variant == "vnni":
         emulate(monkeypatch, "x86_64", {*AVX512, "avx512vnni"})
     if variant == "sdot":
         emulate(monkeypatch, "aarch64", {"neon", "dotprod"})
+    if variant == "smmla":
+        emulate(monkeypatch, "aarch64", {"neon", "dotprod", "i8mm"})
     artifact = aot.export(model, inputs).compile(tuned=variant != "portable", cache=False)
     assert_same(torchkiln.load(artifact)(inputs), model(inputs), rtol=0, atol=0)
     if variant != "portable":
@@ -157,7 +171,8 @@ def test_bf16_is_refused_where_the_cpu_lacks_it(target):
         ("x86_64:znver4", "bf16", ["vpdpbusd", "vdpbf16ps"]),
         ("x86_64:alderlake", "f32", ["vpdpbusd"]),
         ("x86_64:skylake-avx512", "f32", ["vpmaddubsw", "vpmaddwd"]),
-        ("aarch64:neoverse-v1", "bf16", ["sdot", "bfdot"]),
+        ("aarch64:neoverse-v1", "bf16", ["smmla", "bfmmla"]),
+        pytest.param("aarch64:neoverse-v1:-i8mm", "bf16", ["sdot", "bfdot"], marks=pytest.mark.long),
     ],
 )
 def test_each_cpu_gets_its_instructions(target, precision, instructions, tmp_path):

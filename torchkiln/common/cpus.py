@@ -36,6 +36,8 @@ class Cpu:
     byte_dot: DotInstruction  # exact for any bytes
     small_byte_dot: DotInstruction | None = None  # faster, but exact only if pairs of products fit an int16
     bfloat16_dot: DotInstruction | None = None
+    byte_matrix: bool = False  # whether it has Arm's instructions for two rows by two columns, of bytes
+    bfloat16_matrix: bool = False  # and of bf16
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ _AVX512 = replace(
 )
 _VNNI = replace(_with(_AVX512, "AVX-512 VNNI", "avx512vnni"), byte_dot=DotInstruction.VPDPBUSD, small_byte_dot=None)
 _NEON_DOT = replace(_with(_NEON, "NEON dot", "dotprod"), byte_dot=DotInstruction.SDOT)
+_NEON_MATRIX = replace(_with(_NEON_DOT, "NEON I8MM", "i8mm"), byte_matrix=True)
 
 # A target gets the first row whose features it has.
 CPUS = [
@@ -122,6 +125,8 @@ CPUS = [
     _AVX512_F,
     replace(_with(_AVX2, "AVX-VNNI", "avxvnni"), byte_dot=DotInstruction.VPDPBUSD, small_byte_dot=None),
     _AVX2,
+    replace(_with(_NEON_MATRIX, "NEON I8MM BF16", "bf16"), bfloat16_dot=DotInstruction.BFDOT, bfloat16_matrix=True),
+    _NEON_MATRIX,
     replace(_with(_NEON_DOT, "NEON dot BF16", "bf16"), bfloat16_dot=DotInstruction.BFDOT),
     _NEON_DOT,
     replace(_with(_NEON, "NEON BF16", "bf16"), bfloat16_dot=DotInstruction.BFDOT),

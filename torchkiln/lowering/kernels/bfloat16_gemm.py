@@ -27,3 +27,6 @@ class Bfloat16Gemm(DotGemm):
     def _dot(self, cpu: Cpu, weights: np.ndarray | None) -> dots.Dot:
         assert cpu.bfloat16_dot
         return dots.DOTS[cpu.bfloat16_dot]
+
+    def _matrix_dot(self, cpu: Cpu) -> dots.MatrixDot | None:
+        return dots.MATRIX_DOTS[bfloat16] if cpu.bfloat16_matrix else None

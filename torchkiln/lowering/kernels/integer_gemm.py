@@ -34,7 +34,10 @@ class IntegerGemm(DotGemm):
     def _dot(self, cpu: Cpu, weights: np.ndarray | None) -> dots.Dot:
         return dots.integer_dot(cpu, weights)
 
-    def _output(self, context: KernelContext, output: Output, right: Scalar, dot: dots.Dot) -> Output:
+    def _matrix_dot(self, cpu: Cpu) -> dots.MatrixDot | None:
+        return dots.MATRIX_DOTS[self.reads_often[0].dtype] if cpu.byte_matrix else None
+
+    def _output(self, context: KernelContext, output: Output, right: Scalar, dot: dots.AnyDot) -> Output:
         """The kernel sums the codes as they are stored; the zero point times the weights' sum comes off afterwards."""
         zero = self.padding + {(int8, uint8): 128, (uint8, int8): -128}.get((self.reads_often[0].dtype, dot.left), 0)
         if zero is const(0, int32):

@@ -15,29 +15,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.dtypes import DType, float16, float32, int8, int16, int32, int64
+from torchkiln.lowering.ir.dtypes import DType, float32, int8, int32, int64
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, named, product, smaller, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.quantized import RUN, RoundedProduct
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
-from torchkiln.lowering.ir.scalar import Scalar, const, fma, node, scalar, where
+from torchkiln.lowering.ir.scalar import Scalar, fma, node, scalar, where
 from torchkiln.lowering.ir.steps import Buffer, Layout
 from torchkiln.lowering.ir.tensor import Constant, Node
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import narrowest, pack_panels
+from torchkiln.lowering.kernels.parts.run_tiles import STRIP, TILE_ROWS, WORDS, Rows, RunOfWeights, multiply_run
 from torchkiln.lowering.kernels.parts.tiles import LINE, across_lanes, prefetch
-from torchkiln.lowering.targets.dots import as_words
+from torchkiln.lowering.targets.dots import AsWords
 from torchkiln.lowering.targets.run_dots import RunDot
 
-STRIP = 32  # columns that are packed together
 _SCRATCH = 192 << 10  # bytes of rounded rows
 DEEPEST = _SCRATCH // 8  # leaves room for a few rows
 _MOST_ROWS = 32  # more share the unpacking of weights, and fewer stay in the first cache
-_TILE_ROWS, _LEAST_TILED = 4, 8  # Fewer rows do not repay the unpacking to memory.
-_WORDS = RUN // 4
 _AHEAD = 4096  # bytes of weights that are asked for before they are needed
 _ROUNDING = float(3 << 22)  # adding it to a small float32 leaves the nearest integer in the low bits
 
@@ -106,25 +104,28 @@ class RoundedGemm(MatchedKernel):
         return table, lambda: _InStrips(self._weights(context), order, self.columns, matrix.lowest, table.dtype)
 
     def _tables(self) -> np.ndarray:
-        """Each run's scale and offset as words: one if f16 holds them exactly, two if not, none if they are steady."""
+        """Each run's scale and offset: as f16 if that holds them exactly, and none if they are steady."""
         if self.steady_offset is not None:
-            return np.empty((*self.experts, self.columns, self.runs, 0), np.int32)
-        pairs = np.concatenate([np.stack([each.scales, each.offsets], -1) for each in self.source.matrices])
-        return narrowest(pairs).view(np.int32)
+            return np.empty((*self.experts, self.columns, self.runs, 0), np.float32)
+        return narrowest(np.concatenate([np.stack([each.scales, each.offsets], -1) for each in self.source.matrices]))
 
     def _weights(self, context: KernelContext) -> Buffer:
-        """[strip, run, word, column]. With 4 bits, the high halves of a word's bytes are 16 steps after the low."""
+        """[strip, run, word, column]. After a run's words come all its columns' scales, and then their offsets.
+
+        With 4 bits, the high halves of a word's bytes are 16 steps after the low.
+        """
         matrices, tables = self.source.matrices, self._tables()
+        words = self.bits + tables.shape[-1] * tables.itemsize // 4
+        shape = [fixed(product(self.experts)) * ceildiv(self.columns, STRIP), self.runs, words, STRIP]
 
         def packed() -> np.ndarray:
             codes = np.concatenate([each.codes.view(np.uint8) - np.uint8(each.lowest % 256) for each in matrices])
             if self.bits == 4:
                 codes = codes[..., : RUN // 2] | codes[..., RUN // 2 :] << 4
-            words = np.concatenate([np.ascontiguousarray(codes).view(np.int32), tables], -1)
-            panels = pack_panels(words, len(self.experts), STRIP)
-            return panels.reshape(-1, *panels.shape[-3:])
+            parts = [np.ascontiguousarray(codes).view(np.int32), *([tables] if tables.size else [])]
+            panels = (pack_panels(part, len(self.experts), STRIP).reshape(*shape[:2], -1) for part in parts)
+            return np.concatenate([each.view(np.int32) for each in panels], -1).reshape(shape)
 
-        shape = [product(self.experts) * ceildiv(self.columns, STRIP), self.runs, self.bits + tables.shape[-1], STRIP]
         return context.once((*(each.key for each in matrices), tables.tobytes()), lambda: Buffer(shape, int32, packed))
 
     def build(self, context: KernelContext, output: Output) -> None:
@@ -134,13 +135,14 @@ class RoundedGemm(MatchedKernel):
             stacked = [] if source.expert is None else [source.expert.as_index()]
             output = output.after(output.element * context.addressed(scales.at(*stacked, source.position[-1])))
         rows, most = product(source.shape[:-1]), min(_SCRATCH // (self.runs * (RUN + 8)), _MOST_ROWS)
+        most -= most % TILE_ROWS
         blocks = named(ceildiv(rows, most))
-        self.codes, self.factors = Private([most * self.runs * _WORDS], int32), Private([most * self.runs * 2], float32)
+        self.codes, self.factors = Private([most * self.runs * WORDS], int32), Private([most * self.runs * 2], float32)
         self.sums = Private([most * STRIP], float32)
         routine = Routine([blocks, strips := ceildiv(self.columns, STRIP)])
         block, strip = routine.position
-        first = routine.index(block * rows // blocks)
-        count = routine.index((block + 1) * rows // blocks - first)
+        first, end = (routine.index(n * ceildiv(rows, TILE_ROWS) // blocks * TILE_ROWS) for n in (block, block + 1))
+        count = routine.index(smaller(end, rows) - first)
 
         def position(row: Size) -> dict[Var, Size]:
             return dict(zip(source.axes, map(routine.index, unflatten(first + row, source.shape[:-1]))))
@@ -178,88 +180,20 @@ class RoundedGemm(MatchedKernel):
         """Leaves a row's codes, and for each run its scale and the sum of its rounded values."""
         (left,) = reductions.accelerated(reductions.in_memory_order([left]), self.cpu.lanes, self.source.depth[0])
         routine.add(Statement(Action.HOIST, (left,)))
-        with routine.loop(self.runs) as run, routine.lanes(RUN) as step, routine.lanes(_WORDS) as word:
+        with routine.loop(self.runs) as run, routine.lanes(RUN) as step, routine.lanes(WORDS) as word:
             values = routine.bind(substitute(left, {self.source.depth[0]: run * RUN + step}))
             # As integers, NaN is the largest, and so reaches the result through the scale.
             top = routine.bind(across_lanes(Opcode.MAX, abs(values).bitcast(int32)).bitcast(float32))
             shifted = routine.bind(fma(values, where(top > 1e-35, self.dot.largest / top, 0.0), _ROUNDING))
             slot, scale = run * count + row, top * (1 / self.dot.largest)
-            codes = node(Opcode.INTRINSIC, int32, (shifted.bitcast(int32).to(int8),), detail=as_words)
-            routine.write(self.codes, [slot * _WORDS + word], codes)
+            codes = node(Opcode.INTRINSIC, int32, (shifted.bitcast(int32).to(int8),), detail=AsWords(WORDS))
+            routine.write(self.codes, [slot * WORDS + word], codes)
             routine.write(self.factors, [2 * slot], scale)
             routine.write(self.factors, [2 * slot + 1], across_lanes(Opcode.ADD, shifted - _ROUNDING) * scale)
-
-    def _steady(self) -> list[Scalar]:
-        """Every run's scale and offset, if a column's one scale is left for the end."""
-        return [] if self.steady_offset is None else [const(1, float32), const(self.steady_offset, float32)]
-
-    def _unpacked(self, routine: Routine, address: Size) -> tuple[list[Scalar], Scalar, Scalar]:
-        """A vector of columns of one run: its words, scale and offset."""
-        words = [self.weights.stored(address + word * STRIP) for word in range(fixed(self.weights.dims[2]))]
-        words, tables = words[: self.bits], words[self.bits :]
-        if steady := self._steady():
-            scale, offset = steady
-        elif len(tables) == 1:
-            scale, offset = (half.to(int16).bitcast(float16).to(float32) for half in (tables[0], tables[0] >> 16))
-        else:
-            scale, offset = (table.bitcast(float32) for table in tables)
-        if self.bits == 4:
-            words = [half & 0x0F0F0F0F for half in (*words, *(word >> 4 for word in words))]
-        elif self.dot.needs_signed_weights:
-            words, offset = [word ^ 0x80808080 for word in words], offset + scale * 128
-        return [*map(routine.bind, words)], routine.bind(scale), routine.bind(offset)
 
     def _multiply(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
         """Adds one run to the sums of `count` rows, whose codes and factors lie from `slots` on."""
         for offset in range(0, fixed(self.weights.dims[2]) * STRIP, LINE // 4):
             prefetch(routine, self.weights, start + offset + _AHEAD // 4)
-        if self.cpu.run_vectors > 1:
-            self._row_by_row(routine, start, slots, first_row, count)
-            return
-        tiled = routine.index(where(count < _LEAST_TILED, 0, scalar(count - count % _TILE_ROWS)).as_index())
-        with routine.when(tiled > 0):
-            self._in_tiles(routine, start, slots, first_row, tiled)
-        with routine.when(tiled < count):
-            self._row_by_row(routine, start, slots + tiled, first_row + tiled, count - tiled)
-
-    def _add(self, routine: Routine, slot: Size, place: Size, dots: Scalar, scale: Scalar, offset: Scalar) -> None:
-        step, total = (routine.read(self.factors, 2 * slot + which) for which in range(2))
-        summed = fma(offset, total, routine.read(self.sums, place))
-        routine.write(self.sums, [place], fma(dots.to(float32) * scale, step, summed))
-
-    def _row_by_row(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
-        """Takes each row through a few vectors of columns, which stay in registers."""
-        lanes, width = self.cpu.lanes, self.cpu.lanes * self.cpu.run_vectors
-        with routine.loop(STRIP // width) as part, routine.lanes(lanes) as lane:
-            columns = [part * width + offset + lane for offset in range(0, width, lanes)]
-            vectors = [self._unpacked(routine, start + column) for column in columns]
-            with routine.loop(count) as row:
-                codes = [routine.read(self.codes, (slots + row) * _WORDS + word) for word in range(_WORDS)]
-                for column, (words, scale, offset) in zip(columns, vectors, strict=True):
-                    dots = node(Opcode.INTRINSIC, int32, (*codes, *words), detail=self.dot)
-                    self._add(routine, slots + row, (first_row + row) * STRIP + column, dots, scale, offset)
-
-    def _in_tiles(self, routine: Routine, start: Size, slots: Size, first_row: Size, count: Size) -> None:
-        """Where registers hold only one vector's run, it is unpacked to memory, so that two share each broadcast."""
-        lanes, unpacked, tables = self.cpu.lanes, Private([_WORDS * STRIP], int32), Private([2 * STRIP], float32)
-        with routine.lanes(lanes) as lane:
-            for column in (offset + lane for offset in range(0, STRIP, lanes)):
-                words, *found = self._unpacked(routine, start + column)
-                for held, vectors in ((unpacked, words), (tables, found)):
-                    for number, vector in enumerate(vectors):
-                        routine.write(held, [number * STRIP + column], vector)
-            with routine.loop(count // _TILE_ROWS) as tile, routine.loop(STRIP // (2 * lanes)) as part:
-                rows = [tile * _TILE_ROWS + down for down in range(_TILE_ROWS)]
-                columns = [(2 * part + across) * lanes + lane for across in range(2)]
-                sums: dict[tuple[Size, Size], Scalar] = {}
-                for word in range(_WORDS):
-                    vectors = [routine.read(unpacked, word * STRIP + column) for column in columns]
-                    for row in rows:
-                        codes = routine.read(self.codes, (slots + row) * _WORDS + word)
-                        for column, vector in zip(columns, vectors, strict=True):
-                            given = (codes, vector, sums[row, column]) if word else (codes, vector)
-                            sums[row, column] = routine.bind(node(Opcode.INTRINSIC, int32, given, detail=self.dot.step))
-                for (row, column), partial in sums.items():
-                    dots = node(Opcode.INTRINSIC, int32, (partial,), detail=self.dot.total)
-                    found = self._steady() or [routine.read(tables, number * STRIP + column) for number in range(2)]
-                    self._add(routine, slots + row, (first_row + row) * STRIP + column, dots, *found)
+        run = RunOfWeights(self.weights, start, self.dot, self.steady_offset)
+        multiply_run(routine, self.cpu, run, Rows(self.codes, self.factors, self.sums, slots, first_row), count)

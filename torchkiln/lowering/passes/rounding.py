@@ -21,7 +21,8 @@ from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.ir.scalar import Data, Scalar, guard, loop_variables, scalar
 from torchkiln.lowering.ir.tensor import Computed, Constant
 from torchkiln.lowering.kernels.parts.packing import constant_view, matrix_axes
-from torchkiln.lowering.kernels.rounded_gemm import DEEPEST, STRIP
+from torchkiln.lowering.kernels.parts.run_tiles import STRIP
+from torchkiln.lowering.kernels.rounded_gemm import DEEPEST
 from torchkiln.lowering.passes.graph import Graph, redefine
 
 

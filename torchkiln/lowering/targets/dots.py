@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from iree.compiler import ir
@@ -12,7 +13,7 @@ from torchkiln.common.cpus import Cpu, DotInstruction
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one
 from torchkiln.lowering.emit.intrinsics import in_order
-from torchkiln.lowering.ir.dtypes import DType, bfloat16, float32, int8, int16, int32, uint8, uint32
+from torchkiln.lowering.ir.dtypes import DType, bfloat16, float16, float32, int8, int16, int32, int64, uint8, uint32
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.targets import arm, x86
 
@@ -22,14 +23,39 @@ def recast(math: Arithmetic, value: Value, dtype: DType, lanes: int) -> Value:
     return Value(one("llvm.bitcast", math.type(dtype, lanes), value.ir), lanes)
 
 
-def joined(math: Arithmetic, parts: Value) -> Value:
-    """A vector of 32 bits as one int32."""
-    return math.lane(recast(math, parts, int32, 1), int32, 0)
+@dataclass(frozen=True)
+class Joined:
+    """A short vector as one integer of the same bits."""
+
+    word: DType
+
+    def __call__(self, math: Arithmetic, parts: Value) -> Value:
+        return math.lane(recast(math, parts, self.word, 1), self.word, 0)
 
 
-def as_words(math: Arithmetic, parts: Value) -> Value:
-    """A vector of bytes as one of int32."""
-    return recast(math, parts, int32, parts.lanes // 4)
+@dataclass(frozen=True)
+class AsWords:
+    """A vector of narrower values as `count` int32."""
+
+    count: int
+
+    def __call__(self, math: Arithmetic, parts: Value) -> Value:
+        return recast(math, parts, int32, self.count)
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """One lane of a vector, in all its lanes."""
+
+    lane: int
+
+    def __call__(self, math: Arithmetic, vector: Value) -> Value:
+        return math.shuffle(vector, vector, [self.lane] * vector.lanes)
+
+
+def as_halves(math: Arithmetic, words: Value) -> Value:
+    """A vector of int32 as one of f16."""
+    return recast(math, words, float16, 2 * words.lanes)
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,7 @@ class Dot:
     instruction: Callable[..., ir.Value] | None
     spare_registers: int = 0  # that it needs beside its operands
     flips: bool = False
+    picks_a_lane: bool = False  # whether it can take its left word from any lane of a vector, at no cost
 
     def __repr__(self) -> str:
         return f"Dot({self.left}, {self.weight}, {getattr(self.instruction, '__name__', None)}, {self.flips})"
@@ -87,6 +114,41 @@ class Dot:
         return total if wide is float32 else Value(in_order(total.ir), total.lanes)
 
 
+@dataclass(frozen=True)
+class MatrixDot:
+    """Adds the products of two rows by two columns to a vector, a row after the other. Its words have 64 bits.
+
+    It takes a word of each row, and the words of four columns, of which it uses one `half`.
+    """
+
+    left: DType
+    weight: DType
+    instruction: Callable[[ir.Value, ir.Value, ir.Value], ir.Value]
+    half: int = 0
+    word: ClassVar[DType] = int64
+
+    def __repr__(self) -> str:
+        return f"MatrixDot({self.instruction.__name__}, {self.half})"
+
+    @property
+    def group(self) -> int:
+        return 8 // self.left.bytes
+
+    def __call__(self, math: Arithmetic, upper: Value, lower: Value, weights: Value, total: Value) -> Value:
+        rows = math.shuffle(math.widened(upper, int64, 1), math.widened(lower, int64, 1), [0, 1])
+        columns = math.shuffle(weights, weights, [2 * self.half, 2 * self.half + 1])
+        left, right = (recast(math, words, self.weight, 2 * self.group).ir for words in (rows, columns))
+        return Value(self.instruction(total.ir, left, right), total.lanes)
+
+
+AnyDot = Dot | MatrixDot
+
+
+def left_word(dot: AnyDot) -> DType:
+    """What holds the left values of one step."""
+    return int64 if isinstance(dot, MatrixDot) else int32
+
+
 def pairs_cannot_saturate(weights: np.ndarray) -> bool:
     """Whether neighbours along the last axis, times any two uint8, always sum to an int16."""
     paired = weights.shape[-1] // 2 * 2
@@ -101,8 +163,13 @@ DOTS = {
     DotInstruction.VPMADDUBSW: Dot(uint8, int8, x86.vpmaddubsw, spare_registers=3),
     DotInstruction.VPDPBUSD: Dot(uint8, int8, x86.vpdpbusd),
     DotInstruction.VDPBF16PS: Dot(bfloat16, bfloat16, x86.vdpbf16ps),
-    DotInstruction.SDOT: Dot(int8, int8, arm.sdot),
-    DotInstruction.BFDOT: Dot(bfloat16, bfloat16, arm.bfdot),
+    DotInstruction.SDOT: Dot(int8, int8, arm.sdot, picks_a_lane=True),
+    DotInstruction.BFDOT: Dot(bfloat16, bfloat16, arm.bfdot, picks_a_lane=True),
+}
+MATRIX_DOTS = {  # by the left operand's dtype
+    int8: MatrixDot(int8, int8, arm.smmla),
+    uint8: MatrixDot(uint8, int8, arm.usmmla),
+    bfloat16: MatrixDot(bfloat16, bfloat16, arm.bfmmla),
 }
 
 

@@ -11,11 +11,11 @@ from iree.compiler import ir
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
-from torchkiln.lowering.emit.builder import make, text
+from torchkiln.lowering.emit.builder import make, one, text
 from torchkiln.lowering.ir.dtypes import int32
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.routine import Routine
-from torchkiln.lowering.ir.scalar import const, node
+from torchkiln.lowering.ir.scalar import Scalar, const, node
 
 
 @dataclass(frozen=True)
@@ -32,3 +32,19 @@ def free_vector_registers(routine: Routine, cpu: Cpu) -> None:
     """Costs no instruction. CPUs with more registers have room for the constants, and get nothing."""
     if cpu.architecture == "x86_64" and cpu.registers <= 16:
         routine.bind(node(Opcode.INTRINSIC, int32, (const(0, int32),), detail=_Clobber(cpu.registers)))
+
+
+@dataclass(frozen=True)
+class _Pin:
+    register_class: str
+
+    def __call__(self, math: Arithmetic, value: Value) -> Value:
+        attributes = {"asm_string": text(""), "constraints": text(f"={self.register_class},0")}
+        held = one("llvm.inline_asm", value.ir.type, value.ir, has_side_effects=ir.UnitAttr.get(), **attributes)
+        return Value(held, value.lanes)
+
+
+def pinned(routine: Routine, cpu: Cpu, vector: Scalar) -> Scalar:
+    """One register's value, computed at this point. LLVM would reorder a long block until its sums no longer fit."""
+    pin = _Pin("v" if cpu.architecture == "x86_64" else "w")
+    return routine.bind(node(Opcode.INTRINSIC, vector.dtype, (vector,), detail=pin))

@@ -9,7 +9,7 @@ from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import one
 from torchkiln.lowering.emit.intrinsics import in_order
 from torchkiln.lowering.ir.dtypes import int8, int16, int32
-from torchkiln.lowering.targets import x86
+from torchkiln.lowering.targets import arm, x86
 from torchkiln.lowering.targets.dots import DOTS, recast
 
 
@@ -53,6 +53,8 @@ class RunDot:
         if not self._sums_in_halves:
             write = DOTS[self.instruction].instruction
             assert write
+            if DOTS[self.instruction].picks_a_lane:  # which it does for its left operand, and both are signed
+                left, right = right, left
             return Value(write((partial or math.constant(0, int32, lanes)).ir, left, right, 32 * lanes), lanes)
         halves = x86.pair_sums(left, right, 32 * lanes)
         if partial is not None:
@@ -65,3 +67,25 @@ class RunDot:
         lanes = partial.lanes
         halves = recast(math, partial, int16, 2 * lanes).ir
         return Value(x86.widened_sum(math.constant(0, int32, lanes).ir, halves, 32 * lanes), lanes)
+
+
+@dataclass(frozen=True)
+class RunOfTwoRows:
+    """As RunDot with Arm's matrix instruction, which takes two rows at once. It gives the dots of one `row`.
+
+    It takes each row's run as two vectors of words, and then the weights' words. LLVM merges what both rows share.
+    """
+
+    row: int
+
+    def __call__(self, math: Arithmetic, *operands: Value) -> Value:
+        upper, lower, words = operands[:2], operands[2:4], operands[4:]
+        lefts = [math.shuffle(a, b, [at, at + 1, at + 4, at + 5]) for a, b in zip(upper, lower) for at in (0, 2)]
+        squares = []
+        for at in (0, 2):
+            total = math.constant(0, int32, 4).ir
+            for left, first, second in zip(lefts, words[::2], words[1::2], strict=True):
+                right = math.shuffle(first, second, [at, at + 4, at + 1, at + 5])
+                total = arm.smmla(total, *(recast(math, each, int8, 16).ir for each in (left, right)))
+            squares.append(Value(total, 4))
+        return math.shuffle(squares[0], squares[1], [2 * self.row + at for at in (0, 1, 4, 5)])

@@ -1,63 +1,38 @@
-"""What products of int8 and of bf16 share: factors that the dot-product instructions take in 32-bit words."""
+"""What products of int8 and of bf16 share: factors that the dot-product instructions take in words."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
-from torchkiln.lowering.ir.dtypes import BY_NAME, DType, int8, int32, uint8, uint32
+from torchkiln.lowering.ir.dtypes import BY_NAME, DType, int8, uint8, uint32, uint64
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, product, smaller
 from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction, Window
 from torchkiln.lowering.ir.quantized import FEW_CHANNELS
 from torchkiln.lowering.ir.rewrite import substitute
-from torchkiln.lowering.ir.routine import Action, Routine, Statement
-from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables, node
+from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables
 from torchkiln.lowering.ir.steps import Buffer
-from torchkiln.lowering.ir.tensor import tensor_of
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
-from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_columns, kind_of
+from torchkiln.lowering.kernels.parts.arrangement import Arrangement, has_columns, kind_of, shared_columns
 from torchkiln.lowering.kernels.parts.axes import Nest
-from torchkiln.lowering.kernels.parts.multiplier import Multiplier, Problem, extents
+from torchkiln.lowering.kernels.parts.dot_multipliers import multiplier_for, tile_for
+from torchkiln.lowering.kernels.parts.multiplier import Problem, extents
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import constant_view, pack_panels
 from torchkiln.lowering.kernels.parts.reductions import distance
-from torchkiln.lowering.kernels.parts.tiles import choose_tile
 from torchkiln.lowering.targets import dots
 
 
-class _DotMultiplier(Multiplier):
-    """The problem's `left` reads a whole word, or else its first part."""
-
-    def __init__(self, problem: Problem, cpu: Cpu, dot: dots.Dot) -> None:
-        super().__init__(problem, cpu)
-        self.dot, self.parts = replace(dot, flips=problem.left.dtype not in (int32, dot.left)), Var(dot.group)
-
-    def routine(self) -> Routine:
-        routine = super().routine()
-        routine.body[:] = [Statement(Action.LANES, (), (routine.body[:],), self.parts)]
-        return routine
-
-    def right(self, address: Size) -> Scalar:
-        return self.problem.panels.stored(address)
-
-    def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
-        if left.dtype is not int32:
-            parts = tensor_of(left).stored(left.sizes[0] + self.parts.index)
-            left = node(Opcode.INTRINSIC, int32, (parts,), detail=dots.joined)
-        return node(Opcode.INTRINSIC, total.dtype, (left, right, total), detail=self.dot)
-
-
 def _word_of(parts: Sequence[Scalar], word: DType) -> Scalar:
-    bits = parts[0].dtype.bits
-    placed = (part.bitcast(BY_NAME[f"uint{bits}"]).to(uint32) << place * bits for place, part in enumerate(parts))
+    bits, wide = parts[0].dtype.bits, uint64 if word.bits == 64 else uint32
+    placed = (part.bitcast(BY_NAME[f"uint{bits}"]).to(wide) << place * bits for place, part in enumerate(parts))
     return functools.reduce(operator.or_, placed).to(word)
 
 
@@ -90,7 +65,10 @@ class DotGemm(MatchedKernel):
     def _dot(self, cpu: Cpu, weights: np.ndarray | None) -> dots.Dot:
         raise NotImplementedError
 
-    def _output(self, context: KernelContext, output: Output, right: Scalar, dot: dots.Dot) -> Output:
+    def _matrix_dot(self, cpu: Cpu) -> dots.MatrixDot | None:
+        raise NotImplementedError
+
+    def _output(self, context: KernelContext, output: Output, right: Scalar, dot: dots.AnyDot) -> Output:
         return output
 
     def _window_position(self, window: Window) -> tuple[Size, Size, list[Size], Var]:
@@ -103,7 +81,7 @@ class DotGemm(MatchedKernel):
         source = [at * s + k * d for at, k, s, d in zip(pixel, steps, window.stride, window.dilation, strict=True)]
         return batch, output // (window.filters.shape[0] // window.groups), source, channel
 
-    def _image_words(self, context: KernelContext, window: Window, dot: dots.Dot, word: Size) -> Scalar:
+    def _image_words(self, context: KernelContext, window: Window, dot: dots.AnyDot, word: Size) -> Scalar:
         batch, group, source, _ = self._window_position(window)
         image, inputs, taps = window.image, window.filters.shape[1], window.filters.shape[2:]
         geometry = zip(self.product.shape[2:], taps, window.stride, window.dilation, strict=True)
@@ -128,10 +106,13 @@ class DotGemm(MatchedKernel):
         if image.shape[1] < FEW_CHANNELS:
 
             def whole(number: Size, which: Size, place: Size, *pixel: Size) -> Scalar:
-                return _word_of([element(number, pixel, which, place * dot.group + i) for i in range(dot.group)], int32)
+                return _word_of(
+                    [element(number, pixel, which, place * dot.group + i) for i in range(dot.group)],
+                    dots.left_word(dot),
+                )
 
             planes = context.temporary(
-                [image.shape[0], window.groups, words, *needed], int32, whole, "stage", shared=True
+                [image.shape[0], window.groups, words, *needed], dots.left_word(dot), whole, "stage", shared=True
             ).at
             return planes([batch, group, word, *source])
         shape = [image.shape[0], *needed, window.groups, words * dot.group]
@@ -140,7 +121,7 @@ class DotGemm(MatchedKernel):
         ).at
         return copy([batch, *source, group, word * dot.group])
 
-    def _matrix_words(self, context: KernelContext, summed: Var, dot: dots.Dot, word: Size) -> Scalar:
+    def _matrix_words(self, context: KernelContext, summed: Var, dot: dots.AnyDot, word: Size) -> Scalar:
         assert self.left is not None
         left, direct = self.left, context.addressed(self.left)
         if summed.extent % dot.group == 0 and self._lies_ready(direct, summed, dot):
@@ -156,7 +137,7 @@ class DotGemm(MatchedKernel):
         return copy([*(axis.index for axis in others), word * dot.group])
 
     @staticmethod
-    def _lies_ready(load: Scalar, summed: Var, dot: dots.Dot) -> bool:
+    def _lies_ready(load: Scalar, summed: Var, dot: dots.AnyDot) -> bool:
         is_of_kind = load.dtype is dot.left or {load.dtype, dot.left} == {int8, uint8}
         return load.op is Opcode.LOAD and is_of_kind and distance(load, summed) == 1
 
@@ -164,7 +145,8 @@ class DotGemm(MatchedKernel):
         source, window, right = self.product, self.product.window, context.resolved(self.right)
         summed = self._window_position(window)[3] if window else source.depth[-1]
         known = constant_view(right, [*(axis for axis in axes_of(right) if axis is not summed), summed])
-        dot = self._dot(context.cpu, known and known[1])
+        fills_a_vector = estimate(shared_columns(source)) >= context.cpu.lanes
+        dot = (fills_a_vector and self._matrix_dot(context.cpu)) or self._dot(context.cpu, known and known[1])
         (words,), (word,) = loop_variables([ceildiv(summed.extent, dot.group)])
         left = (
             self._image_words(context, window, dot, word) if window else self._matrix_words(context, summed, dot, word)
@@ -173,14 +155,11 @@ class DotGemm(MatchedKernel):
         axes = Arrangement(source, left, [right], output)
         depth = [axis for axis in (*source.depth, words) if axis is not summed and axis.extent != 1]
         depth.sort(key=lambda axis: -distance(axes.left, axis))
-        tile = choose_tile(context.cpu, axes.column.extent)
-        # Beside the sums, the registers hold a row of weights and one left word.
-        fitting = (context.cpu.registers - dot.spare_registers - 1) // len(tile.offsets) - 1
-        tile = replace(tile, height=min(tile.height, fitting))
+        tile = tile_for(context.cpu, axes.column.extent, dot)
         panels = self._panels(context, axes, depth, (summed, words), dot, tile.width)
         merged = Nest(depth, [axes.left]).merge()
         problem = Problem(axes.batch, axes.rows, axes.column, merged.axes, merged.values[0], panels, tile, axes.output)
-        routine = _DotMultiplier(problem, context.cpu, dot).routine()
+        routine = multiplier_for(problem, context.cpu, dot).routine()
         flops = 2 * source.numel * product(extents(source.depth))
         context.dispatch(routine, [output.buffer], kind_of(source), flops, self.arithmetic)
 
@@ -190,7 +169,7 @@ class DotGemm(MatchedKernel):
         axes: Arrangement,
         depth: list[Var],
         split: tuple[Var, Var],
-        dot: dots.Dot,
+        dot: dots.AnyDot,
         width: int,
     ) -> Buffer:
         (right,), (summed, words), columns = axes.rights, split, axes.column.extent

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from torchkiln.lowering.ir.index import estimate
+from torchkiln.lowering.ir.index import Size, estimate
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.output import Output
 
 
-def has_columns(product: Contraction) -> bool:
-    """Whether enough neighbouring results share their left operand."""
+def shared_columns(product: Contraction) -> Size:
+    """How many neighbouring results share their left operand."""
     nest = Nest([product.axes[product.column]], [product.left]).split()
-    return bool(nest.axes) and nest.axes[-1] not in nest.values[0].variables and estimate(nest.axes[-1].extent) >= 3
+    return nest.axes[-1].extent if nest.axes and nest.axes[-1] not in nest.values[0].variables else 1
+
+
+def has_columns(product: Contraction) -> bool:
+    return estimate(shared_columns(product)) >= 3
 
 
 def kind_of(product: Contraction) -> str:

@@ -79,7 +79,7 @@ class Place(NamedTuple):
 
 
 class Multiplier:
-    """Builds the routine for a Problem. Other arithmetic overrides `right` and `multiply_add`."""
+    """Builds the routine for a Problem. Other arithmetic overrides `right`, and `multiply_add` or `accumulators`."""
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         self.problem, self.cpu = problem, cpu
@@ -139,6 +139,10 @@ class Multiplier:
 
     def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
         return fma(left, right, total)
+
+    def accumulators(self, routine: Routine, lane: Size, rows: int) -> Accumulators:
+        zero = const(0, self.problem.output.element.dtype)
+        return Accumulators(routine, lane, self.problem.tile, rows, lambda *_: zero)
 
     def _block_tiles(self) -> int:
         """How many tiles of rows stay in a cache while the panels pass by."""
@@ -225,7 +229,7 @@ class Multiplier:
         problem.output.prefetch(routine, places, problem.column)
         free_vector_registers(routine, self.cpu)
         with routine.lanes(tile.lanes) as lane:
-            totals = Accumulators(routine, lane, tile, len(rows), lambda *_: const(0, problem.output.element.dtype))
+            totals = self.accumulators(routine, lane, len(rows))
             if self.chunks == 1:
                 self._multiply(routine, totals, at, rows)
                 self._write(routine, totals, at, rows)

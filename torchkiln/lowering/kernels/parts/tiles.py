@@ -134,7 +134,8 @@ class _Interleaved:
         return math.shuffle(first, second, [*map(sum, places)])
 
 
-def _transposed_pieces(vectors: Sequence[Scalar], piece: int) -> Sequence[Scalar]:
+def transposed_pieces(vectors: Sequence[Scalar], piece: int) -> Sequence[Scalar]:
+    """Transposes each square of as many pieces, of `piece` lanes, as there are vectors."""
     halves = [_Interleaved(half, piece, piece * len(vectors)) for half in (0, 1)]
     for _ in range(len(vectors).bit_length() - 1):
         pairs = zip(vectors, vectors[len(vectors) // 2 :])
@@ -148,8 +149,8 @@ def transposed(vectors: Sequence[Scalar]) -> Sequence[Scalar]:
     Shuffles within 128 bits are the cheapest, so small squares are turned first, and then change places.
     """
     side = min(16 // vectors[0].dtype.bytes, len(vectors))
-    small = [_transposed_pieces(vectors[start : start + side], 1) for start in range(0, len(vectors), side)]
-    columns = [_transposed_pieces(rows, side) for rows in zip(*small, strict=True)]
+    small = [transposed_pieces(vectors[start : start + side], 1) for start in range(0, len(vectors), side)]
+    columns = [transposed_pieces(rows, side) for rows in zip(*small, strict=True)]
     return [vector for rows in zip(*columns, strict=True) for vector in rows]
 
 
