@@ -17,7 +17,7 @@ import torchkiln
 from tests.support import assert_same
 from torchkiln import aot
 from torchkiln.common.files import replacing
-from torchkiln.runtime_bridge.compiling import driver
+from torchkiln.runtime_bridge.compiling import driver, processes
 from torchkiln.runtime_bridge.metadata import Metadata
 
 
@@ -79,7 +79,7 @@ def test_other_versions_are_refused(case, monkeypatch):
 
 def test_a_compiler_crash_leaves_a_reproducer(case, tmp_path, monkeypatch):
     (crash := tmp_path / "crash.py").write_text("import os; os.abort()")
-    monkeypatch.setattr(driver, "_WORKER", crash)
+    monkeypatch.setattr(processes, "_WORKER", crash)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(torchkiln.CompileError, match=r"crashed \(Aborted") as raised:
         case[0].compile(cache=False)

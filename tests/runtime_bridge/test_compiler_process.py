@@ -11,7 +11,7 @@ from conformance.c_binding import Twins
 from tests.support import assert_same
 from torchkiln import aot
 from torchkiln.common.timing import timings
-from torchkiln.runtime_bridge.compiling import driver
+from torchkiln.runtime_bridge.compiling import processes
 from torchkiln.runtime_bridge.compiling.cache import Cache
 
 
@@ -85,7 +85,7 @@ def test_large_weights_go_around_the_compiler(tmp_path, monkeypatch):
     with Twins(exported, tmp_path / "net") as twins:
         assert_same(torch.from_numpy(twins.check("main", rows)[0]), copy.deepcopy(model)(rows))
     (crash := tmp_path / "crash.py").write_text("import os; os.abort()")
-    monkeypatch.setattr(driver, "_WORKER", crash)
+    monkeypatch.setattr(processes, "_WORKER", crash)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(torchkiln.CompileError):
         exported.compile()

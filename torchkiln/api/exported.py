@@ -21,6 +21,8 @@ from torchkiln.api.comparison import Comparison, WithGradients, compare
 from torchkiln.api.parameters import Marks
 from torchkiln.api.saved_mlir import MlirSaver, add_chains
 from torchkiln.api.stages import Stages
+from torchkiln.common import panels
+from torchkiln.common.collector import only_new_garbage
 from torchkiln.common.files import StrPath, system_errors
 from torchkiln.common.options import PRECISIONS, STAGES
 from torchkiln.common.signature import Signature, state_key
@@ -52,14 +54,19 @@ def _choice(name: str, value: Any, allowed: Sequence[str]) -> None:
 class ExportOutput:
     """What `aot.export` returns."""
 
-    def __init__(self, imported: Imported, marks: Marks, model: Any, has_weights: bool = True) -> None:
-        """Unless it `has_weights`, the external ones are made up, as for a model on the meta device."""
-        self._imported, self._has_weights = imported, has_weights
+    def __init__(
+        self, imported: Imported, marks: Marks, model: Any, has_weights: bool = True, lends: bool = False
+    ) -> None:
+        """Unless it `has_weights`, the external ones are made up, as for a model on the meta device.
+
+        If it `lends` them, whoever loads the artifact also gives the panels that its metadata lists.
+        """
+        self._imported, self._has_weights, self._lends = imported, has_weights, lends
         self._model = model
         self._shown = imported.module
         self._unedited_graph: bytes | None = None  # its digest, once the user has been given the module
         self._external = _external_weights(imported, marks)
-        self._stages = Stages(imported, self._external)
+        self._stages = Stages(imported, self._external, lends)
         self._fixed = _fixed_weights(imported, self._external)
         self.session = flags.CompilerSession()
         self.extras: dict[str, Any] = {}  # JSON that `compile` puts in the metadata
@@ -110,7 +117,7 @@ class ExportOutput:
         if _TURBINE_PHASES[phase] == "torch" and is_lowered:
             raise ArgumentError(f"the module is already past {phase!r}, and cannot go back")
         if _TURBINE_PHASES[phase] == "linalg" and not is_lowered:
-            self._shown = self._stages.emit("linalg")[0]
+            self._shown = self._stages.emit("linalg").module
 
     def save_mlir(
         self, file_path: StrPath | BinaryIO, stage: str = "linalg", *, target: str | None = None, precision: str = "f32"
@@ -135,6 +142,7 @@ class ExportOutput:
         return {weight.keys[0]: self._imported.tensors[state_key(weight.slot)] for weight in self._external}
 
     @timed("compile")
+    @only_new_garbage()
     def compile(
         self,
         save_to: Any = None,
@@ -215,26 +223,26 @@ class ExportOutput:
         imported.check_unchanged()
         outside = {state_key(weight.slot) for weight in self._external}
         inside = {key: array for key, array in imported.tensors.items() if key not in outside}
-        settings = (options, self.signature, self._external, self._fixed, self.extras, driver.IREE_VERSION)
+        settings = (options, self._lends, self.signature, self._external, self._fixed, self.extras, driver.IREE_VERSION)
         return fingerprint.cache_key(fingerprint.graph_digest(imported.module), inside, settings)
 
     @timed("lower")
     def _lower(
         self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
     ) -> tuple[ir.Module, Metadata]:
-        module, kernels = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
-        add_chains(module, self.signature)
+        lowered = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
+        add_chains(lowered.module, self.signature)
         metadata = Metadata(
             self.signature,
             target,
             driver.IREE_VERSION,
             precision=precision,
-            kernels=kernels,
+            kernels=lowered.kernels,
             external=self._external,
             fixed=self._fixed,
-            extras=self.extras,
+            extras=self.extras | ({panels.KEY: lowered.panels} if lowered.panels else {}),
         )
-        return module, metadata
+        return lowered.module, metadata
 
     def compare(
         self,

@@ -48,7 +48,7 @@ class MlirSaver:
             if stage == "torch":
                 operation = self.stages.for_stock_tools()
             else:
-                module = self.stages.emit(stage, target, precision)[0]
+                module = self.stages.emit(stage, target, precision).module
                 add_chains(module, self.signature)
                 operation = module.operation
             if name.endswith(".mlirbc"):

@@ -10,13 +10,12 @@ from torchkiln import lowering
 from torchkiln.api import fingerprint
 from torchkiln.common.cpus import Cpu
 from torchkiln.common.mlir_names import resource_name
-from torchkiln.common.signature import KernelRecord, state_key
+from torchkiln.common.signature import state_key
 from torchkiln.frontend import Imported
 from torchkiln.frontend.stock_dialect import module as stock_dialect
-from torchkiln.lowering.emit.state import parameter_text
+from torchkiln.lowering.emit.host import parameter_text
 from torchkiln.runtime_bridge.metadata import ExternalWeight, Target
 
-Emitted = tuple[ir.Module, dict[str, list[KernelRecord]]]
 _FILES = {"torch": "1-torch.mlir", "linalg": "2-linalg.mlir", "tuned": "3-tuned.mlir"}
 
 
@@ -25,9 +24,9 @@ def _cpu(target: Target, precision: str) -> Cpu | None:
 
 
 class Stages:
-    def __init__(self, imported: Imported, external: tuple[ExternalWeight, ...]) -> None:
+    def __init__(self, imported: Imported, external: tuple[ExternalWeight, ...], lends: bool) -> None:
         self._imported = imported
-        self._parameters = {w.slot: lowering.Parameter(w.scope, w.keys[0], w.read_only) for w in external}
+        self._parameters = {w.slot: lowering.Parameter(w.scope, w.keys[0], w.read_only, lends) for w in external}
         self._unused: lowering.Program | None = self._convert(portable=False)  # made now, so that an export refuses
         self._exported_graph: bytes | None = None
 
@@ -61,18 +60,17 @@ class Stages:
         precision: str = "f32",
         share_weights: bool = False,
         is_saved: bool = True,
-    ) -> Emitted:
+    ) -> lowering.Lowered:
         """`is_saved` is False for a module that we compile ourselves."""
         imported = self._imported
         if stage == "torch":
             imported.check_unchanged()
-            return imported.module, {}
+            return lowering.Lowered(imported.module, {}, [])
         cpu = None if stage == "linalg" or target is None else _cpu(target, precision)
         lowered = lowering.emit(self._new_program(cpu, is_saved), cpu, share_weights=share_weights)
-        module, kernels = lowered.module, lowered.kernels
         name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
-        module.operation.attributes["sym_name"] = ir.StringAttr.get(name, module.context)
-        return module, kernels
+        lowered.module.operation.attributes["sym_name"] = ir.StringAttr.get(name, lowered.module.context)
+        return lowered
 
     def for_stock_tools(self) -> ir.Operation:
         """The torch dialect, without what only our lowering reads."""
@@ -99,7 +97,7 @@ class Stages:
 
     def for_compiler(
         self, target: Target, precision: str, tuned: bool, keep_ir: Path | None, share_weights: bool = False
-    ) -> Emitted:
+    ) -> lowering.Lowered:
         """The module that IREE compiles. Every stage on the way is written to the folder `keep_ir`.
 
         With `share_weights`, the large constants are the same for every target.
@@ -118,8 +116,8 @@ class Stages:
             for number, (name, text) in enumerate(self._graphs(_cpu(target, precision) if tuned else None).items()):
                 (keep_ir / f"2-graph-{number:02}-{name}.txt").write_text(text, "utf-8")
             if tuned:
-                keep("linalg", self.emit("linalg")[0])
+                keep("linalg", self.emit("linalg").module)
         stage = "tuned" if tuned else "linalg"
-        module, kernels = self.emit(stage, target, precision, share_weights, is_saved=False)
-        keep(stage, module)
-        return module, kernels
+        lowered = self.emit(stage, target, precision, share_weights, is_saved=False)
+        keep(stage, lowered.module)
+        return lowered

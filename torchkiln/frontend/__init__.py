@@ -32,10 +32,12 @@ def import_model(
     verify: bool = True,
     fix_values: bool = False,
     external: Collection[str] = (),
+    is_blank: bool = False,
 ) -> Imported:
     """Imports an nn.Module, a function, an ExportedProgram or an FxProgramsBuilder. Ops in `supported` stay whole.
 
-    Parameters and buffers named in `external` become state, even if nothing changes them.
+    Parameters and buffers named in `external` become state, even if nothing changes them. If the model
+    `is_blank`, their values mean nothing, and are neither copied nor watched.
     """
     if isinstance(model, FxPrograms):
         if args or kwargs or dynamic_shapes:
@@ -53,6 +55,7 @@ def import_model(
     methods = [trace_method(name, program, held_tensors, supported) for name, program in programs.items()]
     drop_unread_attributes(methods)
     for held in held_tensors:
-        held.is_state |= any(name in external for name in held.names)
+        if any(name in external for name in held.names):
+            held.is_state, held.is_blank = True, is_blank
     warn_if_training(getattr(model, "root_module", model), programs.values())
     return assemble(methods, held_tensors, module_name, verify)

@@ -62,7 +62,8 @@ def import_methods(
 ) -> Imported:
     constants = Constants()
     for held in held_tensors:
-        constants.belongs_to_model(held.names[0], held.tensor)
+        if not held.is_blank:
+            constants.belongs_to_model(held.names[0], held.tensor)
     state = [held for held in held_tensors if held.is_state]
     slots = {held: slot for slot, held in enumerate(state)}
     for held, slot in slots.items():

@@ -18,7 +18,6 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch._dynamo
 from torch._C._dynamo import eval_frame as hook
-from torch._C._dynamo.guards import dict_version
 from torch._dynamo import convert_frame, eval_frame, exc, guards, trace_rules, utils
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.mutation_guard import install_generation_tagging_init
@@ -27,9 +26,9 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.fx import GraphModule, Node
 
 from torchkiln.frontend import dynamo_patches
-from torchkiln.frontend.dynamo_patches import SkippedCall, TraceOptions, skipped_calls
+from torchkiln.frontend.dynamo_patches import TraceOptions
 
-__all__ = ["SkippedCall", "TraceOptions", "dict_version", "skipped_calls"]  # A dict's version changes as it does.
+__all__ = ["TraceOptions"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]

@@ -10,9 +10,7 @@ import dataclasses
 import functools
 import os
 import random
-import re
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -20,6 +18,7 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch._dynamo import exc, guards, pgo, symbolic_convert, utils, variables
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, TypeDictSource
 from torch._dynamo.variables import builder, dicts, functions, misc, nn_module, torch_function, user_defined
 from torch._dynamo.variables import tensor as tensor_variables
@@ -29,6 +28,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
+from torchkiln.frontend.dynamo_repeats import Repeats
 from torchkiln.frontend.tracing.locations import is_own_file
 
 MASKS = "transformers.masking_utils"
@@ -43,7 +43,8 @@ class TraceOptions:
     attributes_vary: bool = False  # So does a module's integer attribute.
     varying_floats: tuple[str, ...] = ()  # The floats in these local variables are symbols from the start.
     unseen_mode: type | None = None  # a torch function mode that changes no result, and is not traced
-    skips_repeats: bool = False  # for a graph that is never run; see `skipped_calls`
+    blocks_repeat: bool = False  # The frame always gets the same modules, so twins among them can share a trace.
+    shows_appends: bool = False  # A graph that is never run must show all that it changes.
 
 
 # Dynamo's defaults trade these guards for speed, and give up after a few compiles. We keep our own count.
@@ -76,6 +77,7 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         # We say what went wrong ourselves.
         mock.patch.object(translator, "log_graph_break", lambda _tx, _code, reason, exc: on_break(exc)),
         mock.patch.object(tensor_variables.log, "disabled", True),
+        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None),  # It tokenizes whole files, for a log.
         torch_patches.quiet_failures(),
         warnings.catch_warnings(action="ignore"),
         # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
@@ -102,10 +104,8 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
         _wrapping(misc.LoggingLoggerVariable, "call_method", _log_after_graph),
     ]
-    if options.skips_repeats:
-        _skipped.clear()
-        patches.append(_wrapping(nn_module.UnspecializedNNModuleVariable, "call_function", _skip_repeat, {}))
-    else:  # A graph that is never run must show all that it changes.
+    patches += _tracing_blocks_once() if options.blocks_repeat else ()
+    if not options.shows_appends:
         patches.append(_wrapping(translator, "_load_attr", appends.load_attribute))
         patches.append(_wrapping(builder.VariableBuilder, "_wrap", appends.wrap))
     if [type(mode) for mode in utils.get_torch_function_mode_stack()] == [options.unseen_mode]:
@@ -305,51 +305,23 @@ def _guard_own_class(original: Any, variable: Any, tx: Any, name: str) -> Any:
     return original(variable, tx, name)
 
 
-@dataclasses.dataclass(frozen=True)
-class SkippedCall:
-    """Of a block in a list, after a block of its class has been traced with arguments of the same kind."""
-
-    block: weakref.ref[torch.nn.Module]
-    args: tuple[Any, ...]  # with tensors that hold nothing in particular
-    kwargs: dict[str, Any]
-    operands: list[str]  # the nodes that those tensors stand for
+def _repeats(output: Any) -> Repeats:
+    """Dynamo starts afresh at each graph break that it finds."""
+    if "_torchkiln_repeats" not in vars(output):
+        output._torchkiln_repeats = Repeats()
+    return output._torchkiln_repeats
 
 
-_skipped: list[SkippedCall] = []
+def _tracing_blocks_once() -> list[contextlib.AbstractContextManager[None]]:
+    def wrapping(owner: Any, name: str, method: Any, output_of: Callable[..., Any]) -> Any:
+        def wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
+            return method(_repeats(output_of(*args)), original, *args, **kwargs)
 
+        return _wrapping(owner, name, wrapper)
 
-def skipped_calls() -> list[SkippedCall]:
-    """Within a backend: the calls that the trace has left out. Its guards say only that the same blocks are called."""
-    return list(_skipped)
-
-
-def _skip_repeat(original: Any, results: dict[Any, Any], block: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    operands: list[Node] = []
-
-    def plain(variable: Any) -> Any:
-        if (variable := variable.realize()).is_tensor():
-            operands.append(variable.as_proxy().node)
-            value = operands[-1].meta["example_value"]
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype)
-        if variable.python_type() in (tuple, list):
-            return variable.python_type()(map(plain, variable.items))
-        if variable.python_type() in (bool, int, float, str, type(None)):
-            return variable.as_python_constant()
-        raise NotImplementedError
-
-    if block.source is None or not _IN_A_LIST.search(block.source.name):
-        return original(block, tx, args, kwargs)
-    try:
-        given = tuple(map(plain, args)), {name: plain(value) for name, value in kwargs.items()}
-    except NotImplementedError:
-        return original(block, tx, args, kwargs)
-    kind = type(block.value), repr(torch_internals.pytree.tree_map_only(torch.Tensor, torch.Tensor.size, given))
-    if kind in results:
-        guards.install_guard(block.source.make_guard(guards.GuardBuilder.ID_MATCH))
-        _skipped.append(SkippedCall(weakref.ref(block.value), *given, [node.name for node in operands]))
-    else:
-        results[kind] = original(block, tx, args, kwargs)
-    return results[kind]
-
-
-_IN_A_LIST = re.compile(r"\['\d+'\]$")
+    changes = {"mutation": Repeats.note_mutation, "store_attr": Repeats.note_store, "load_attr": Repeats.note_load}
+    return [
+        wrapping(nn_module.UnspecializedNNModuleVariable, "call_function", Repeats.call_block, lambda *x: x[1].output),
+        wrapping(builder.VariableBuilder, "_call_impl", Repeats.note_read, lambda maker, _: maker.tx.output),
+        *(wrapping(SideEffects, *change, lambda own, *_: own.output_graph_weakref()) for change in changes.items()),
+    ]

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchkiln.common.collector import only_new_garbage
 from torchkiln.frontend import torch_internals, torch_patches
 from torchkiln.frontend.torch_internals import OpOverload, TorchDispatchMode, schema
 
@@ -38,7 +39,7 @@ def isolated() -> Iterator[None]:
     if _private.generator is not None:
         yield
         return
-    with torch_internals.compile_lock(), contextlib.ExitStack() as stack:
+    with torch_internals.compile_lock(), only_new_garbage(), contextlib.ExitStack() as stack:
         stack.callback(vars(_private).clear)
         _private.generator, _private.others = torch.default_generator.clone_state(), _copies()
         stack.enter_context(torch_patches.default_generator_chosen_by(lambda: _private.generator))

@@ -5,6 +5,7 @@ A call that is not plainly well-formed is left to PyTorch.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,20 +14,48 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torchkiln.frontend.torch_internals import FakeTensor
+from torchkiln.frontend.torch_internals import FakeTensor, OpOverload, base_name, eager_ops, fake_tensor, schema
+
+aten = torch.ops.aten
+
+_UNTAGGED = {"hardtanh", "hardswish", "hardsigmoid", "leaky_relu", "elu", "gelu", "mish", "softplus", "threshold"}
 
 
 def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
-    """None unless there is a rule here, and no gradient or autocast is involved."""
+    """For a function that a model calls. None unless there is a rule here, and no gradient or autocast is involved."""
     rule = _RULES.get(function) if callable(function) else None
-    if rule is None or not args or torch.is_autocast_enabled("cpu"):
+    if rule is None or torch.is_autocast_enabled("cpu"):
         return None
-    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    if type(args[0]) is not FakeTensor or not all(map(_is_plain, tensors)) or not args[0].is_floating_point():
+    tensors = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+    return None if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) else _applied(rule, args, kwargs)
+
+
+def result_of_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
+    """For an op below autograd and autocast."""
+    rule = _rule_for(op)
+    return None if rule is None else _applied(rule, args, kwargs)
+
+
+@functools.cache
+def _rule_for(op: OpOverload) -> Callable[..., Any] | None:
+    return functools.partial(_pointwise, op) if is_pointwise(op) else _OP_RULES.get(op)
+
+
+def is_pointwise(op: OpOverload) -> bool:
+    is_tagged = torch.Tag.pointwise in op.tags or base_name(op).removesuffix("_") in _UNTAGGED
+    is_usual = op.namespace == "aten" and len(schema(op).returns) == 1 and not op.is_view
+    takes_options = any(each.is_out or each.name in ("memory_format", "generator") for each in schema(op).arguments)
+    return is_tagged and is_usual and not takes_options
+
+
+def _applied(rule: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = (*args, *kwargs.values())
+    tensors = [each for each in given if isinstance(each, Tensor)]
+    if not args or type(args[0]) is not FakeTensor or not all(map(_is_plain, tensors)):
         return None
-    if any(each.dtype != args[0].dtype or (each.requires_grad and torch.is_grad_enabled()) for each in tensors):
+    if not args[0].is_floating_point() or any(each.dtype != args[0].dtype for each in tensors):
         return None
-    if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in (*args, *kwargs.values())):
+    if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in given):
         return None
     try:
         return rule(*args, **kwargs)
@@ -34,9 +63,16 @@ def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
         return None
 
 
+def is_ordinary(tensor: Any) -> bool:
+    """A fake tensor that is no more than a dtype, sizes and strides. One whose value is known would hand that on."""
+    if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or tensor.fake_device.type != "cpu":
+        return False
+    return tensor.constant is None and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Dense and row-major, as the result then is."""
-    if type(tensor) is not FakeTensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+    if not is_ordinary(tensor):
         return False
     step: Any = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
@@ -54,11 +90,29 @@ def _expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
-def _empty(like: Tensor, shape: list[Any]) -> Tensor:
+def _empty(like: Any, shape: list[Any], dtype: torch.dtype | None = None) -> Tensor:
     strides: list[Any] = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
         strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+    return fake_tensor(like.fake_mode, shape, strides, dtype or like.dtype)
+
+
+def _pointwise(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Eager gives the dtype, and tests the other arguments, on tensors of one element."""
+    for other in (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)):
+        sizes = zip(map(_expression, reversed(other.shape)), map(_expression, reversed(x.shape)))
+        if other.dim() > x.dim() or any(size != 1 and size != whole for size, whole in sizes):
+            return None
+
+    def small(given: Any) -> Any:
+        return torch.ones(1, dtype=given.dtype) if isinstance(given, Tensor) else given
+
+    try:
+        with eager_ops():
+            dtype = op(small(x), *map(small, args), **{name: small(each) for name, each in kwargs.items()}).dtype
+    except (RuntimeError, ValueError):
+        return None
+    return x if schema(op).is_mutable else _empty(x, list(x.shape), dtype)
 
 
 def _elementwise(x: Tensor, inplace: bool = False, approximate: str = "none") -> Tensor:
@@ -155,4 +209,32 @@ _RULES: dict[Any, Callable[..., Any]] = {
     F.batch_norm: _batch_norm,
     F.layer_norm: _layer_norm,
     **{function: _convolution(rank) for rank, function in enumerate((F.conv1d, F.conv2d, F.conv3d), 1)},
+}
+
+
+def _with_statistics(result: Tensor | None, shape: list[Any]) -> tuple[Tensor, ...] | None:
+    """With narrower operands, their dtypes depend on the op."""
+    return None if result is None or result.itemsize < 4 else (result, _empty(result, shape), _empty(result, shape))
+
+
+def _native_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    return _with_statistics(_batch_norm(x, mean, variance, weight, bias, training=rest[0] is True), [0])
+
+
+def _native_layer_norm(x: Tensor, shape: Any, *rest: Any) -> tuple[Tensor, ...] | None:
+    return _with_statistics(_layer_norm(x, shape, *rest), [*x.shape[: x.dim() - len(shape)], *[1] * len(shape)])
+
+
+def _any_convolution(x: Tensor, *rest: Any) -> Tensor | None:
+    *operands, is_transposed, _, groups = rest
+    return None if is_transposed or x.dim() < 3 else _convolution(x.dim() - 2)(x, *operands, groups)
+
+
+_OP_RULES: dict[Any, Callable[..., Any]] = {
+    aten.linear.default: _linear,
+    aten.layer_norm.default: lambda x, *rest: _layer_norm(x, *rest[:3]),
+    aten.native_layer_norm.default: _native_layer_norm,
+    aten.native_batch_norm.default: _native_batch_norm,
+    aten._native_batch_norm_legit_no_training.default: _native_batch_norm,
+    aten.convolution.default: _any_convolution,
 }

@@ -20,12 +20,13 @@ import torch._decomp
 import torch._prims  # defines torch.ops.prims, in which PyTorch's decompositions end
 import torch._refs  # fills the table of decompositions
 import torch.utils.checkpoint
+from torch._C._dynamo.guards import dict_version
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _compiling_state_context as as_if_exporting
 from torch._export.utils import _detect_fake_mode_from_gm
 from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
@@ -61,6 +62,8 @@ __all__ = [
     "IsNonOverlappingAndDenseIndicator",
     # An ExportedProgram describes its arguments and results in these terms.
     "pytree",
+    # It changes whenever the dict does.
+    "dict_version",
 ]
 
 # Operators
@@ -113,6 +116,35 @@ def run_auto_functionalized(name: str, op: OpOverload, **kwargs: Any) -> Any:
 def storage_id(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory. Unlike an address, fake and empty tensors have one."""
     return torch.func.debug_unwrap(tensor).untyped_storage()._cdata  # A tensor under `vmap` has none of its own.
+
+
+def _made_quietly(mode: FakeTensorMode, make: Callable[[], torch.Tensor]) -> FakeTensor:
+    """Without a dispatch, which takes ten times as long."""
+    with in_kernel_invocation_manager(mode), torch._C.DisableTorchFunction():
+        with mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+            return FakeTensor(mode, make(), torch.device("cpu"))
+
+
+def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dtype) -> FakeTensor:
+    return _made_quietly(mode, lambda: torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+
+
+def fake_view(mode: FakeTensorMode, base: Any, dtype: torch.dtype, geometry: Any, room: Any) -> FakeTensor:
+    """Of `base`, or of new memory if that is to have `room` for so many elements."""
+    return _made_quietly(
+        mode, lambda: (base if room is None else torch.empty(room, dtype=dtype, device="meta")).as_strided(*geometry)
+    )
+
+
+def guards_are_kept(mode: FakeTensorMode) -> bool:
+    return mode.shape_env is None or not (mode.shape_env._suppress_guards_tls() or mode.shape_env.frozen)
+
+
+@contextlib.contextmanager
+def eager_ops() -> Iterator[None]:
+    """Within a fake tensor's dispatch, ops on real tensors run as if nothing were being traced."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher(), torch._C.DisableTorchFunction():
+        yield
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -207,6 +239,14 @@ def set_functional_data(tensor: FunctionalTensor, value: torch.Tensor) -> None:
         left[storage_id(tensor.elem)] = tensor.elem.untyped_storage()
         with torch._C._AutoDispatchBelowAutograd():  # Autograd would cut a parameter off from its uses so far.
             tensor.set_(value)
+
+
+def overwrite(tensor: FunctionalTensor, value: FakeTensor) -> FunctionalTensor:
+    """What functionalization does once it has the new value of a tensor that an op changes."""
+    torch._functionalize_replace(tensor.elem, value)
+    torch._functionalize_commit_update(tensor.elem)
+    torch._functionalize_sync(tensor.elem)
+    return tensor
 
 
 def has_backward_hooks(owner: torch.nn.Module | torch.Tensor) -> bool:

@@ -25,6 +25,10 @@ import torch.utils.checkpoint
 from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.passes.shape_prop import _extract_tensor_metadata as _tensor_record
 
 
 def in_this_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,6 +88,49 @@ def composites_defined_as(definitions: Mapping[OpOverload, Callable[..., Any]]) 
 def shape_rules(rules: Mapping[OpOverload, Callable[..., Any]]) -> contextlib.AbstractContextManager[Any]:
     """`register_fake` refuses an ATen op. A rule takes the fake mode, the op and its arguments."""
     return mock.patch.dict(fake_impls.op_implementations_dict, rules)
+
+
+def fake_results_from(answer: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """`answer` gets the fake mode, an op, its arguments, and a function that gives PyTorch's own result."""
+    original = FakeTensorMode._cached_dispatch_impl
+
+    def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        usual = functools.partial(original, mode, op, types, args, kwargs)
+        is_plain = isinstance(op, OpOverload) and args and not mode.propagate_real_tensors
+        return answer(mode, op, args, kwargs, usual) if is_plain else usual()
+
+    return patched(FakeTensorMode, "_cached_dispatch_impl", dispatch)
+
+
+def size_arithmetic_remembered() -> contextlib.AbstractContextManager[Any]:
+    """Each fake tensor works out the same few products and comparisons of symbolic sizes, at 30 microseconds each."""
+
+    def remembering(name: str) -> Callable[[SymNode, SymNode], SymNode]:
+        original = getattr(SymNode, name)
+
+        def method(a: SymNode, b: SymNode) -> SymNode:
+            is_known = type(b) is SymNode and type(a._hint) in (int, bool) and type(b._hint) in (int, bool)
+            if not is_known or isinstance(proxy_tensor.get_proxy_mode(), proxy_tensor.ProxyTorchDispatchMode):
+                return original(a, b)
+            key = name, a._expr, b._expr, a._hint, b._hint, a.shape_env._replacements_version_counter
+            if (found := results.get(key)) is None or found["shape_env"] is not a.shape_env:
+                found = results[key] = dict(vars(original(a, b)))
+            result = object.__new__(SymNode)  # A trace tells sizes apart by their identity.
+            result.__dict__ = found.copy()
+            return result
+
+        return method
+
+    results: dict[Any, dict[str, Any]] = {}
+    names = ("add", "sub", "mul", "int_floordiv", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "sym_max")
+    return mock.patch.multiple(SymNode, **{f"_{name}": remembering(f"_{name}") for name in names})
+
+
+def without_layout_records() -> contextlib.AbstractContextManager[Any]:
+    """torch.export asks each result whether it is contiguous in three formats, for a record that nothing reads."""
+    return patched(
+        proxy_tensor, "_extract_tensor_metadata", functools.partial(_tensor_record, include_contiguity=False)
+    )
 
 
 masked_select_shapes = fake_impls.masked_select  # PyTorch's rule, which ours corrects

@@ -13,6 +13,7 @@ import numpy as np
 from iree.compiler.ir import Module
 
 from torchkiln.common.cpus import Cpu, cpu_for
+from torchkiln.common.panels import Panels
 from torchkiln.common.signature import KernelRecord, Signature
 from torchkiln.common.timing import timed
 from torchkiln.errors import ArgumentError
@@ -21,6 +22,7 @@ from torchkiln.lowering.emit.abi import emit_module
 from torchkiln.lowering.emit.records import kernel_records
 from torchkiln.lowering.ir.backend import current_backend
 from torchkiln.lowering.ir.program import Parameter, Program, setting
+from torchkiln.lowering.ir.repeats import built_routines
 from torchkiln.lowering.ir.steps import Plan
 from torchkiln.lowering.passes.pipeline import PASSES, Lowering
 from torchkiln.lowering.passes.planning import Constants
@@ -40,6 +42,7 @@ Observer = Callable[[str, str], None]
 class Lowered:
     module: Module
     kernels: dict[str, list[KernelRecord]]
+    panels: list[Panels]
 
 
 @contextlib.contextmanager
@@ -85,26 +88,32 @@ def convert(
     return driver.convert(module, tensors, signature, parameters or {}, portable, is_saved)
 
 
-@_on_large_graphs()
 def plan(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> list[Plan]:
     """Runs each pass on all methods. With `share_weights`, large constants are left to be packed at load."""
+    return _plan(program, cpu, observe, Constants(share_weights))
+
+
+@_on_large_graphs()
+def _plan(program: Program, cpu: Cpu | None, observe: Observer | None, constants: Constants) -> list[Plan]:
     assert program.backend.is_portable == (cpu is None), "the program was converted for the other back end"
-    constants = Constants(share_weights)
     methods = [Lowering(program, function, cpu, constants) for function in program.functions]
     if observe:
         observe("patterns", "".join(map(printed, methods)))
-    for run in PASSES:
-        with timed(run.__name__), setting(current_backend, program.backend):  # passes make expressions too
-            for method in methods:
-                run(method)
-        if observe:
-            observe(run.__name__, "".join(map(printed, methods)))
+    with setting(built_routines, {}), setting(current_backend, program.backend):  # passes make expressions too
+        for run in PASSES:
+            with timed(run.__name__):
+                for method in methods:
+                    run(method)
+            if observe:
+                observe(run.__name__, "".join(map(printed, methods)))
     return [method.plan for method in methods if method.plan]
 
 
 @_on_large_graphs()
 def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> Lowered:
-    plans = plan(program, cpu, observe, share_weights)
+    lent = {slot: each for slot, each in program.parameters.items() if each.is_lent and each.read_only}
+    plans = _plan(program, cpu, observe, constants := Constants(share_weights, lent))
     with timed("emit"):
         module, hosts = emit_module(program, plans)
-    return Lowered(module, {name: kernel_records(host) for name, host in hosts.items()} if cpu else {})
+    kernels = {name: kernel_records(host) for name, host in hosts.items()} if cpu else {}
+    return Lowered(module, kernels, list(constants.panels))

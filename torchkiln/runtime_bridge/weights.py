@@ -38,6 +38,8 @@ _NOTABLE_COPY_BYTES = 16 << 20
 class LentWeights(dict[str, np.ndarray]):
     """Arrays that are used where they lie. Their owner keeps them alive and unchanged while it calls the module."""
 
+    panels: Mapping[str, np.ndarray] = {}  # packed forms of them, by their keys
+
 
 class FoundWeights(dict[ExternalWeight, np.ndarray]):
     files: Collection[Contents] = ()  # the mapped ones that the arrays lie in
@@ -76,6 +78,8 @@ def find_weights(metadata: Metadata, weights: Weights | None, verify: bool | Non
         if is_file and re.search(r"-\d+-of-\d+\.safetensors$", str(weights)):
             more.append("this file is one shard: give the folder, or the .index.json file in it")
         raise ArtifactError("\n  ".join(["the weights do not fit the artifact:", *problems[:8], *more]))
+    for key, array in weights.panels.items() if isinstance(weights, LentWeights) else ():
+        found[ExternalWeight(-1, metadata.external[0].scope, (key,), read_only=True)] = array
     if is_file and copied < sum(array.nbytes for array in found.values()):
         found.files = {stored.source for stored in named.values() if stored.source.is_mapped}
     if copied >= _NOTABLE_COPY_BYTES:

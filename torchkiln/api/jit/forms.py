@@ -12,20 +12,24 @@ from typing import Any
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule, Node
 
+from torchkiln import frontend, lowering
+from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
-from torchkiln.api.exporting import export
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
 from torchkiln.frontend.capture.examples import tune_for_given_sizes
 from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.dynamo_internals import example, is_float_argument
+from torchkiln.frontend.tracing import blocks
 from torchkiln.runtime_bridge.shapes import bind_sizes, check_layouts
 
 # The least batch and length that kernels for tokens are tuned for. A first call is often one short text.
 _TYPICAL_TOKENS = (8, 64)
 _MOST_OPS_IN_A_SIZE = 40
+_KEPT_META = "stack_trace", blocks.COPY_OF
 
 
 def _symbolic(size: Any) -> sympy.Expr | None:
@@ -97,13 +101,16 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_
     inputs = form.inputs(arguments)
     assert inputs is not None
     failure: Exception | None = None
-    for examples, axes in _attempts(inputs, shapes, _has_tangled_sizes(module)):
+    attempts = [(restated, *each) for each in _attempts(inputs, shapes, _has_tangled_sizes(module))]
+    if (shorter := blocks.outlined(restated)) is not None:  # A refusal from within a block would not name its line.
+        attempts.insert(0, (shorter, *attempts[0][1:]))
+    for graph, examples, axes in attempts:
         try:
             with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
                 # Dynamo has seen all that the model does, and guards it, so there is nothing to prove.
-                program = capture_program(restated, examples, None, axes, strict=False, verify=False)
+                program = capture_program(graph, examples, None, axes, strict=False, verify=False)
                 tune_for_given_sizes(program, _typical(inputs))
-                exported = export(program, external_weights=not with_weights, verify=False)
+                exported = _imported(program, lends=not with_weights)
         except (ExportError, UnsupportedError) as error:
             failure = error
             continue
@@ -113,6 +120,12 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_
         if takes(exported.signature.methods[0], inputs):
             return exported
     raise failure or ExportError("no export of the graph takes the arguments that it was traced with")
+
+
+def _imported(program: ExportedProgram, lends: bool) -> ExportOutput:
+    marks, supported = parameters.external_marks(program, lends), lowering.supported_ops()
+    imported = frontend.import_model(program, supported=supported, verify=False, external=marks.keys(), is_blank=lends)
+    return ExportOutput(imported, marks, program, lends=lends)
 
 
 def _over_tensors(module: GraphModule, form: Form, arguments: Sequence[Any], shapes: list[Any]) -> GraphModule:
@@ -139,7 +152,7 @@ def _over_tensors(module: GraphModule, form: Form, arguments: Sequence[Any], sha
     for node in module.graph.nodes:
         if node.op != "placeholder" and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
-            copies[node].meta = {key: value for key, value in node.meta.items() if key == "stack_trace"}
+            copies[node].meta = {key: value for key, value in node.meta.items() if key in _KEPT_META}
     restated = GraphModule(held, graph).eval()
     for name, _ in list(restated.named_buffers()):  # Only weights are left out of the artifact.
         owner, _, own_name = name.rpartition(".")

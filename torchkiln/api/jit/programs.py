@@ -15,6 +15,9 @@ from torch.fx import GraphModule
 from torchkiln.api.jit import keys, weights
 from torchkiln.api.jit.forms import Form, export_form, takes, weight_name
 from torchkiln.api.jit.settings import Settings
+from torchkiln.common import panels
+from torchkiln.common.panels import Panels
+from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError, UnsupportedError
 from torchkiln.frontend import dynamo_internals, torch_internals
 from torchkiln.frontend.dynamo_internals import example
@@ -132,8 +135,12 @@ class Program:
         if (program := reference()) is not None and (binding := program._bindings.pop(place, None)) is not None:
             program._replaced = max(binding.changes.values(), default=0) + 1
 
+    @timed("load")
     def _load(self, variant: _Variant, binding: _Binding, arguments: Sequence[Any], settings: Settings) -> Any:
-        lent = LentWeights({weight_name(at): weights.borrowed(arguments[at]) for at in binding.frozen})
+        named = {weight_name(at): arguments[at] for at in binding.frozen}
+        lent = LentWeights({name: weights.borrowed(tensor) for name, tensor in named.items()})
+        recipes = (Panels(*fields) for fields in variant.artifact.metadata.extras.get(panels.KEY, ()))
+        lent.panels = {each.key: weights.in_panels(named[each.weight], lent[each.weight], each) for each in recipes}
         has_weights = bool(variant.artifact.metadata.external)
         loaded = LoadedModule(variant.artifact, settings.threads, lent if has_weights else None, seed=0)
         binding.loaded[variant] = loaded, loaded["main"]

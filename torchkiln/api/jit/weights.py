@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from torchkiln.common.arrays import dtype_name, numpy_dtype, to_numpy
+from torchkiln.common.panels import Panels
 from torchkiln.frontend import dynamo_internals
 from torchkiln.frontend.dynamo_internals import is_marked
 
@@ -24,6 +25,7 @@ _numbers = itertools.count(1)
 _latest_number = 0
 _mark_numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 _left_memory: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage] = weakref.WeakKeyDictionary()
+_packed: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
 
 def move_out_of_files(tensors: Iterable[torch.Tensor], may_be_in_use: bool = True) -> None:
@@ -95,3 +97,18 @@ def borrowed(tensor: torch.Tensor) -> np.ndarray:
         return to_numpy(tensor.detach().clone(memory_format=torch.contiguous_format))
     memory = (ctypes.c_char * tensor.nbytes).from_address(address(tensor))
     return np.frombuffer(memory, numpy_dtype(dtype_name(tensor))).reshape(tuple(tensor.shape))
+
+
+def in_panels(weight: torch.Tensor, elements: np.ndarray, recipe: Panels) -> np.ndarray:
+    """`elements` are those of `weight`, which is being watched. All programs that need these panels get one copy."""
+    view = address(weight), weight.shape, weight.stride(), weight.dtype, weight.is_neg()
+    key = repr((_mark_numbers[weight.untyped_storage()], view, recipe[1:]))
+    if (packed := _packed.get(key)) is None:
+        with torch.inference_mode(False):
+            bits = torch.from_numpy(elements.reshape(-1).view(f"i{elements.itemsize}"))
+            columns, whole = bits.as_strided(recipe.shape, recipe.steps, recipe.start), recipe.shape[0] // recipe.width
+            panels = bits.new_empty(recipe.packed_shape)
+            panels[:whole] = columns[: whole * recipe.width].unflatten(0, (whole, recipe.width)).movedim(1, -1)
+            panels[whole:] = columns[-recipe.width :].movedim(0, -1)
+        packed = _packed[key] = panels.numpy().view(elements.dtype)
+    return packed

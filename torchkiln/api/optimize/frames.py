@@ -11,6 +11,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torchkiln.common.collector import only_new_garbage
+from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
 from torchkiln.frontend import dynamo_internals, torch_internals
 from torchkiln.frontend.dynamo_internals import Backend, Frame, GraphBreak, TracedFrame, TraceOptions
@@ -112,7 +114,7 @@ class Frames:
             raise RuntimeError(forbidden(reason and _in_users_terms(reason)))
         self.current.reason = reason and _in_users_terms(reason)
         undo = self.current.undo
-        with torch_internals.compile_lock(), registry.our_shapes():
+        with torch_internals.compile_lock(), only_new_garbage(), registry.our_shapes(), timed("Dynamo"):
             traced = self._trace((frame, cache_entry, frame_state), place)
         if traced is None:
             self._given_up.add(id(code))
@@ -125,7 +127,7 @@ class Frames:
 
     def _trace(self, request: tuple[Frame, Any, Any], place: str) -> TracedFrame | None:
         code = request[0].f_code
-        options = self._options
+        options = dataclasses.replace(self._options, blocks_repeat=_is_entry(code))
         if not _is_entry(code):  # Layers of one class differ in their integers, which are not to become symbols.
             options = dataclasses.replace(options, attributes_vary=False, varying_floats=())
         # Some of PyTorch's rules for shapes fail where a symbol may be 1.
@@ -152,7 +154,8 @@ class Frames:
             where = f"\n  at {line}" if (line := users_line(breaks[0])) else ""
             raise ExportError(f"{self._refusal}: {breaks[0].reason}{where}") from failure
         for found in breaks[:1]:
-            self._tell(users_line(found) or place, found.reason)
+            if not (line := users_line(found) or place).startswith("<eval_with_key>"):  # A refusal has named its line.
+                self._tell(line, found.reason)
         return traced
 
 

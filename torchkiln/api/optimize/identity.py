@@ -1,7 +1,7 @@
 """Tells what a model computes now, so that a generator's steps, which Dynamo does not run, are never stale.
 
 Dynamo traces one small call, which is never run. Its guards then answer for the code and the settings, and the graph's
-inputs are the weights to watch. Repeated blocks are left out of that trace, and share one of their own.
+inputs are the weights to watch.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import hashlib
 import secrets
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule
@@ -19,7 +19,7 @@ from torch.fx import GraphModule
 from torchkiln.api.jit import keys, weights
 from torchkiln.api.jit.settings import Settings
 from torchkiln.api.optimize.dense import DenseCalls
-from torchkiln.api.optimize.frames import CallFails, Entry, Frames, new_entry
+from torchkiln.api.optimize.frames import CallFails, Frames, new_entry
 from torchkiln.errors import ExportError
 from torchkiln.frontend import dynamo_internals
 from torchkiln.frontend.torch_internals import is_traceable_wrapper_subclass, pytree
@@ -31,7 +31,6 @@ _BOOKKEEPING = ("G['__import_transformers_", "G['__import_kernels_")
 @dataclasses.dataclass
 class _Trace:
     code: str  # a hash
-    skipped: list[dynamo_internals.SkippedCall]
     changes_objects: bool | None = None  # It is known only once Dynamo has finished.
 
 
@@ -42,10 +41,6 @@ class _Reached(Exception):
         self.trace, self.inputs = trace, inputs
 
 
-class _CannotTell(Exception):
-    """The call is not one graph, or changes Python objects as a hook may."""
-
-
 def _instructions(code: types.CodeType) -> Any:
     """With the branches that the trace has not taken, and without source lines."""
     constants = [_instructions(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
@@ -54,9 +49,7 @@ def _instructions(code: types.CodeType) -> Any:
 
 def _stop_at_graph(module: GraphModule, _: Sequence[Any]) -> Callable[..., NoReturn]:
     texts = sorted({repr(_instructions(each)) for each in dynamo_internals.traced_code()})
-    skipped = dynamo_internals.skipped_calls()
-    parts = keys.graph_key(module) or secrets.token_hex(), texts, [call.operands for call in skipped]
-    trace = _Trace(hashlib.sha256(repr(parts).encode()).hexdigest(), skipped)
+    trace = _Trace(hashlib.sha256(repr((keys.graph_key(module) or secrets.token_hex(), texts)).encode()).hexdigest())
 
     def stop(*inputs: torch.Tensor) -> NoReturn:
         raise _Reached(trace, inputs)
@@ -76,9 +69,9 @@ class Identity:
     """Of one model."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._entries = settings, (new_entry(), new_entry())  # for the model, and for its blocks
+        self._settings, self._entry = settings, new_entry()
         options = dynamo_internals.TraceOptions(
-            whole=True, sizes_vary=False, numbers_vary=False, unseen_mode=DenseCalls, skips_repeats=True
+            whole=True, sizes_vary=False, numbers_vary=False, unseen_mode=DenseCalls, shows_appends=True
         )
         self._frames = Frames(_stop_at_graph, options, lambda *_: None)
         self._is_traceable = True
@@ -91,46 +84,23 @@ class Identity:
         """A key, also for the disk. None if the call is not one graph, or changes Python objects as a hook may."""
         if not self._is_traceable:
             return None
-        codes: list[str] = []
-        tensors: list[torch.Tensor] = []
         try:
             with torch.no_grad():
-                self._follow(self._entries[0], forward, (), example, codes, tensors)
+                self._frames.run(self._entry, forward, (), example)
+            return None
         except (ExportError, CallFails):
             self._is_traceable = False
             return None
-        except _CannotTell:
-            return None
-        with dynamo_internals.without_function_modes():
-            return self._with_weights(" ".join(codes), tensors)
-
-    def _follow(
-        self,
-        entry: Entry,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        codes: list[str],
-        tensors: list[torch.Tensor],
-    ) -> None:
-        """Adds the code and the weights of this call, and then of each block that its trace has left out."""
-        try:
-            self._frames.run(entry, function, args, kwargs)
         except _Reached as reached:
             trace, inputs = reached.trace, reached.inputs
-        else:
-            raise _CannotTell
         if trace.changes_objects is None:
-            changed = self._frames.latest(entry).changed_objects
+            changed = self._frames.latest(self._entry).changed_objects
             trace.changes_objects = not all(each.startswith(_BOOKKEEPING) for each in changed)
         if trace.changes_objects:
-            raise _CannotTell
-        given = set(map(id, pytree.tree_leaves((args, kwargs))))
-        held = [tensor for tensor in _plain_tensors(inputs) if id(tensor) not in given]
-        codes.append(trace.code)
-        tensors += held
-        for call in trace.skipped:
-            self._follow(self._entries[1], cast(torch.nn.Module, call.block()), call.args, call.kwargs, codes, tensors)
+            return None
+        given = set(map(id, pytree.tree_leaves(example)))
+        with dynamo_internals.without_function_modes():
+            return self._with_weights(trace.code, [each for each in _plain_tensors(inputs) if id(each) not in given])
 
     def _with_weights(self, code: str, tensors: list[torch.Tensor]) -> str:
         """Watched weights are read again only once one has changed, and the others on each call."""

@@ -9,7 +9,8 @@ import torch
 from torch.nn import Module
 
 from torchkiln.api.jit import weights
-from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES, dict_version
+from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES
+from torchkiln.frontend.torch_internals import dict_version
 from torchkiln.quantization import quantize
 
 

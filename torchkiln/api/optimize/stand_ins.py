@@ -15,7 +15,8 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from torchkiln.api.optimize.quantized import QuantizedTwin
-from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES, dict_version
+from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES
+from torchkiln.frontend.torch_internals import dict_version
 
 _CHILDREN = "_modules"
 _PAIR = "_torchkiln_pair"

@@ -119,8 +119,11 @@ class Graph:
         self.nodes = nodes
         self.outputs = map_values(current, self.outputs)
 
-    def inline(self, operands: Iterable[TensorValue], location: Location, nodes: list[OpCall]) -> list[Any]:
-        """Appends a copy of this graph, applied to `operands`, to `nodes`, and returns the copy's outputs."""
+    def inline(self, operands: Iterable[TensorValue], location: Location | None, nodes: list[OpCall]) -> list[Any]:
+        """Appends a copy of this graph, applied to `operands`, to `nodes`, and returns the copy's outputs.
+
+        Without a `location`, each op keeps its own.
+        """
         copies = dict(zip(self.inputs, operands, strict=True))
 
         def copy_of(value: TensorValue) -> TensorValue:
@@ -130,8 +133,8 @@ class Graph:
             copies.update((value, TensorValue.like(value)) for value in node.results if isinstance(value, TensorValue))
             copy = node.with_operands(copy_of)
             copy.results = map_values(copy_of, node.results)
-            copy.location = location
-            copy.subgraphs = tuple(subgraph.copy(location) for subgraph in node.subgraphs)
+            copy.location = location or node.location
+            copy.subgraphs = tuple(subgraph.copy(copy.location) for subgraph in node.subgraphs)
             nodes.append(copy)
         return map_values(copy_of, self.outputs)
 

@@ -40,6 +40,7 @@ class HeldTensor:
     role: str
     is_state: bool = False
     is_changed: bool = False
+    is_blank: bool = False  # Only its type counts.
     is_attribute: bool = False  # The model assigns it, outside of buffers.
 
 

@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.torch_internals import HigherOrderOperator, OpOverload, depends_on_data, pytree
-from torchkiln.frontend.tracing import control_flow, markers, strides
+from torchkiln.frontend.tracing import blocks, control_flow, markers, strides
 from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
 from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
 from torchkiln.frontend.tracing.locations import node_location
@@ -189,6 +189,8 @@ def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
         return None if mentioned & symbols.of_layouts else current_recorder().emit(target, args, ())
     if target is markers.set_requires_grad and not current_recorder().has_autograd:
         return None
+    if target is blocks.repeated_block:
+        return blocks.replay_block(*args, expected)
     if target in markers.MEANINGS:
         return markers.MEANINGS[target](*args, **kwargs)
     if target is aten._conj.default and isinstance(args[0], complex):  # in the gradient of a product with a number

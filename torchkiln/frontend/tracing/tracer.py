@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import quick_shapes, torch_internals
 from torchkiln.frontend.torch_internals import (
     FakeTensor,
     FakeTensorMode,
@@ -61,10 +62,11 @@ class Tracer:
 
     def fake(self, like: TensorValue | torch.Tensor) -> torch.Tensor:
         """A new fake tensor: contiguous for a TensorValue, and with a tensor's own strides."""
-        with outside_tracing(), self.fake_mode:
-            if isinstance(like, TensorValue):
+        if isinstance(like, TensorValue):
+            with outside_tracing(), self.fake_mode:
                 return torch.empty(like.shape, dtype=like.dtype)
-            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+        with outside_tracing():
+            return torch_internals.fake_tensor(self.fake_mode, like.shape, like.stride(), like.dtype)
 
     def trace(
         self,
@@ -219,6 +221,8 @@ class _Functionalizer(torch_internals.Functionalization):
         """A decomposition of an op that mutates must run here, while mutation still exists."""
         if (func.is_view and func.namespace == "aten") or func in self._decomposing:
             return NotImplemented
+        if (new := self._new_value(func, args, kwargs)) is not None:
+            return torch_internals.overwrite(args[0], new)
         self._decomposing.add(func)
         try:
             for decompose in registered_for(func):
@@ -231,3 +235,22 @@ class _Functionalizer(torch_internals.Functionalization):
         if func.namespace != "aten" and schema(func).is_mutable and not torch_internals.is_composite(func):
             raise NotImplementedError("a custom op that changes its arguments needs a decomposition")
         return NotImplemented
+
+    def _new_value(self, func: Any, args: Any, kwargs: Any) -> FakeTensor | None:
+        """Of a pointwise op in place. Functionalization would first run it on meta tensors, for 0.1 s."""
+        plain = _without_mutation(func)
+        if plain is None or type(args[0]) is not FunctionalTensor or not self._stays_whole(plain):
+            return None
+        operands, options = map_leaves(_unwrap, (args, kwargs))
+        like = quick_shapes.result_of_op(plain, operands, options)
+        return plain(*operands, **options) if getattr(like, "dtype", None) == args[0].dtype else None
+
+
+@functools.cache
+def _without_mutation(op: Any) -> Any:
+    name = torch_internals.base_name(op)
+    if not name.endswith("_") or not quick_shapes.is_pointwise(op) or registered_for(op):
+        return None
+    plain = getattr(getattr(aten, name[:-1], None), torch_internals.overload_name(op), None)
+    names = [[each.name for each in schema(form).arguments] for form in (op, plain or op)]
+    return plain if names[0] == names[1] else None

@@ -36,7 +36,8 @@ from torchkiln.lowering.ir.index import (
     variables_of,
 )
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, symbols_in
+from torchkiln.lowering.ir.repeats import first_of
+from torchkiln.lowering.ir.rewrite import Rewriter, symbols_in
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement, values_in
 from torchkiln.lowering.ir.scalar import Data, Local, Scalar, scalar
 from torchkiln.lowering.ir.steps import Dispatch
@@ -52,11 +53,12 @@ _UNBOUNDED_IN_32_BITS = 1 << 28
 class Interface:
     """What a routine takes, and a digest that equal routines on other buffers share."""
 
-    def __init__(self, step: Dispatch) -> None:
-        routine = step.routine
-        values = [*values_in(routine.body), *map(scalar, routine.shape)]
-        touched = list(dict.fromkeys(tensor_of(load) for load in loads_in(values)))
-        self.privates = [tensor for tensor in touched if isinstance(tensor, Private)]
+    def __init__(self, step: Dispatch, bodies: dict[Routine, Body] | None = None) -> None:
+        """`bodies` keeps what is known of routines, which many steps may share."""
+        routine, (first, own) = step.routine, first_of(step.routine)
+        bodies = {} if bodies is None else bodies
+        body = bodies[first] = bodies.get(first) or Body(first)
+        self.privates = [tensor for tensor in step.touched if isinstance(tensor, Private)]
         self.inputs = [*step.loaded, *step.waits_for]
         self.updated = [tensor for tensor, initial in routine.outputs.items() if initial]
         self.fresh = [tensor for tensor, initial in routine.outputs.items() if not initial]
@@ -64,13 +66,26 @@ class Interface:
             # IREE recomputes a dispatch that takes no buffer instead of copying its result, and then merges the two
             # again, so that an update in place changes both. This one therefore takes a blank output.
             self.updated, self.fresh = self.fresh[:1], self.fresh[1:]
-        self.symbols = [*symbols_in(values), *([] if step.mark is None else [Symbol(step.mark)])]
+        self.symbols = [*body.symbols, *([] if step.mark is None else [Symbol(step.mark)])]
+        numbers = {own.get(tensor, tensor): number for tensor, number in body.tensors.items()}
+        groups = [
+            [numbers.get(each, each.dtype) for each in group] for group in (self.inputs, self.updated, self.fresh)
+        ]
+        self.digest = repr((body.digest, groups, len(self.symbols)))
+
+
+class Body:
+    """A routine's sizes, and a digest of its statements, in which each tensor has a number."""
+
+    def __init__(self, routine: Routine) -> None:
+        self.symbols = symbols_in([*values_in(routine.body), *map(scalar, routine.shape)])
         self._numbers: dict[Any, int] = {}
-        self._described: list[Any] = [len(self.inputs), len(self.updated), len(self.fresh)]
-        for part in (*self.inputs, *self.updated, *self.fresh, *self.symbols, *routine.axes, *routine.shape):
+        self._described: list[Any] = []
+        for part in (*self.symbols, *routine.axes, *routine.shape):
             self._described.append(self._number(part))
         self._described.append(self._body(routine.body))
         self.digest = hashlib.sha256(repr(self._described).encode()).hexdigest()
+        self.tensors = {part: number for part, number in self._numbers.items() if isinstance(part, Tensor)}
 
     def _body(self, body: Sequence[Statement]) -> list[Any]:
         return [

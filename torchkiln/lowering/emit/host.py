@@ -15,11 +15,13 @@ from torchkiln.common import withheld
 from torchkiln.common.mlir_names import resource_name
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
-from torchkiln.lowering.emit.executables import Interface, emit_executable
+from torchkiln.lowering.emit.executables import Body, Interface, emit_executable
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, Symbol, product
 from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.program import Parameter
+from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import Tensor
@@ -43,6 +45,13 @@ def elements_of(name: str, array: np.ndarray, tensor: ir.RankedTensorType, may_b
     return ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
 
 
+def parameter_text(parameter: Parameter) -> str:
+    """The attribute that names one of IREE's parameters, without its type."""
+    # Escaped twice, because IREE prints this attribute without escaping, and the module is printed once.
+    parts = (str(ir.StringAttr.get(part))[1:-1] for part in (parameter.scope, parameter.key) if part)
+    return f"#flow.parameter.named<{'::'.join(str(ir.StringAttr.get(p)) for p in parts)}>"
+
+
 class Globals:
     """The module, and what its functions share: constants and executables."""
 
@@ -52,6 +61,7 @@ class Globals:
         self.names: dict[Tensor, str] = {}  # of the global that holds each buffer
         self.has_dynamic_sizes = False
         self.portable_math: Arithmetic | None = None  # that executables use, unless they are for one CPU
+        self.bodies: dict[Routine, Body] = {}
         self._executables: dict[str, str] = {}
 
     def host(self, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> Host:
@@ -70,15 +80,15 @@ class Globals:
     def declare(
         self,
         name: str,
-        initial: np.ndarray | Callable[[], np.ndarray] | ir.Attribute | None,
+        initial: np.ndarray | Callable[[], np.ndarray] | Parameter | None,
         tensor: ir.RankedTensorType,
         mutable: bool = False,
         label: str = "",
     ) -> None:
         """`label` is the model's name for the tensor."""
         attributes: dict[str, Any] = {"is_mutable": ir.UnitAttr.get()} if mutable else {}
-        if isinstance(initial, ir.Attribute):
-            attributes["initial_value"] = initial
+        if isinstance(initial, Parameter):
+            attributes["initial_value"] = ir.Attribute.parse(f"{parameter_text(initial)} : {tensor}")
         elif initial is not None:
             make_array = initial if callable(initial) else lambda: initial
             attributes |= self._initial_value(resource_name(label or name), make_array, tensor, mutable)
@@ -94,9 +104,9 @@ class Globals:
     def constant(self, buffer: Buffer) -> ir.Value:
         tensor = tensor_type(buffer.dims, buffer.dtype)
         if buffer not in self.names:
-            assert buffer.data is not None
+            assert buffer.is_constant
             self.names[buffer] = f"constant{len(self.names)}"
-            self.declare(self.names[buffer], buffer.data, tensor)
+            self.declare(self.names[buffer], buffer.parameter or buffer.data, tensor)
         return load_global(self.names[buffer], tensor)
 
     def executable(self, step: Dispatch, interface: Interface) -> str:
@@ -204,7 +214,7 @@ class Host(Expressions):
 
     @step.register
     def _dispatch(self, step: Dispatch) -> None:
-        routine, interface = step.routine, Interface(step)
+        routine, interface = step.routine, Interface(step, self.shared.bodies)
         with location(routine.origin):
             name = self.shared.executable(step, interface)
             operands = [

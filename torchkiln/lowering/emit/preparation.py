@@ -27,7 +27,7 @@ def emit_preparation(shared: Globals, plans: Sequence[Plan]) -> None:
             first: dict[Tensor, Tensor] = {}
             for step in plan.preparation:
                 key = (
-                    Interface(step).digest,
+                    Interface(step, shared.bodies).digest,
                     *(each.shape for each in step.writes),
                     *(same.get(buffer, buffer) for buffer in step.reads),
                 )

@@ -6,9 +6,7 @@ from torchkiln.common.signature import KernelRecord
 from torchkiln.lowering.emit.host import Host
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.steps import Dispatch
-from torchkiln.lowering.ir.tensor import tensor_of
 
 
 def _written(size: Size) -> int | str:
@@ -32,7 +30,7 @@ def _traffic(step: Dispatch) -> Size:
     """The bytes of its operands and results. A table indexed by data counts as no longer than the longest other."""
     if step.touches_a_part:
         return 0
-    whole = {tensor_of(load) for load in step.loads if not loads_in(load.below)}
+    whole = {buffer for buffer, is_direct in step.touched.items() if is_direct}
     buffers = [*step.loaded, *step.writes]
     longest = max((buffer.numel for buffer in buffers if buffer in whole), key=estimate, default=0)
     counts = (buffer.numel if buffer in whole else min(buffer.numel, longest, key=estimate) for buffer in buffers)

@@ -12,7 +12,7 @@ from torchkiln.common.signature import SLOTS_PER_ACCESSOR, state_key
 from torchkiln.lowering.emit.builder import encoding, function, make, one, segments, tensor_type
 from torchkiln.lowering.emit.host import Host, load_global, store_global
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.program import Parameter, Program
+from torchkiln.lowering.ir.program import Program
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Constant, real_parts
 
@@ -20,13 +20,6 @@ from torchkiln.lowering.ir.tensor import Constant, real_parts
 def as_callers_see(buffer: Buffer, dtype: DType) -> Buffer:
     """Complex numbers are whole there."""
     return Buffer(buffer.dims[:-1], dtype) if dtype.is_complex else buffer
-
-
-def parameter_text(parameter: Parameter) -> str:
-    """The attribute that names one of IREE's parameters, without its type."""
-    # Escaped twice, because IREE prints this attribute without escaping, and the module is printed once.
-    parts = (str(ir.StringAttr.get(part))[1:-1] for part in (parameter.scope, parameter.key) if part)
-    return f"#flow.parameter.named<{'::'.join(str(ir.StringAttr.get(p)) for p in parts)}>"
 
 
 def _switch(host: Host, entry: ir.Block, slots: Sequence[int], case: Callable[[int], list[ir.Value]]) -> None:
@@ -52,8 +45,7 @@ def emit_state(host: Host, program: Program) -> None:
         parts, parameter = real_parts(initial), program.parameters.get(slot)
         assert isinstance(parts, Constant)
         stored, may_change = tensor_type(parts.shape, parts.dtype), not (parameter and parameter.read_only)
-        start = ir.Attribute.parse(f"{parameter_text(parameter)} : {stored}") if parameter else parts.array
-        host.shared.declare(state_key(slot), start, stored, may_change, parts.name)
+        host.shared.declare(state_key(slot), parameter or parts.array, stored, may_change, parts.name)
         if may_change:
             inside = Buffer(parts.shape, parts.dtype)
             buffers[slot] = inside, as_callers_see(inside, initial.dtype)

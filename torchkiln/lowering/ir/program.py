@@ -100,6 +100,7 @@ class Parameter(NamedTuple):
     scope: str
     key: str
     read_only: bool
+    is_lent: bool = False  # Its owner also gives it packed, in whatever panels we ask for.
 
 
 @dataclass

@@ -102,6 +102,8 @@ class Routine(Node):
     Other tensors are read with `.at`. The routine's own outputs change, so they are read with `read`.
     """
 
+    touched: dict[Tensor, bool] | None = None  # what a dispatch has found in the finished body
+
     def __init__(self, shape: Sequence[Size] = ()) -> None:
         super().__init__()
         self.shape = tuple(map(named, shape))

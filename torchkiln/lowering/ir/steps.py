@@ -11,7 +11,8 @@ import numpy as np
 
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, flatten, named, product
-from torchkiln.lowering.ir.program import Function
+from torchkiln.lowering.ir.program import Function, Parameter
+from torchkiln.lowering.ir.repeats import first_of
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar
@@ -28,6 +29,11 @@ class Buffer(Tensor):
         super().__init__([product(self.dims)], dtype)
         self.data = data  # a constant's bytes, made only when they are written out
         self.name = name  # a constant's name in the model
+        self.parameter: Parameter | None = None  # of a constant that is given at load
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.parameter is not None
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,14 @@ class Step(abc.ABC):
         return ()
 
 
+def _touched_by(routine: Routine) -> dict[Tensor, bool]:
+    if routine.touched is None:
+        routine.touched = {}
+        for load in loads_in(values_in(routine.body)):
+            routine.touched[tensor_of(load)] = routine.touched.get(tensor_of(load)) or not loads_in(load.below)
+    return routine.touched
+
+
 @dataclass(eq=False)
 class Dispatch(Step):
     """A routine on buffers, with a workgroup for each position."""
@@ -87,13 +101,14 @@ class Dispatch(Step):
     waits_for: Sequence[Tensor] = ()  # operands that it never touches, which order it after their makers
 
     @functools.cached_property
-    def loads(self) -> list[Scalar]:
-        return loads_in(values_in(self.routine.body))
+    def touched(self) -> dict[Tensor, bool]:
+        """Each tensor that it reads or writes, with whether it does so at some address that depends on no data."""
+        first, own = first_of(self.routine)
+        return {own.get(tensor, tensor): is_direct for tensor, is_direct in _touched_by(first).items()}
 
     @functools.cached_property
     def loaded(self) -> list[Tensor]:
-        touched = dict.fromkeys(map(tensor_of, self.loads))
-        return [tensor for tensor in touched if not isinstance(tensor, Private) and tensor not in self.routine.outputs]
+        return [each for each in self.touched if not isinstance(each, Private) and each not in self.routine.outputs]
 
     @property
     def reads(self) -> Sequence[Tensor]:

@@ -33,6 +33,7 @@ from torchkiln.lowering.ir.index import (
     smaller,
 )
 from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, scalar, where
@@ -121,9 +122,14 @@ class FusedAttention(MatchedKernel):
         if not source.skips_padding:
             mask.spread_what_is_not_finite()
         tasks = self.prepare(context, mask, ceildiv(source.shape[-2], context.cpu.attention_queries))
-        routine = Routine([*source.shape[:-2], tasks])
-        *outer, task = routine.position
-        self.run(routine, output, lambda _: dict(zip(source.axes, outer)), task)
+
+        def loops() -> Routine:
+            routine = Routine([*source.shape[:-2], tasks])
+            *outer, task = routine.position
+            self.run(routine, output, lambda _: dict(zip(source.axes, outer)), task)
+            return routine
+
+        routine = built_once(loops, self, output)
         flops = 2 * product(source.shape[:-1]) * source.keys.extent * (self.features.extent + self.outputs)
         context.dispatch(routine, [output.buffer], "attention", flops)
 

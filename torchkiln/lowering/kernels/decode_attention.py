@@ -15,6 +15,7 @@ from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import float32, int32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, larger, product, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, replace_all, substitute
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, apply, fma, scalar, where
@@ -72,21 +73,27 @@ class DecodeAttention(MatchedKernel):
             tasks = where(
                 is_few, queries, scalar(self.many.prepare(context, self.mask, vectors, self.heads))
             ).as_index()
-        routine = Routine([*(axis.extent for axis in others), head.extent // self.heads, tasks])
-        *outer, group, task = routine.position
 
-        def batch(number: Size) -> dict[Var, Size]:
-            moved = Rewriter({**dict(zip(others, outer, strict=True)), head: group * self.heads + number})
-            return {
-                axis: 0 if axis.extent == 1 else moved(at).as_index() for axis, at in zip(source.axes, nest.followers)
-            }
+        def loops() -> Routine:
+            routine = Routine([*(axis.extent for axis in others), head.extent // self.heads, tasks])
+            *outer, group, task = routine.position
 
-        with routine.when(is_few):
-            if is_few.op is not Opcode.CONST or is_few.number:
-                self._run(routine, output, lambda number: {**batch(number), source.axes[-2]: task})
-        with routine.otherwise():
-            if may_be_many:
-                self.many.run(routine, output, batch, task)
+            def batch(number: Size) -> dict[Var, Size]:
+                moved = Rewriter({**dict(zip(others, outer, strict=True)), head: group * self.heads + number})
+                return {
+                    axis: 0 if axis.extent == 1 else moved(at).as_index()
+                    for axis, at in zip(source.axes, nest.followers)
+                }
+
+            with routine.when(is_few):
+                if is_few.op is not Opcode.CONST or is_few.number:
+                    self._run(routine, output, lambda number: {**batch(number), source.axes[-2]: task})
+            with routine.otherwise():
+                if may_be_many:
+                    self.many.run(routine, output, batch, task)
+            return routine
+
+        routine = built_once(loops, self, output)
         # How many keys are seen is known only in the call, so the profile gets no count of operations.
         work = product(source.shape[:-1]) * source.keys.extent * (source.scores.features.extent + source.shape[-1])
         context.dispatch(routine, [output.buffer], "attention", cycles=work // self.cpu.lanes).touches_a_part = True

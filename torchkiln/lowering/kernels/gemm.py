@@ -11,6 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, clamp, estimate, fla
 from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in, replace_all, substitute
 from torchkiln.lowering.ir.scalar import Scalar, reduction
 from torchkiln.lowering.ir.steps import Buffer, Layout
@@ -104,7 +105,7 @@ class Gemm(MatchedKernel):
             Multiplier(problem, context.cpu) if source is None else PackingMultiplier(problem, context.cpu, source)
         )
         context.dispatch(
-            multiplier.routine(),
+            built_once(multiplier.routine, multiplier),
             [problem.output.buffer],
             self.kind,
             2 * multiplier.multiply_adds,
@@ -201,6 +202,8 @@ class Gemm(MatchedKernel):
     ) -> Buffer:
         if packed := self._packed_now(context, right, batch, column, depth, width):
             return packed
+        if not batch and (lent := context.lent_panels(right, [column, *depth], width)):
+            return lent
         columns = column.extent
         shape = [*extents(batch), ceildiv(columns, width), *extents(depth), width]
         if right.op is Opcode.CAST and right.args[0].dtype.bits < right.dtype.bits and is_frozen(right):

@@ -11,7 +11,7 @@ from torchkiln.lowering.ir.index import Size, Var
 from torchkiln.lowering.ir.products import Epilogue
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar
-from torchkiln.lowering.ir.steps import Dispatch, Layout
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout
 from torchkiln.lowering.ir.tensor import Computed, Constant, Node, Tensor
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import ConstantView
@@ -34,6 +34,9 @@ class KernelContext(Protocol):
 
     def packs_now(self, view: ConstantView, form: Hashable) -> bool:
         """Whether to pack a constant into `form` at compile time. If not, a `temporary` of it is made once, at load."""
+
+    def lent_panels(self, value: Scalar, axes: Sequence[Var], width: int) -> Buffer | None:
+        """`value` in panels of its first axis, if it reads a weight that the model's owner packs."""
 
     def once(self, key: Hashable, make: Callable[[], Derived]) -> Derived:
         """Shares what is derived from a constant among all that need it, in every method."""

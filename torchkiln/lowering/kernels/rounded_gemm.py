@@ -19,6 +19,7 @@ from torchkiln.lowering.ir.dtypes import DType, float32, int8, int32, int64
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, named, product, smaller, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.quantized import RUN, RoundedProduct
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
 from torchkiln.lowering.ir.scalar import Scalar, fma, node, scalar, where
@@ -134,6 +135,20 @@ class RoundedGemm(MatchedKernel):
             scales = Constant(np.concatenate([each.scales[..., 0] for each in source.matrices]))
             stacked = [] if source.expert is None else [source.expert.as_index()]
             output = output.after(output.element * context.addressed(scales.at(*stacked, source.position[-1])))
+        left, expert = (
+            context.addressed(source.left),
+            None if source.expert is None else context.addressed(source.expert),
+        )
+        ingredients = source.axes, source.depth, left, expert, output, self.weights, self.dot, self.steady_offset
+        routine = built_once(lambda: self._loops(left, expert, output), *ingredients)
+        flops, kind = 2 * source.numel * self.runs * RUN, f"matmul, int{self.bits} weights"
+        step = context.dispatch(
+            routine, [output.buffer], kind, flops, "int8", cycles=self.weights.numel // product(self.experts)
+        )
+        step.touches_a_part = source.expert is not None
+
+    def _loops(self, left: Scalar, expert: Scalar | None, output: Output) -> Routine:
+        source = self.source
         rows, most = product(source.shape[:-1]), min(_SCRATCH // (self.runs * (RUN + 8)), _MOST_ROWS)
         most -= most % TILE_ROWS
         blocks = named(ceildiv(rows, most))
@@ -158,13 +173,12 @@ class RoundedGemm(MatchedKernel):
                 with routine.loop(_AHEAD // LINE) as line:
                     prefetch(routine, self.weights, strip * strip_words + line * (LINE // 4))
             with routine.loop(count) as row:
-                self._round(routine, substitute(context.addressed(source.left), position(row)), row, count)
+                self._round(routine, substitute(left, position(row)), row, count)
         with routine.loop(count) as row, routine.lanes(STRIP) as lane:
             routine.write(self.sums, [row * STRIP + lane], 0)
-        if source.expert is None:
+        if expert is None:
             multiply(strip * strip_words, 0, count)
         else:
-            expert = context.addressed(source.expert)
             with _each_stretch(routine, count, lambda row: substitute(expert, position(row))) as (chosen, row, height):
                 multiply(routine.index((chosen * strips + strip) * strip_words), row, height)
         with routine.loop(count) as row:
@@ -172,9 +186,7 @@ class RoundedGemm(MatchedKernel):
             with routine.loop(STRIP // lanes) as part, routine.lanes(lanes) as lane:
                 at[source.axes[-1]] = smaller(strip * STRIP, self.columns - STRIP) + part * lanes + lane
                 output.write(routine, at, routine.read(self.sums, row * STRIP + part * lanes + lane))
-        flops, kind = 2 * source.numel * self.runs * RUN, f"matmul, int{self.bits} weights"
-        step = context.dispatch(routine, [output.buffer], kind, flops, "int8", cycles=strips * strip_words)
-        step.touches_a_part = source.expert is not None
+        return routine
 
     def _round(self, routine: Routine, left: Scalar, row: Size, count: Size) -> None:
         """Leaves a row's codes, and for each run its scale and the sum of its rounded values."""

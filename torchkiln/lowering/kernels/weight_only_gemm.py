@@ -13,6 +13,7 @@ from torchkiln.lowering.ir.index import Size, Var, ceildiv, fixed, product, smal
 from torchkiln.lowering.ir.known import axes_of, precomputed, table_of
 from torchkiln.lowering.ir.products import Contraction
 from torchkiln.lowering.ir.quantized import Affine, affine_form
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, scalar
 from torchkiln.lowering.ir.steps import Buffer, Layout
@@ -172,7 +173,11 @@ class WeightOnlyGemm(MatchedKernel):
         unpacker = _Unpacker(problem, context.cpu, decoding)
         kind = f"{kind_of(source)}, int{decoding.bits} weights"
         context.dispatch(
-            unpacker.routine(), [output.buffer], kind, 2 * unpacker.multiply_adds, cycles=panels.numel // 4
+            built_once(unpacker.routine, unpacker),
+            [output.buffer],
+            kind,
+            2 * unpacker.multiply_adds,
+            cycles=panels.numel // 4,
         )
 
     def _panels(

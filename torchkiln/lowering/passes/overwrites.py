@@ -145,4 +145,5 @@ def _in_place(step: Dispatch, replaced: Mapping[Tensor, Buffer]) -> Dispatch:
         return new_of[old].stored(*value.sizes) if isinstance(old, Buffer) and old in new_of else value
 
     routine.body, routine.outputs = map_values(routine.body, Rewriter({}, moved)), {**routine.outputs, **replaced}
+    routine.touched = None
     return replace(step, routine=routine, could_replace={})

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from torchkiln.common.panels import Panels
 from torchkiln.lowering.ir.index import flatten
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.program import Block, Branch, Check, Function, While
+from torchkiln.lowering.ir.program import Block, Branch, Check, Function, Parameter, While
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
 from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
@@ -23,6 +24,8 @@ class Constants:
     """What the methods of one program share."""
 
     are_shared: bool  # by the code for several CPUs
+    lent: Mapping[int, Parameter] = field(default_factory=dict)  # by slot: weights that their owner packs for us
+    panels: dict[Panels, Buffer] = field(default_factory=dict)  # what is asked of that owner
     readers: Counter[Node] = field(default_factory=Counter)  # how many kernels read each
     packed: dict[Tensor, Hashable] = field(default_factory=dict)  # how each was first packed
     layouts: dict[Tensor, Layout] = field(default_factory=dict)

@@ -17,7 +17,7 @@ def prepare_at_load(plan: Plan) -> None:
     fixed: set[Tensor] = {plan.state[slot] for slot, tensor in plan.function.state_read.items() if tensor.is_frozen}
 
     def is_fixed(buffer: Tensor) -> bool:
-        return buffer in fixed or (isinstance(buffer, Buffer) and buffer.data is not None)
+        return buffer in fixed or (isinstance(buffer, Buffer) and buffer.is_constant)
 
     def can_move(step: Step, block: Steps) -> bool:
         if not isinstance(step, Dispatch) or step.overwrites or not step.reads or not all(map(is_fixed, step.reads)):

@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import cast
 
 from torchkiln.common.cpus import Cpu
+from torchkiln.common.panels import Panels
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, estimate, product, stride_of, total, variables_of
 from torchkiln.lowering.ir.program import Block, Branch, Function
+from torchkiln.lowering.ir.repeats import Repeated, built_once, first_of
 from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, has_floats, loads_in, replace_all, walk
 from torchkiln.lowering.ir.routine import Routine, values_in
 from torchkiln.lowering.ir.scalar import Scalar, local, loop_variables, reduction
@@ -21,7 +23,7 @@ from torchkiln.lowering.kernels import loops
 from torchkiln.lowering.kernels.interface import Derived, KernelContext
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import ConstantView
+from torchkiln.lowering.kernels.parts.packing import ConstantView, strides_of
 from torchkiln.lowering.passes.assembly import Assembly, Box, InBox, assembly_of
 from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
 from torchkiln.lowering.passes.planning import Constants, Planner
@@ -50,6 +52,7 @@ class TunedPlanner(Planner, KernelContext):
         self._sensitivity = sensitivity
         self._may_flush = False  # denormal numbers, in the products of the kernel that is being built
         self.shares_weights = constants.are_shared
+        self._slots = {tensor: slot for slot, tensor in function.state_read.items()}
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
         self._assemblies: dict[Node | None, Assembly | None] = {}
@@ -68,13 +71,27 @@ class TunedPlanner(Planner, KernelContext):
     def packs_now(self, view: ConstantView, form: Hashable) -> bool:
         """The artifact gets one form of each constant, which is then mapped and shared between processes."""
         source, constants = view.key.source, self.constants
-        if source.array.size < _SMALLEST_SHARED:
+        if estimate(source.numel) < _SMALLEST_SHARED:
             return True
         if constants.are_shared:
             return False
-        is_part = view.values.size < source.array.size
+        is_part = view.values.size < estimate(source.numel)
         is_first = constants.packed.setdefault(source, (view.key, form)) == (view.key, form)
         return is_first or is_part or source not in constants.layouts
+
+    def lent_panels(self, value: Scalar, axes: Sequence[Var], width: int) -> Buffer | None:
+        view = strides_of(value, axes)
+        slot = self._slots.get(view.source) if view else None
+        if view is None or slot not in self.constants.lent or view.shape[0] < width:
+            return None
+        if math.prod(view.shape) < _SMALLEST_SHARED or min(view.steps) < 1:
+            return None
+        weight = self.constants.lent[slot]
+        recipe = Panels(weight.key, view.start, view.steps, view.shape, width)
+        if (buffer := self.constants.panels.get(recipe)) is None:
+            buffer = self.constants.panels[recipe] = Buffer(recipe.packed_shape, view.source.dtype)
+            buffer.parameter = weight._replace(key=recipe.key)
+        return buffer
 
     def _block(self, block: Block, owner: Branch | None = None) -> Steps:
         outer, self._temporaries = self._temporaries, {}
@@ -116,9 +133,19 @@ class TunedPlanner(Planner, KernelContext):
         is_part = any(buffer in self._partly_written for buffer in outputs)
         written = 0 if is_part else total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
-        shared = in_workgroups(routine, cycles)
-        if not (flops != 0 and self._may_flush) and any(map(has_floats, values_in(routine.body))):
-            shared = keep_denormals(shared, self.cpu)
+        first, own = first_of(routine)
+        may_flush = flops != 0 and self._may_flush
+
+        def for_workers() -> Routine:
+            shared = in_workgroups(first, cycles)
+            keeps_denormals = not may_flush and any(map(has_floats, values_in(first.body)))
+            return keep_denormals(shared, self.cpu) if keeps_denormals else shared
+
+        if first is routine:
+            shared = for_workers()
+        else:
+            shared = Repeated(self.once((first, cycles, may_flush), for_workers), own)
+            shared.origin, shared.outputs = routine.origin, routine.outputs
         return Dispatch(shared, kind, flops, dtype, pieces_of(routine, cycles), is_part)
 
     def copier(self, buffer: Buffer) -> Dispatch:
@@ -128,8 +155,17 @@ class TunedPlanner(Planner, KernelContext):
         return Dispatch(in_workgroups(routine, cycles + buffer.numel // 4), "copy", dtype=buffer.dtype.name)
 
     def fill(self, axes: Sequence[Var], place: Scalar, value: Scalar, kind: str) -> None:
-        routine, cycles = loops.schedule(axes, [place, value], self.cpu.lanes)
+        routine, cycles = self._scheduled(axes, [place, value])
         self.dispatch(routine, [tensor_of(place)], kind, dtype=value.dtype.name, cycles=cycles)
+
+    def _scheduled(self, axes: Sequence[Var], stores: Sequence[Scalar]) -> tuple[Routine, Size]:
+        def schedule() -> Routine:
+            routine, cycles = loops.schedule(axes, stores, self.cpu.lanes)
+            self.once(routine, lambda: cycles)
+            return routine
+
+        routine = built_once(schedule, axes, stores)
+        return routine, cast(Size, self.constants.derived[first_of(routine)[0]])
 
     def temporary(
         self, shape: Sequence[Size], dtype: DType, element: Callable[..., Scalar], kind: str, shared: bool = False

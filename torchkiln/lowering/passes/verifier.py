@@ -16,7 +16,7 @@ def _fault(step: Step | None, problem: str) -> CompileError:
 
 
 def _is_constant(buffer: Tensor) -> bool:
-    return isinstance(buffer, Buffer) and (buffer.data is not None or 0 in buffer.dims)
+    return isinstance(buffer, Buffer) and (buffer.is_constant or 0 in buffer.dims)
 
 
 def _verify(block: Steps, borrowed: Collection[Tensor], state: Collection[Tensor] = (), is_cache: bool = False) -> None:

@@ -1,19 +1,11 @@
-"""Runs IREE's compiler in a process of its own, so that a crash there is an exception here."""
+"""Takes a lowered module through IREE's compiler to an artifact."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import gc
-import json
 import mmap
-import os
 import re
-import shlex
-import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -26,21 +18,16 @@ from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
 from torchkiln.common.timing import timed
 from torchkiln.common.withheld import Withheld, withholding
-from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import denormals, phases
-from torchkiln.runtime_bridge.compiling.cache import Cache
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
-from torchkiln.runtime_bridge.compiling.settings import PHASE, Settings
-from torchkiln.runtime_bridge.cpu import default_threads
+from torchkiln.runtime_bridge.compiling.processes import Worker
 from torchkiln.runtime_bridge.files import bundle, seal
 from torchkiln.runtime_bridge.metadata import Metadata, Target
 
 IREE_VERSION: str = compiler_version.VERSION
 
 _METADATA_FUNCTION = "torchkiln$metadata"  # IREE's tools pass over a name with a "$"
-_WORKER = Path(__file__).with_name("worker.py")
-_WORTH_COLLECTING_BYTES = 64 << 20
 
 
 def compile_targets(
@@ -93,59 +80,6 @@ def work_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-class Worker:
-    """The process that runs `main` of the module `program`. It starts at once, so as to be warm when it is needed."""
-
-    def __init__(self, program: str, folder: Path, cache: bool) -> None:
-        self._command = [sys.executable, "-P", str(_WORKER), program]
-        self._cache = Cache() if cache and Cache().capacity > 0 else None
-        # The compiler may be on a path that only this process has added.
-        paths = os.pathsep.join(filter(None, map(str, sys.path)))
-        environment = {**os.environ, "PYTHONPATH": paths, "TMPDIR": str(folder.absolute())}
-        self._process = subprocess.Popen(
-            self._command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-        )
-
-    def __enter__(self) -> Worker:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        with contextlib.suppress(BrokenPipeError):  # It closes the pipes, and waits.
-            self._process.__exit__(None, None, None)
-
-    def _log(self) -> str:
-        """All that the process prints, but for the names of its phases, which are timed."""
-        assert self._process.stdout
-        lines = []
-        with contextlib.ExitStack() as phase:
-            for line in (raw.decode(errors="replace") for raw in self._process.stdout):
-                if line.startswith(PHASE):
-                    phase.close()
-                    phase.enter_context(timed(line.removeprefix(PHASE).strip()))
-                else:
-                    lines.append(line)
-        return "".join(lines)
-
-    @timed("IREE")
-    def run(self, source: Path, output: Path, arguments: Sequence[str]) -> str:
-        """Has it compile a module's bytecode, and returns what it logged."""
-        if source.stat().st_size > _WORTH_COLLECTING_BYTES:
-            gc.collect()
-        settings = Settings(default_threads(), str(self._cache.kernel_folder) if self._cache else None)
-        request = {"arguments": [str(source), str(output), *arguments], **dataclasses.asdict(settings)}
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # Its status says why it has ended.
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            self._process.stdin.flush()
-        log = self._log()
-        if status := self._process.wait():
-            raise _failure(source, [*self._command, source.name, output.name, *arguments], status, log)
-        if self._cache:
-            self._cache.evict_kernels()
-        return log
-
-
 def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> None:
     with module.context, ir.Location.unknown():
         attributes = {
@@ -168,14 +102,3 @@ def write_input(module: ir.Module, target: Target, path: Path) -> None:
             attributes[denormals.SWITCHES] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, texts)))
     with open(path, "wb") as file:
         module.operation.write_bytecode(file)
-
-
-def _failure(source: Path, command: list[str], status: int, log: str) -> CompileError:
-    folder = Path(tempfile.mkdtemp(prefix="torchkiln-reproducer-"))
-    shutil.move(source, folder)
-    (folder / "compile.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(command)} </dev/null\n')
-    (folder / "log.txt").write_text(log)
-    outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"
-    lines = [line for line in log.splitlines() if "error" in line.lower()] or log.splitlines()
-    summary = "".join(f"\n  {line[:400]}" for line in lines[:4])
-    return CompileError(f"IREE's compiler {outcome}. Its input, command and log are saved in {folder}{summary}")

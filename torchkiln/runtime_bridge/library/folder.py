@@ -20,6 +20,7 @@ from torchkiln.errors import ArgumentError, ExportError
 from torchkiln.runtime_bridge import cpu
 from torchkiln.runtime_bridge.compiling import driver
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
+from torchkiln.runtime_bridge.compiling.processes import Worker
 from torchkiln.runtime_bridge.files import bundle, irpa
 from torchkiln.runtime_bridge.generation.description import KEY as GENERATOR
 from torchkiln.runtime_bridge.library import c_text, interface, worker
@@ -58,7 +59,7 @@ def library_name(folder: Path, name: str | None) -> str:
 
 def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, names: Sequence[str]) -> Metadata:
     source = output.with_suffix(".mlirbc")
-    with driver.Worker(worker.__name__, output.parent, cache=True) as process:
+    with Worker(worker.__name__, output.parent, cache=True) as process:
         with withholding() as withheld:
             module, metadata = lower(target)
         if GENERATOR in metadata.extras:

@@ -12,11 +12,11 @@ from torchkiln.lowering.ir.index import Size, Var, flatten, smaller, sole_atom, 
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Layout
-from torchkiln.lowering.ir.tensor import Constant
+from torchkiln.lowering.ir.tensor import Constant, Tensor
 
 
 class Strides(NamedTuple):
-    source: Constant
+    source: Tensor
     start: int
     steps: tuple[int, ...]
     shape: tuple[int, ...]
@@ -27,10 +27,10 @@ class ConstantView(NamedTuple):
     values: np.ndarray
 
 
-def constant_view(value: Scalar, axes: Sequence[Var]) -> ConstantView | None:
-    """If `value` only reads (and widens) a constant in even steps: a key for it, and its values over `axes`."""
+def strides_of(value: Scalar, axes: Sequence[Var]) -> Strides | None:
+    """If `value` only reads (and widens) a tensor in even steps over `axes`."""
     load = value.args[0] if value.op is Opcode.CAST else value
-    if not isinstance(source := load.detail, Constant):
+    if not isinstance(source := load.detail, Tensor):
         return None
     offset = flatten(load.sizes, source.shape)
     steps = [step for axis in axes if isinstance(step := stride_of(offset, axis), int)]
@@ -38,12 +38,18 @@ def constant_view(value: Scalar, axes: Sequence[Var]) -> ConstantView | None:
     if not len(steps) == len(shape) == len(axes):
         return None
     start = offset - total(axis.index * step for axis, step in zip(axes, steps, strict=True))
-    if not isinstance(start, int):
+    return Strides(source, start, tuple(steps), tuple(shape)) if isinstance(start, int) else None
+
+
+def constant_view(value: Scalar, axes: Sequence[Var]) -> ConstantView | None:
+    """The same for a constant: a key for it, and its values over `axes`."""
+    if (key := strides_of(value, axes)) is None or not isinstance(key.source, Constant):
         return None
-    flat = source.array.reshape(-1)
+    flat = key.source.array.reshape(-1)
     bits = flat.view(f"u{flat.itemsize}")  # as_strided cannot carry a bf16 dtype
-    view = np.lib.stride_tricks.as_strided(bits[start:], shape, [s * flat.itemsize for s in steps], writeable=False)
-    return ConstantView(Strides(source, start, tuple(steps), tuple(shape)), view.view(flat.dtype))
+    steps = [step * flat.itemsize for step in key.steps]
+    view = np.lib.stride_tricks.as_strided(bits[key.start :], key.shape, steps, writeable=False)
+    return ConstantView(key, view.view(flat.dtype))
 
 
 def narrowest(table: np.ndarray) -> np.ndarray:

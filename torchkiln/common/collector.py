@@ -1,0 +1,30 @@
+"""Keeps Python's garbage collector from taking a tenth of a build's time."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_OBJECTS_BETWEEN_PASSES = 100_000
+_turn = threading.Lock()
+
+
+@contextlib.contextmanager
+def only_new_garbage() -> Iterator[None]:
+    """Within it, the collector seldom runs, and passes over none of the million objects that the imports have made."""
+    if not _turn.acquire(blocking=False):
+        yield
+        return
+    thresholds, is_users = gc.get_threshold(), gc.get_freeze_count() > 0
+    try:
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_PASSES))
+        if not is_users:
+            gc.freeze()
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        if not is_users:
+            gc.unfreeze()
+        _turn.release()

@@ -1,0 +1,96 @@
+"""Works out each distinct op's result without data once. Layers that repeat it take a tenth of the time.
+
+PyTorch has such a cache too, but rebuilds every symbolic size and stride at each hit.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchkiln.frontend import quick_shapes, torch_internals
+from torchkiln.frontend.torch_internals import FakeTensor, FakeTensorMode, OpOverload, schema, storage_id
+
+_UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class _Irregular(Exception):
+    """The call is left to PyTorch each time."""
+
+
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    geometry: tuple[Any, Any, Any]  # shape, strides and offset
+    room: Any  # the elements of its own memory; None for a view of the first operand
+
+
+class FakeResults:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[type | None, list[_Result]]] = {}
+
+    def __call__(self, mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usual: Callable[[], Any]) -> Any:
+        try:
+            key = _is_repeatable(op) and (mode, op, _settings(mode), _described((args, tuple(kwargs.items())), mode))
+        except _Irregular:
+            key = False
+        if key and (known := self._known.get(key)):
+            kind, results = known
+            made = [torch_internals.fake_view(mode, args[0], *each) for each in results]
+            return kind(made) if kind else made[0]
+        result = quick_shapes.result_of_op(op, args, kwargs) if getattr(args[0], "fake_mode", None) is mode else None
+        result = usual() if result is None else result
+        if key:
+            kind = type(result) if type(result) in (tuple, list) else None
+            try:
+                self._known[key] = kind, _results(result if kind else [result], mode, args, kwargs)
+            except _Irregular:
+                pass
+        return result
+
+
+@functools.cache
+def _is_repeatable(op: OpOverload) -> bool:
+    is_special = op.name().startswith(("aten::as_strided", "aten::lift", "aten::_efficientzero", "aten::_assert"))
+    return op.namespace == "aten" and not (schema(op).is_mutable or _UNREPEATABLE.intersection(op.tags) or is_special)
+
+
+def _settings(mode: FakeTensorMode) -> Hashable:
+    return torch.get_default_dtype(), torch.is_inference_mode_enabled(), torch_internals.guards_are_kept(mode)
+
+
+def _described(value: Any, mode: FakeTensorMode) -> Hashable:
+    if type(value) is int:
+        return value
+    if type(value) is torch.SymInt and value.node.hint is not None:
+        return (value.node.expr,)
+    if isinstance(value, tuple | list):
+        return tuple([_described(each, mode) for each in value])
+    if type(value) in _LITERALS:
+        return repr(value)
+    if type(value) is not FakeTensor or value.fake_mode is not mode or not quick_shapes.is_ordinary(value):
+        raise _Irregular
+    return value.dtype, _described((value.shape, value.stride(), value.storage_offset()), mode)
+
+
+def _results(tensors: Any, mode: FakeTensorMode, args: Any, kwargs: Any) -> list[_Result]:
+    operands = [x for x in torch_internals.pytree.tree_leaves((args, kwargs)) if isinstance(x, FakeTensor)]
+    taken, results = set(map(storage_id, operands)), []
+    for each in tensors:
+        if not isinstance(each, FakeTensor) or any(each is operand for operand in operands) or each.requires_grad:
+            raise _Irregular
+        _described(each, mode)
+        geometry = each.shape, each.stride(), each.storage_offset()
+        if storage_id(each) not in taken:
+            taken.add(storage_id(each))
+            results.append(_Result(each.dtype, geometry, each.untyped_storage().nbytes() // each.itemsize))
+        elif operands[0] is args[0] and storage_id(each) == storage_id(args[0]) and each.dtype == args[0].dtype:
+            if any(storage_id(each) == storage_id(other) for other in operands[1:]):
+                raise _Irregular
+            results.append(_Result(each.dtype, geometry, None))
+        else:
+            raise _Irregular
+    return results

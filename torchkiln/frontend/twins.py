@@ -1,0 +1,87 @@
+"""Tells whether two modules are alike in all that a trace has read, so that one trace serves both."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from torchkiln.frontend.torch_internals import dict_version
+
+_VALUES = (bool, int, float, complex, str, bytes)
+
+
+class Twins:
+    """Only attributes whose names are `read` count. Of two weights, only the types count."""
+
+    def __init__(self, first: Module, second: Module, read: Set[str]) -> None:
+        self.first, self.second, self._read = first, second, read
+        self.compare()
+
+    def compare(self) -> bool:
+        self.counterparts: dict[int, Any] = {}  # by the id of each of the first's parts; one that they share is its own
+        self.tables: list[dict[Any, Any]] = []
+        self.modules: list[Module] = []
+        self.has_lists = False  # or sets, whose changes no version shows
+        self.are_alike = self._alike(self.first, self.second)
+        return self.are_alike
+
+    def _alike(self, a: Any, b: Any) -> bool:
+        if type(a) is not type(b):
+            return False
+        if type(a) in _VALUES:
+            return a is b or repr(a) == repr(b)
+        if isinstance(a, tuple):
+            return len(a) == len(b) and all(map(self._alike, a, b))
+        if id(a) in self.counterparts:
+            return self.counterparts[id(a)] is b
+        self.counterparts[id(a)] = b
+        if a is b:
+            return True
+        if isinstance(a, Module):
+            self.modules += a, b
+            return self._attributes_alike(vars(a), vars(b))
+        if type(a) in (torch.Tensor, torch.nn.Parameter):
+            return a.layout is b.layout is torch.strided and _kind(a) == _kind(b) and self._marks(a) == self._marks(b)
+        if isinstance(a, dict) and type(a).__module__ in ("builtins", "collections"):
+            self.tables += a, b
+            return self._alike(tuple(a.items()), tuple(b.items()))
+        self.has_lists = True
+        return type(a) in (list, set) and self._alike(tuple(a), tuple(b))
+
+    def _attributes_alike(self, a: dict[str, Any], b: dict[str, Any]) -> bool:
+        self.tables += a, b
+        read = (name for name in a if name in self._read or not name.isidentifier())
+        return a.keys() == b.keys() and all(self._alike(a[name], b[name]) for name in read)
+
+    def _marks(self, tensor: torch.Tensor) -> dict[str, int]:
+        """Attributes that have been set on a weight."""
+        return {name: id(value) for name, value in vars(tensor).items() if name in self._read}
+
+
+def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
+    flags = tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset(), flags
+
+
+class StillAlike:
+    """Says whether all `pairs` are alike now. It compares them again only once one of their tables has changed."""
+
+    def __init__(self) -> None:
+        self.pairs: list[Twins] = []
+        self._seen: tuple[list[dict[Any, Any]], list[Module], list[int] | None, list[type]] = [], [], None, []
+        self._with_lists: list[Twins] = []
+
+    def __call__(self, *_: Any) -> bool:
+        tables, modules, versions, classes = self._seen
+        if list(map(dict_version, tables)) == versions and list(map(type, modules)) == classes:
+            return all(pair.compare() for pair in self._with_lists)
+        if not all(pair.compare() for pair in self.pairs):
+            return False
+        tables = list({id(table): table for pair in self.pairs for table in pair.tables}.values())
+        modules = list({id(module): module for pair in self.pairs for module in pair.modules}.values())
+        self._with_lists = [pair for pair in self.pairs if pair.has_lists]
+        self._seen = tables, modules, list(map(dict_version, tables)), list(map(type, modules))
+        return True
