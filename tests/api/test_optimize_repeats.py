@@ -1,6 +1,7 @@
 """Blocks that share one trace, and all the ways in which one of them can differ from the rest."""
 
 import gc
+import types
 
 import pytest
 import torch
@@ -12,7 +13,8 @@ from torchkiln.api.jit import weights
 from torchkiln.api.optimize import frames
 from torchkiln.frontend.tracing.blocks import COPY_OF
 
-SHARED = {"gain": 1.0, "blocks": [], "special": set()}
+SHARED, BLOCKS, SPECIAL, HOLDER = {"gain": 1.0}, [], set(), types.SimpleNamespace()
+SECOND = None
 
 
 class Block(nn.Module):
@@ -30,7 +32,8 @@ class Stack(nn.Module):
     def __init__(self, *args, between=lambda model, block: None):
         super().__init__()
         self.blocks, self.between = nn.ModuleList(Block(*args) for _ in range(5)), between
-        SHARED.update(gain=1.0, blocks=list(self.blocks), special={self.blocks[3]})
+        SHARED["gain"], BLOCKS[:], HOLDER.second = 1.0, self.blocks, self.blocks[1]
+        globals().update(SECOND=self.blocks[1], SPECIAL={self.blocks[3]})
 
     def forward(self, x):
         for block in self.blocks:
@@ -91,7 +94,7 @@ def storing(block, x):
 
 
 def setting_the_gain(model, block):
-    block.gain = float(SHARED["blocks"].index(block))
+    block.gain = float(BLOCKS.index(block))
 
 
 def doubling_the_gain(model, block):
@@ -99,9 +102,11 @@ def doubling_the_gain(model, block):
 
 
 UNIQUE = {
-    "reads the first block": lambda: Stack(lambda block, x: x + SHARED["blocks"][0].linear.bias),
-    "asks whether it is the first": lambda: Stack(lambda block, x: x + (block is SHARED["blocks"][0])),
-    "looks itself up": lambda: Stack(lambda block, x: x + (block in SHARED["special"])),
+    "reads the first block": lambda: Stack(lambda block, x: x + BLOCKS[0].linear.bias),
+    "asks whether it is the first": lambda: Stack(lambda block, x: x + (block is BLOCKS[0])),
+    "reads the second as a global": lambda: Stack(lambda block, x: x + SECOND.linear.bias),
+    "reads the second as an attribute": lambda: Stack(lambda block, x: x + HOLDER.second.linear.bias),
+    "looks itself up": lambda: Stack(lambda block, x: x + (block in SPECIAL)),
     "changes a global": lambda: Stack(counting),
     "stores a tensor": lambda: Stack(storing),
     "is set before its call": lambda: Stack(between=setting_the_gain),

@@ -323,5 +323,6 @@ def _tracing_blocks_once() -> list[contextlib.AbstractContextManager[None]]:
     return [
         wrapping(nn_module.UnspecializedNNModuleVariable, "call_function", Repeats.call_block, lambda *x: x[1].output),
         wrapping(builder.VariableBuilder, "_call_impl", Repeats.note_read, lambda maker, _: maker.tx.output),
+        wrapping(variables.VariableTracker, "build", Repeats.note_lookup, lambda tx, *_: tx.output),
         *(wrapping(SideEffects, *change, lambda own, *_: own.output_graph_weakref()) for change in changes.items()),
     ]

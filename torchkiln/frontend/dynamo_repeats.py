@@ -55,7 +55,7 @@ class _Call:
 
 
 class Repeats:
-    """For one run of Dynamo over a frame. Its first five methods wrap functions of Dynamo's."""
+    """For one run of Dynamo over a frame. `call_block` and the methods that take note wrap functions of Dynamo's."""
 
     def __init__(self) -> None:
         self._calls: dict[Any, list[_Call]] = collections.defaultdict(list)
@@ -71,6 +71,11 @@ class Repeats:
     def note_read(self, original: Any, maker: Any, value: Any) -> Any:
         self._reads.append((maker.source, value))
         return original(maker, value)
+
+    def note_lookup(self, original: Any, tx: Any, value: Any, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """It may be answered from a cache, and so never reach `note_read`."""
+        self._reads += [] if source is None else [(source, value)]
+        return original(tx, value, source, *args, **kwargs)
 
     def note_mutation(self, original: Any, effects: Any, variable: Any) -> Any:
         self._mutated += [variable] if _outlives_a_block(variable) else []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from torchkiln.frontend.torch_internals import dict_version
+from torchkiln.frontend.versions import Versions
 
 _VALUES = (bool, int, float, complex, str, bytes)
 
@@ -71,17 +71,15 @@ class StillAlike:
 
     def __init__(self) -> None:
         self.pairs: list[Twins] = []
-        self._seen: tuple[list[dict[Any, Any]], list[Module], list[int] | None, list[type]] = [], [], None, []
+        self._seen: Versions | None = None
         self._with_lists: list[Twins] = []
 
     def __call__(self, *_: Any) -> bool:
-        tables, modules, versions, classes = self._seen
-        if list(map(dict_version, tables)) == versions and list(map(type, modules)) == classes:
+        if self._seen and self._seen.still_hold():
             return all(pair.compare() for pair in self._with_lists)
         if not all(pair.compare() for pair in self.pairs):
             return False
-        tables = list({id(table): table for pair in self.pairs for table in pair.tables}.values())
-        modules = list({id(module): module for pair in self.pairs for module in pair.modules}.values())
         self._with_lists = [pair for pair in self.pairs if pair.has_lists]
-        self._seen = tables, modules, list(map(dict_version, tables)), list(map(type, modules))
+        tables = (table for pair in self.pairs for table in pair.tables)
+        self._seen = Versions(tables, (module for pair in self.pairs for module in pair.modules))
         return True

@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from torchkiln.api.jit import weights
 from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES
-from torchkiln.frontend.torch_internals import dict_version
+from torchkiln.frontend.versions import Versions
 from torchkiln.quantization import quantize
 
 
@@ -28,7 +28,7 @@ class QuantizedTwin:
         self._watch()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_seen": None}
+        return vars(self) | {"_seen": None, "_versions": None}
 
     def _merged(self, path: str, wide: Module, narrow: Module, done: dict[int, Module]) -> Module:
         if id(wide) in done:
@@ -51,17 +51,16 @@ class QuantizedTwin:
         return twin
 
     def _watch(self) -> None:
-        self._tables = [vars(wide)["_parameters"] for _, _, wide in self.narrow]
-        self._versions = list(map(dict_version, self._tables))
-        floats = [each for table in self._tables for each in table.values() if each is not None]
+        tables = [vars(wide)["_parameters"] for _, _, wide in self.narrow]
+        self._versions = Versions(tables)
+        floats = [each for table in tables for each in table.values() if each is not None]
         self._watched = [each for each in floats if weights.start_watching(each)]
         self._copied = [(each, each.detach().clone()) for each in floats if not weights.start_watching(each)]
         self._seen: weights.WeightsSeen | None = weights.WeightsSeen(self._watched)  # None in a copy
 
     def refresh(self) -> None:
         """Rounds the weights again if one has changed."""
-        is_same = self._seen is not None and not self._seen.changed(self._watched)
-        is_same &= list(map(dict_version, self._tables)) == self._versions
+        is_same = self._seen is not None and not self._seen.changed(self._watched) and self._versions.still_hold()
         if is_same and all(torch.equal(*pair) for pair in self._copied):
             return
         again = quantize(self._model, mode=self._mode)

@@ -17,6 +17,7 @@ from torch.nn import Module
 from torchkiln.api.optimize.quantized import QuantizedTwin
 from torchkiln.frontend.dynamo_internals import WEIGHT_TABLES
 from torchkiln.frontend.torch_internals import dict_version
+from torchkiln.frontend.versions import Versions
 
 _CHILDREN = "_modules"
 _PAIR = "_torchkiln_pair"
@@ -112,8 +113,8 @@ class Family:
     def _forget_state(self) -> None:
         self._lock = threading.RLock()
         self._by_original: dict[int, Pair] = {}
-        # The pairs' tables and modules, and the version and class that each had when all last agreed.
-        self._seen: tuple[list[dict[str, Any]], list[Module], list[int] | None, list[type]] = [], [], None, []
+        self._seen: Versions | None = None  # of the pairs' tables and modules, when all last agreed
+        self._versions: dict[int, int] = {}  # of each of those tables, by its id
 
     def __getstate__(self) -> dict[str, Any]:
         return {"equip": self.equip, "twin": self.twin, "_pairs": self._pairs}
@@ -138,19 +139,17 @@ class Family:
 
     def reconcile(self) -> None:
         """Makes each module and its stand-in agree."""
-        tables, modules, versions, classes = self._seen
-        if list(map(dict_version, tables)) == versions and list(map(type, modules)) == classes:
+        if self._seen and self._seen.still_hold():
             return
         with self._lock:
             self._by_original = {id(pair.original): pair for pair in self._pairs}
-            before = dict(zip(map(id, tables), versions or ()))
             for pair in list(self._pairs):
-                is_unchanged = all(before.get(id(table)) == dict_version(table) for table in pair.tables())
+                is_unchanged = all(self._versions.get(id(table)) == dict_version(table) for table in pair.tables())
                 if not is_unchanged or type(pair.stand_in) is not type(pair.original):
                     pair.reconcile()
             tables = [table for pair in self._pairs for table in pair.tables()]
             modules = [module for pair in self._pairs for module in (pair.stand_in, pair.original)]
-            self._seen = tables, modules, list(map(dict_version, tables)), list(map(type, modules))
+            self._seen, self._versions = Versions(tables, modules), {id(each): dict_version(each) for each in tables}
 
 
 def _needs_stand_in(module: Module) -> bool:
