@@ -23,13 +23,13 @@ from torchkiln.lowering.ir.index import (
     stride_of,
     unflatten,
 )
-from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, replace_all, substitute
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma
 from torchkiln.lowering.ir.tensor import Tensor, tensor_of
 from torchkiln.lowering.kernels.parts.axes import Nest
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.reductions import distance
+from torchkiln.lowering.kernels.parts.reductions import IRREGULAR, distance
 from torchkiln.lowering.kernels.parts.tiles import (
     FIRST_CACHE,
     LINE,
@@ -40,7 +40,7 @@ from torchkiln.lowering.kernels.parts.tiles import (
     prefetch,
     prefetch_share,
 )
-from torchkiln.lowering.targets.registers import free_vector_registers
+from torchkiln.lowering.targets.registers import free_vector_registers, hidden
 
 # A step is one multiply-add for each of a tile's accumulators.
 _TASK = 384  # steps in one position of the routine: fewer share out more evenly, more hide its divisions
@@ -250,6 +250,20 @@ class Multiplier:
         sizes.insert(before_panel, self.panels)
         return flatten(place, sizes) * self.depth + at.chunk * span
 
+    def _rows_overlap(self) -> bool:
+        """Whether neighbouring rows read the same values a few steps apart, as windows on a few channels do."""
+        problem = self.problem
+        if len(loads_in([problem.left])) != 1 or not problem.rows or not problem.depth:
+            return False
+        gap, step = (distance(problem.left, axes[-1]) for axes in (problem.rows, problem.depth))
+        return 0 < gap < step * min(estimate(problem.depth[-1].extent), 2 * UNROLL) < IRREGULAR
+
+    def _from_hidden_start(self, routine: Routine, left: Scalar) -> Scalar:
+        """LLVM would load a value that two rows share once, and keep it in a register that a sum needs."""
+        (load,) = loads_in([left])
+        start = Rewriter(dict.fromkeys(self.problem.depth, 0)).size(load.sizes[0])
+        return replace_all(left, {load: tensor_of(load).stored(load.sizes[0] - start + hidden(routine, start))})
+
     def _multiply(self, routine: Routine, totals: Accumulators, at: Place, rows: list[Size]) -> None:
         problem, width = self.problem, self.problem.tile.width
         axes = problem.depth or [Var(1)]
@@ -257,6 +271,8 @@ class Multiplier:
         span = self.chunk * product(counts[1:])
         start = self._start(at, span)
         lefts = [substitute(problem.left, self._position(at, row)) for row in rows]
+        if self._rows_overlap():
+            lefts = [self._from_hidden_start(routine, left) for left in lefts]
 
         def innermost(slow: Sequence[Size]) -> None:
             done = flatten([*slow, 0], extents(axes))
