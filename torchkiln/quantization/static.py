@@ -35,7 +35,7 @@ class _ActivationObserver(pt2e.HistogramObserver):
 
 
 class _WeightObserver(pt2e.PerChannelMinMaxObserver):
-    """Also keeps each sum of two neighbouring weights in range, so that AVX2's byte multiply cannot saturate."""
+    """Also keeps in range the sums of two and of four weights whose products AVX2's byte multiply adds as int16."""
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         if not weight.isfinite().all():
@@ -43,6 +43,10 @@ class _WeightObserver(pt2e.PerChannelMinMaxObserver):
         summed = 1 - self.ch_axis
         pairs = weight.narrow(summed, 0, weight.shape[summed] // 2 * 2).unflatten(summed, (-1, 2)).sum(summed + 1)
         super().forward(pairs)
+        if weight.shape[summed] % 8 == 0:
+            eights = weight.unflatten(summed, (-1, 2, 2, 2))
+            for part in (eights.clamp(min=0), eights.clamp(max=0)):  # The margin is for rounding four weights.
+                super().forward(part.sum((summed + 1, summed + 3)).flatten(summed, summed + 1) * (127.5 / 126))
         return super().forward(weight)
 
 
