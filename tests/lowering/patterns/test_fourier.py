@@ -25,6 +25,18 @@ def test_several_axes_and_spectrograms():
     assert_matches_eager(transforms, torch.randn(3, 4, 6, dtype=torch.complex64), torch.randn(200), portable=True)
 
 
+def test_many_real_lines_go_at_half_the_length():
+    def transforms(sound):
+        spectrogram = torch.stft(sound, 120, 40, window=torch.hann_window(120), return_complex=True, normalized=True)
+        return spectrogram, fft.rfft(sound[0, :1400].view(35, 40), 2048, norm="ortho")
+
+    spoiled = torch.randn(3, 1777)
+    spoiled[1, 900] = torch.nan
+    shapes = ({0: Dim("batch"), 1: Dim.DYNAMIC},)
+    run = assert_matches_eager(transforms, torch.randn(2, 1500), dynamic_shapes=shapes)
+    torch.testing.assert_close(run(spoiled)[0].abs(), transforms(spoiled)[0].abs(), equal_nan=True)
+
+
 def test_a_dynamic_length():
     more = [(torch.randn(2, length),) for length in (3, 64, 1001)]
     assert_matches_eager(

@@ -182,6 +182,16 @@ def constant(array: np.ndarray, name: str = "") -> Tensor:
     return Constant(array, name)
 
 
+def _part_of(value: Complex, part: Size) -> Scalar:
+    """Where the parts are neighbours along one axis of a tensor, it is one load, so that a view stays a view."""
+    real, imag = value.real, value.imag
+    if real.op is imag.op is Opcode.LOAD and real.detail is imag.detail:
+        gaps = [after - before for before, after in zip(real.sizes, imag.sizes, strict=True)]
+        if [gap for gap in gaps if gap != 0] == [1]:
+            return tensor_of(real).stored(*(at + gap * part for at, gap in zip(real.sizes, gaps, strict=True)))
+    return where(part < 1, real, imag)
+
+
 def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) -> Tensor:
     """The tensor whose element at each position is `element(*position)`, converted to `dtype`."""
     shape = [named(size) for size in shape]
@@ -189,7 +199,7 @@ def compute(shape: Sequence[Size], dtype: DType, element: Callable[..., Any]) ->
     value = convert(0 if 0 in shape else element(*position), dtype)
     if isinstance(value, Complex):
         part = Var(2)
-        return ComplexTensor(Computed([*shape, 2], [*axes, part], where(part.index < 1, value.real, value.imag)))
+        return ComplexTensor(Computed([*shape, 2], [*axes, part], _part_of(value, part.index)))
     if value.op is Opcode.LOAD and value.sizes == tuple(position) and tensor_of(value).shape == tuple(shape):
         return tensor_of(value)
     return Computed(shape, axes, value)

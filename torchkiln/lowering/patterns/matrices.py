@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size
 from torchkiln.lowering.ir.program import require
-from torchkiln.lowering.ir.routine import Routine
+from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, maximum, minimum, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, compute
+
+_MOST_PRIVATE_BYTES = 192 << 10
 
 
 def conjugate(value: Any) -> Any:
@@ -49,6 +52,7 @@ class Work:
 
     def __init__(self, routine: Routine, shape: Sequence[Size], dtype: DType, fill: Any = None) -> None:
         self.routine, self.tensor = routine, routine.output([*routine.shape, *shape], dtype)
+        self.position = routine.position
         if fill and len(shape) == 1:
             self.assign((), 0, shape[0], fill)
         elif fill:
@@ -56,10 +60,10 @@ class Work:
                 self.assign((i,), 0, shape[1], lambda j: fill(i, j))
 
     def __getitem__(self, at: Any) -> Any:
-        return self.routine.read(self.tensor, *self.routine.position, *(at if isinstance(at, tuple) else (at,)))
+        return self.routine.read(self.tensor, *self.position, *(at if isinstance(at, tuple) else (at,)))
 
     def __setitem__(self, at: Any, value: Any) -> None:
-        self.routine.write(self.tensor, (*self.routine.position, *(at if isinstance(at, tuple) else (at,))), value)
+        self.routine.write(self.tensor, (*self.position, *(at if isinstance(at, tuple) else (at,))), value)
 
     def assign(self, row: tuple[Any, ...], start: Any, end: Any, value: Callable[[Size], Any]) -> None:
         """Sets a run of a row. No element's `value` may read another that is being set."""
@@ -83,6 +87,17 @@ class Work:
                 chosen.set(top + 1 + below)
                 largest.set(candidate)
         return chosen.get()
+
+
+class _PrivateWork(Work):
+    def __init__(self, routine: Routine, shape: Sequence[Size], dtype: DType) -> None:
+        self.routine, self.tensor, self.position = routine, Private(shape, dtype), []
+
+
+def small_work(routine: Routine, shape: Sequence[int], dtype: DType) -> Work:
+    """Real numbers that only the routine reads. If they fit, a worker's positions all use the same memory."""
+    fits = math.prod(shape) * dtype.bytes <= _MOST_PRIVATE_BYTES
+    return _PrivateWork(routine, shape, dtype) if fits else Work(routine, shape, dtype)
 
 
 def copy_of(routine: Routine, x: Tensor) -> Work:

@@ -13,7 +13,7 @@ import numpy as np
 from torchkiln.lowering.functions.floats import sqrt
 from torchkiln.lowering.functions.trigonometry import sin_and_cos_of_pi_times
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.backend import unless_portable, widest_float
+from torchkiln.lowering.ir.backend import is_portable, unless_portable, widest_float
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, flatten, named, product, smaller, unflatten
 from torchkiln.lowering.ir.products import contract
@@ -22,14 +22,16 @@ from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Complex, Scalar, fold, guard, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, constant, size_from
 from torchkiln.lowering.patterns.lines import as_lines, bit_length, moved, power_of_two, replaced, stored_once
-from torchkiln.lowering.patterns.matrices import Work, held
+from torchkiln.lowering.patterns.matrices import Work, held, small_work
 from torchkiln.lowering.registry import Op, pattern
 
 _RADICES = (4, 2, 3, 5, 7)
 _LONGEST_PRODUCT = 512  # up to here, a matrix product's speed makes up for its extra arithmetic
+_SHORTEST_HALVED = 96  # from here, a real transform at half the length is faster still
 _UNROLLED_PASSES = 3  # of one radix, in portable linalg; more form a loop
 _MANY_LINES = 32
 _LINES_AT_ONCE = 8  # interleaved, so that even the first pass fills a vector
+_REAL_LINES_AT_ONCE = 16  # their last pass runs across the lines, and should fill any CPU's vector
 
 
 def _wide(dtype: DType) -> DType:
@@ -75,7 +77,7 @@ def _butterfly(values: Sequence[Complex]) -> list[Complex]:
 def _pass_by_pass(lines: Tensor, passes: dict[int, Any]) -> Tensor:
     """For portable linalg: each of Stockham's passes is an op, in which every element gathers its own terms."""
     length, dtype = lines.shape[-1], lines.dtype
-    twiddles = stored_once(compute([length], dtype, lambda k: _turn(2 * k, length, dtype)))
+    twiddles = _roots(length, length, dtype)
 
     def after_pass(data: Tensor, radix: int, stride: Size) -> Tensor:
         def element(*at: Size) -> Complex:
@@ -107,24 +109,25 @@ def _pass_by_pass(lines: Tensor, passes: dict[int, Any]) -> Tensor:
     return compute(lines.shape, dtype, lambda *at: where(twos > 0, halved.at(*at), lines.at(*at)))
 
 
-@unless_portable(_pass_by_pass)
-def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
-    """The transform of each line. `passes` says how often each radix divides the length."""
-    outer, length, dtype = lines.shape[:-1], lines.shape[-1], lines.dtype
-    count = product(outer)
-    lanes = _LINES_AT_ONCE if estimate(count) >= _LINES_AT_ONCE - 1 else 1
-    twiddles = stored_once(compute([length], dtype, lambda k: _turn(2 * k, length, dtype)))
-    with Routine([ceildiv(count, lanes)]) as routine:
-        (tile,), halves = routine.position, Work(routine, [2, 2, length * lanes], dtype.real)
+class _Interleaved:
+    """The lines that one position of a routine transforms together, each in a lane. `memory` holds them twice."""
 
-        def put(half: Any, place: Any, value: Complex) -> None:
-            halves[half, 0, place], halves[half, 1, place] = value.real, value.imag
+    def __init__(self, routine: Routine, memory: Work, length: Size, lanes: int) -> None:
+        self.routine, self.memory, self.length, self.lanes = routine, memory, length, lanes
 
-        # Each pass moves the data to the other half, and the last must leave them in the first.
+    def get(self, half: Any, place: Size) -> Complex:
+        return Complex(self.memory[half, 0, place], self.memory[half, 1, place])
+
+    def _put(self, half: Any, place: Size, value: Complex) -> None:
+        self.memory[half, 0, place], self.memory[half, 1, place] = value.real, value.imag
+
+    def transform(self, element: Callable[[Size, Size], Complex], passes: dict[int, Any], twiddles: Tensor) -> None:
+        """Takes `element(lane, i)`. Each pass moves the data to the other half, and the last to the first."""
+        routine, length, lanes = self.routine, self.length, self.lanes
         half, done = routine.variable(scalar(sum(passes.values())) & 1), routine.variable(1)
         first = half.get()
         with routine.loop(lanes) as lane, routine.loop(length) as i:
-            put(first, i * lanes + lane, lines.at(*unflatten(smaller(tile * lanes + lane, count - 1), outer), i))
+            self._put(first, i * lanes + lane, element(lane, i))
         for radix, times in passes.items():
             with routine.loop(times):
                 source, stride = half.get().as_index(), done.get().as_index()
@@ -132,18 +135,65 @@ def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
                     factors = [held(routine, twiddles.at(j * group * stride)) for j in range(1, radix)]
                     with routine.loop(stride * lanes, independent=True) as q:
                         places = [(group * stride + k * (length // radix)) * lanes + q for k in range(radix)]
-                        results = _butterfly([Complex(halves[source, 0, at], halves[source, 1, at]) for at in places])
-                        for j, result in enumerate(results):
+                        for j, result in enumerate(_butterfly([self.get(source, at) for at in places])):
                             place = (radix * group + j) * stride * lanes + q
-                            put(1 - source, place, result * factors[j - 1] if j else result)
+                            self._put(1 - source, place, result * factors[j - 1] if j else result)
                 half.set(1 - source)
                 done.set(stride * radix)
+
+
+def _roots(count: Size, length: Size, dtype: DType) -> Tensor:
+    """The first `count` of the `length` roots of unity."""
+    return stored_once(compute([count], dtype, lambda k: _turn(2 * k, length, dtype)))
+
+
+@unless_portable(_pass_by_pass)
+def _stockham(lines: Tensor, passes: dict[int, Any]) -> Tensor:
+    """The transform of each line. `passes` says how often each radix divides the length."""
+    outer, length, dtype = lines.shape[:-1], lines.shape[-1], lines.dtype
+    count = product(outer)
+    lanes = _LINES_AT_ONCE if estimate(count) >= _LINES_AT_ONCE - 1 else 1
+    twiddles = _roots(length, length, dtype)
+    with Routine([ceildiv(count, lanes)]) as routine:
+        (tile,), halves = routine.position, Work(routine, [2, 2, length * lanes], dtype.real)
+        _Interleaved(routine, halves, length, lanes).transform(
+            lambda lane, i: lines.at(*unflatten(smaller(tile * lanes + lane, count - 1), outer), i), passes, twiddles
+        )
 
     def element(*at: Size) -> Complex:
         line = flatten(at[:-1], outer)
         return Complex(*(halves.tensor.at(line // lanes, 0, part, at[-1] * lanes + line % lanes) for part in (0, 1)))
 
     return compute(lines.shape, dtype, element)
+
+
+def _of_half_length(x: Tensor, passes: dict[int, int]) -> Tensor:
+    """Half of the spectrum of many real lines, from complex ones whose parts are the even and the odd samples."""
+    outer, length, lanes = x.shape[:-1], fixed(x.shape[-1]) // 2, _REAL_LINES_AT_ONCE
+    count, dtype = product(outer), dtypes.complex64
+    twiddles, turns = _roots(length, length, dtype), _roots(length + 1, 2 * length, dtype)
+    with Routine([ceildiv(count, lanes)]) as routine:
+        (tile,), spectra = routine.position, routine.output([2, length + 1, routine.shape[0] * lanes], x.dtype)
+        lines = _Interleaved(routine, small_work(routine, [2, 2, length * lanes], x.dtype), length, lanes)
+
+        def pair(lane: Size, i: Size) -> Complex:
+            line = unflatten(smaller(tile * lanes + lane, count - 1), outer)
+            return Complex(x.at(*line, 2 * i), x.at(*line, 2 * i + 1))
+
+        lines.transform(pair, passes, twiddles)
+        with routine.loop(length + 1) as k:
+            turn, places = held(routine, turns.at(k)), [routine.index(at % length * lanes) for at in (k, length - k)]
+            with routine.loop(lanes, independent=True) as lane:
+                own, mirrored = (lines.get(0, place + lane) * 0.5 for place in places)
+                even, odd = own + mirrored.conjugate(), own - mirrored.conjugate()
+                value = even + Complex(odd.imag, -odd.real) * turn
+                for part, number in enumerate((value.real, value.imag)):
+                    routine.write(spectra, [part, k, tile * lanes + lane], number)
+
+    def element(*at: Size) -> Complex:
+        return Complex(*(spectra.at(part, at[-1], flatten(at[:-1], outer)) for part in (0, 1)))
+
+    return compute([*outer, length + 1], dtype, element)
 
 
 def _bluestein(lines: Tensor) -> Tensor:
@@ -226,8 +276,12 @@ def complex_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, f
 @pattern("aten._fft_r2c.default")
 def real_to_complex(op: Op, x: Tensor, axes: list[int], normalization: int, _: bool) -> Tensor:
     length = x.shape[axes[-1]]
-    is_short = isinstance(length, int) and 16 <= length <= _LONGEST_PRODUCT and op.shape[axes[-1]] == length // 2 + 1
-    if is_short and x.dtype is dtypes.float32 and axes[-1] == x.rank - 1 and estimate(x.numel // length) >= _MANY_LINES:
+    is_usual = x.dtype is dtypes.float32 and axes[-1] == x.rank - 1 and op.shape[-1] == length // 2 + 1
+    are_many = is_usual and isinstance(length, int) and length >= 16 and estimate(x.numel // length) >= _MANY_LINES
+    may_halve = are_many and length % 2 == 0 and fixed(length) >= _SHORTEST_HALVED and not is_portable()
+    if may_halve and (passes := _small_factors(length // 2)):
+        full = _of_half_length(x, passes)
+    elif are_many and fixed(length) <= _LONGEST_PRODUCT:
         full = _by_products(x)
     else:
         full = _along(cast(x, op.dtype.arithmetic), axes[-1:])
