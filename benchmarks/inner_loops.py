@@ -53,7 +53,7 @@ def _floats() -> aot.ExportOutput:
 
 
 def _integers() -> aot.ExportOutput:
-    layer = cases.Layer(F.linear, cases.codes(_COLUMNS, _DEPTH, limit=63), 3)
+    layer = cases.Layer(F.linear, cases.codes(_COLUMNS, _DEPTH, limit=31), 3)
     return aot.export(layer, cases.codes(_ROWS, _DEPTH, dtype=torch.uint8), verify=False)
 
 

@@ -60,6 +60,10 @@ def integer_layers():
         (Layer(F.linear, unsigned(6, 20), 7, torch.randint(0, 256, (6,))), unsigned(5, 20)),
         # The extremes, at which a sum of two byte products leaves int16.
         (Layer(F.linear, torch.tensor([127, -128] * 8, dtype=torch.int8).repeat(8, 1).T), unsigned(4, 8) | 255),
+        # Sums of four byte products that just fit an int16, and that just do not; and a sum that goes in chunks.
+        (Layer(F.linear, torch.tensor([[32] * 8, [-32] * 8] * 8, dtype=torch.int8)), unsigned(5, 8) | 255),
+        (Layer(F.linear, torch.tensor([[33, 32, 0, 0, 32, 32, 0, 0]] * 16, dtype=torch.int8)), unsigned(5, 8) | 255),
+        (Layer(F.linear, codes(24, 16368, limit=3), 2), codes(9, 16368)),
         (Layer(conv(stride=2, padding=3), codes(16, 3, 7, 7, limit=64), 100), unsigned(2, 3, 17, 21)),
         (Layer(conv(padding=(2, 1), dilation=(2, 1), groups=2), codes(10, 9, 3, 3), -20), codes(1, 18, 6, 7)),
         (Layer(conv(F.conv1d), codes(3, 1, 5), 1), codes(2, 1, 19)),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -72,6 +72,7 @@ class Dot:
     spare_registers: int = 0  # that it needs beside its operands
     flips: bool = False
     picks_a_lane: bool = False  # whether it can take its left word from any lane of a vector, at no cost
+    takes_two_steps: bool = False  # whether the weights allow `TwoSteps`
 
     def __repr__(self) -> str:
         return f"Dot({self.left}, {self.weight}, {getattr(self.instruction, '__name__', None)}, {self.flips})"
@@ -85,12 +86,13 @@ class Dot:
         """What holds one lane's weights."""
         return int32 if self.group * self.weight.bytes == 4 else int16
 
+    def left_vector(self, math: Arithmetic, word: Value, lanes: int) -> Value:
+        left = recast(math, math.widened(word, int32, lanes), self.left, lanes * self.group)
+        return math.apply(Opcode.XOR, self.left, left, math.constant(0x80, uint8, left.lanes)) if self.flips else left
+
     def __call__(self, math: Arithmetic, word: Value, weights: Value, total: Value) -> Value:
-        lanes, count = total.lanes, total.lanes * self.group
-        left = recast(math, math.widened(word, int32, lanes), self.left, count)
-        if self.flips:
-            left = math.apply(Opcode.XOR, self.left, left, math.constant(0x80, uint8, count))
-        right = recast(math, weights, self.weight, count)
+        lanes = total.lanes
+        left, right = self.left_vector(math, word, lanes), recast(math, weights, self.weight, lanes * self.group)
         if self.left is int16:
             right = math.cast(right, int8, int16)
         if self.instruction is None or lanes < 4:
@@ -141,6 +143,24 @@ class MatrixDot:
         return Value(self.instruction(total.ir, left, right), total.lanes)
 
 
+@dataclass(frozen=True)
+class TwoSteps:
+    """x86's byte multiply on two words of each operand, whose products are added as int16 before they are widened."""
+
+    dot: Dot
+
+    def __call__(self, math: Arithmetic, *operands: Value) -> Value:
+        *factors, total = operands
+        bits, halves = 32 * total.lanes, []
+        for word, weights in zip(factors[:2], factors[2:], strict=True):
+            halves.append(
+                x86.pair_sums(
+                    self.dot.left_vector(math, word, total.lanes).ir, recast(math, weights, int8, bits // 8).ir, bits
+                )
+            )
+        return Value(x86.widened_sum(total.ir, one("arith.addi", halves[0].type, *halves), bits), total.lanes)
+
+
 AnyDot = Dot | MatrixDot
 
 
@@ -154,6 +174,18 @@ def pairs_cannot_saturate(weights: np.ndarray) -> bool:
     paired = weights.shape[-1] // 2 * 2
     sums = weights[..., 0:paired:2].astype(np.int16) + weights[..., 1:paired:2]  # of unlike signs, they always fit
     return int(np.abs(sums).max(initial=0)) * 255 < 1 << 15
+
+
+def fours_cannot_overflow(weights: np.ndarray) -> bool:
+    """The same for the four that `TwoSteps` sums: of each eight, two neighbours and the two 4 places further on."""
+    if weights.shape[-1] % 8:
+        return False
+    fours = np.ascontiguousarray(weights).reshape(-1, 8)
+    for signed in (np.maximum(fours, 0), np.minimum(fours, 0)):
+        sums = signed[:, :4].astype(np.int16) + signed[:, 4:]
+        if int(np.abs(sums[:, ::2] + sums[:, 1::2]).max(initial=0)) * 255 >= 1 << 15:
+            return False
+    return True
 
 
 DOTS = {
@@ -176,5 +208,5 @@ MATRIX_DOTS = {  # by the left operand's dtype
 def integer_dot(cpu: Cpu, weights: np.ndarray | None) -> Dot:
     """The fastest exact one. `weights`, if they are known, have the summed axis last."""
     if cpu.small_byte_dot and weights is not None and pairs_cannot_saturate(weights):
-        return DOTS[cpu.small_byte_dot]
+        return replace(DOTS[cpu.small_byte_dot], takes_two_steps=fours_cannot_overflow(weights))
     return DOTS[cpu.byte_dot]

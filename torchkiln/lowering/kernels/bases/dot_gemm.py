@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -155,6 +156,8 @@ class DotGemm(MatchedKernel):
         axes = Arrangement(source, left, [right], output)
         depth = [axis for axis in (*source.depth, words) if axis is not summed and axis.extent != 1]
         depth.sort(key=lambda axis: -distance(axes.left, axis))
+        if isinstance(dot, dots.Dot) and (depth[-1:] != [words] or not fills_a_vector):
+            dot = replace(dot, takes_two_steps=False)
         tile = tile_for(context.cpu, axes.column.extent, dot)
         panels = self._panels(context, axes, depth, (summed, words), dot, tile.width)
         merged = Nest(depth, [axes.left]).merge()

@@ -19,14 +19,18 @@ from torchkiln.lowering.targets import dots
 from torchkiln.lowering.targets.registers import pinned
 
 _MOST_SUMS = 24  # vectors; the other registers hold a pair of rows' words each, and some columns'
+_MOST_SUMS_OF_TWO_STEPS = 18  # with more, LLVM spills some of 32 registers
 
 
 def tile_for(cpu: Cpu, columns: Size, dot: dots.AnyDot) -> Tile:
-    tile = choose_tile(cpu, columns)
     if isinstance(dot, dots.MatrixDot):
+        tile = choose_tile(cpu, columns)
         return replace(tile, height=min(_MOST_SUMS // len(tile.offsets), 8) // 2 * 2)
-    # Beside the sums, the registers hold a row of weights and one left word.
-    fitting = (cpu.registers - dot.spare_registers - 1) // len(tile.offsets) - 1
+    steps = 1 + dot.takes_two_steps
+    tile = choose_tile(cpu, columns, widest=cpu.registers // 8 * cpu.lanes if dot.takes_two_steps else 64)
+    # Beside the sums, the registers hold a row of weights for each step, and one left word.
+    fitting = (cpu.registers - dot.spare_registers - 1) // len(tile.offsets) - steps
+    fitting = min(fitting, _MOST_SUMS_OF_TWO_STEPS // len(tile.offsets)) if dot.takes_two_steps else fitting
     return replace(tile, height=min(tile.height, fitting))
 
 
@@ -130,6 +134,39 @@ class _FromLanes(Accumulators):
             )
 
 
+class _ByTwoSteps(Accumulators):
+    """For `dots.TwoSteps`. Every count of steps is even."""
+
+    def __init__(self, owner: DotMultiplier, routine: Routine, lane: Size, rows: int) -> None:
+        super().__init__(routine, lane, owner.problem.tile, rows, lambda *_: const(0, int32))
+        self.owner = owner
+
+    def add_products(
+        self,
+        count: Size,
+        left: Callable[[int, Size], Scalar],
+        right: Callable[[Size, Size], Scalar],
+        ahead: Callable[[Size, int], None] | None = None,
+        multiply_add: Callable[[Scalar, Scalar, Scalar], Scalar] = fma,
+        unroll: int | None = None,
+    ) -> None:
+        routine, owner = self.routine, self.owner
+
+        def run(first: Size, pairs: int) -> None:
+            if ahead:
+                ahead(2 * first, 2 * pairs)
+            totals = self.get()
+            for steps in ((2 * (first + pair), 2 * (first + pair) + 1) for pair in range(pairs)):
+                vectors = [[routine.bind(right(k, at + self.lane)) for k in steps] for at in self.tile.offsets]
+                for cell, (row, weights) in enumerate(itertools.product(range(self.rows), vectors)):
+                    operands = *(owner.word(left(row, k)) for k in steps), *weights, totals[cell]
+                    summed = node(Opcode.INTRINSIC, int32, operands, detail=dots.TwoSteps(owner.dot))
+                    totals[cell] = pinned(routine, owner.cpu, summed)
+            self.set(totals)
+
+        unrolled_loop(routine, count // 2, run, 4 if len(self.cells) <= 8 else 2)
+
+
 class _WordMultiplier(Multiplier):
     """The problem's `left` reads a whole word, or else its first part."""
 
@@ -156,9 +193,12 @@ class DotMultiplier(_WordMultiplier):
     def __init__(self, problem: Problem, cpu: Cpu, dot: dots.Dot) -> None:
         super().__init__(problem, cpu, dot)
         self.dot = replace(dot, flips=problem.left.dtype not in (int32, dot.left))
+        self.chunk_unit = 1 + dot.takes_two_steps
 
     def accumulators(self, routine: Routine, lane: Size, rows: int) -> Accumulators:
         problem, dot = self.problem, self.dot
+        if dot.takes_two_steps:
+            return _ByTwoSteps(self, routine, lane, rows)
         in_a_row = (
             problem.left.dtype is not int32
             and problem.depth

@@ -90,6 +90,7 @@ class Multiplier:
         if self.line:
             self.tiles = self.rows // self.line * ceildiv(self.line, problem.tile.height)
         self.streams = 1
+        self.chunk_unit = 1  # steps of the innermost axis that no chunk may part
         if estimate(self.tiles) == 1 and isinstance(self.depth, int) and problem.depth:
             self._read_in_streams()
 
@@ -173,6 +174,7 @@ class Multiplier:
                 self.chunk = next(
                     n for n in range(self.chunk, 0, -1) if slowest.extent % n == 0 or n <= self.chunk // 2 + 1
                 )
+            self.chunk = self.chunk if faster else ceildiv(self.chunk, self.chunk_unit) * self.chunk_unit
         self.chunks = larger(ceildiv(slowest.extent, self.chunk), 1) if is_long else 1
         most = self._block_tiles()
         blocks = ceildiv(self.tiles, most)
