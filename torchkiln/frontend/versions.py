@@ -18,8 +18,6 @@ from torchkiln.frontend.torch_internals import dict_version
 _WORD = 8  # bytes
 _TYPE, _VERSION = 1, 3  # the words of an object, and of a dict, that hold these
 _HAS_THAT_LAYOUT = sys.version_info < (3, 14) and not getattr(sys, "abiflags", "")  # as a debug build has
-    sys.implementation.name == "cpython" and sys.version_info < (3, 14) and not getattr(sys, "abiflags", "")
-)
 _MEMORY = np.frombuffer((ctypes.c_char * 2**60).from_address(_WORD), np.uint64)  # from its second word on
 
 
