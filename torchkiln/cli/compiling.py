@@ -17,7 +17,7 @@ import click
 
 from torchkiln.cli.inspecting import facts_of
 from torchkiln.cli.shared import EXISTING_FILE, NEW_FILE, check_destinations, json_option, report, together
-from torchkiln.common.options import PRECISIONS, STAGES
+from torchkiln.common.options import PRECISIONS, QUANTIZE_MODES, STAGES
 from torchkiln.common.progress import step
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
 from torchkiln.runtime_bridge.module import LoadedModule, load
@@ -42,7 +42,7 @@ def _path_or_name(_context: click.Context, _parameter: click.Parameter, model: s
 
 _model_options = together(
     click.argument("model", callback=_path_or_name),
-    click.option("--quantize", type=click.Choice(["dynamic", "weight_int8", "weight_int4", "weight_16bit", "static"])),
+    click.option("--quantize", type=click.Choice(QUANTIZE_MODES)),
     click.option("--calibration", multiple=True, type=EXISTING_FILE, help="For static: a batch of inputs. Repeatable."),
     click.option("--max-length", type=click.IntRange(2), help="Of a generator's prompt and new tokens together."),
     click.option(

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
+from torchkiln.common.options import QUANTIZE_MODES
 from torchkiln.errors import ArgumentError, TorchkilnError
 
 __all__ = ["quantize"]
-
-_MODES = ("static", "dynamic", "weight_int8", "weight_int4", "weight_16bit")
 
 
 class _MissingExtra(TorchkilnError, ImportError):
@@ -42,8 +41,8 @@ def quantize(
         )
     if not isinstance(model, torch.nn.Module):
         raise ArgumentError(f"quantize needs an nn.Module, got {type(model).__name__}")
-    if mode not in _MODES:
-        raise ArgumentError(f"mode must be one of {', '.join(map(repr, _MODES))}, not {mode!r}")
+    if mode not in QUANTIZE_MODES:
+        raise ArgumentError(f"mode must be one of {', '.join(map(repr, QUANTIZE_MODES))}, not {mode!r}")
     if type(group_size) is not int or group_size < 2 or group_size % 2:
         raise ArgumentError(f"group_size must be a positive even number, not {group_size!r}")
     from torchkiln.quantization import layers, static

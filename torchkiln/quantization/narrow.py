@@ -8,7 +8,11 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+_WIDENED_AT_ONCE = 1 << 19  # weights
+_LEAST_ROWS = 64
 
 
 class Codes(NamedTuple):
@@ -20,16 +24,16 @@ class Codes(NamedTuple):
 
 
 class _Narrow(nn.Module):
-    def widened(self, codes: Tensor, scales: Tensor | None) -> Tensor:
+    def widened(self, codes: Tensor, scales: Tensor | None, offsets: Tensor | None = None) -> Tensor:
         if scales is None:
             return codes.to(self.like.dtype)
-        if self.offsets is None:
+        if offsets is None:
             return (codes.float() * scales).to(self.like.dtype)
-        return (codes.float() * scales.float() + self.offsets.float()).flatten(1).to(self.like.dtype)
+        return (codes.float() * scales.float() + offsets.float()).flatten(1).to(self.like.dtype)
 
     @property
     def weight(self) -> Tensor:
-        return self.widened(self.codes, self.scales)
+        return self.widened(self.codes, self.scales, self.offsets)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """pickle cannot name a class that `_narrow_class` made."""
@@ -38,6 +42,18 @@ class _Narrow(nn.Module):
 
 class NarrowLinear(_Narrow, nn.Linear):
     float_class = nn.Linear
+
+    def forward(self, input: Tensor) -> Tensor:
+        """In eager, a few rows are widened at a time. That keeps them in the cache, and is several times as fast."""
+        is_traced = torch.compiler.is_compiling() or type(self.codes) is not Tensor or type(input) is not Tensor
+        if is_traced or self.codes.numel() <= 2 * _WIDENED_AT_ONCE:
+            return nn.functional.linear(input, self.weight, self.bias)
+        rows, results = max(_WIDENED_AT_ONCE // self.in_features, _LEAST_ROWS), []
+        for start in range(0, self.out_features, rows):
+            whole = self.codes, self.scales, self.offsets, self.bias
+            *weight, bias = (None if each is None else each[start : start + rows] for each in whole)
+            results.append(nn.functional.linear(input, self.widened(*weight), bias))  # type: ignore[arg-type]
+        return torch.cat(results, -1)
 
 
 class NarrowEmbedding(_Narrow, nn.Embedding):

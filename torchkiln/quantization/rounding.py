@@ -17,10 +17,11 @@ _TOP = 15
 _SMALLEST_GROUP = 8
 _SMALLEST_SCALE = 1e-30  # so that its reciprocal is finite
 _TINY = 2.0**-10  # With no larger weight, a layer's scales would lose their digits in f16.
-_BLOCK = 1 << 17  # weights that are fitted together, so that the many passes over them stay in the cache
+_BLOCK = 1 << 18  # weights that are fitted together, so that the many passes over them stay in the cache
 _STARTS = (1.0, 0.9, 1.08)  # shares of a group's range; least squares finds only the optimum nearest to its start
 _REFITS = 2
 _FLOOR = 0.01  # of the mean importance; keeps the fit well posed, and idle inputs from being ignored
+_FLAT = 1e-4  # a variance of codes that f32 cannot tell from none
 _COLUMNS = 64  # that are rounded before their errors reach the rest, in one matrix product
 
 
@@ -78,27 +79,32 @@ def _nearest(weights: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
 
 def _fit(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Alternates between rounding and weighted least squares from several starts, and keeps each group's best."""
+    # With a group's weights along the first axis, every op and every sum runs along long rows.
+    weights, importance = groups.permute(2, 0, 1).contiguous(), importance.t()[:, None].contiguous()
+    codes, weighted, term = (torch.empty_like(weights) for _ in range(3))
 
-    def mean(values: Tensor) -> Tensor:
-        return (values * importance).sum(-1, keepdim=True)
+    def summed(a: Tensor, b: Tensor) -> Tensor:
+        return torch.mul(a, b, out=term).sum(0)
 
-    least, greatest = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    centre = mean(groups)
-    centred, fits = groups - centre, []
+    def round_to(scales: Tensor, offsets: Tensor) -> Tensor:
+        inverse = torch.where(scales > 0, 1 / scales, 0)
+        return torch.addcmul((centre - offsets) * inverse, centred, inverse, out=codes).round_().clamp_(0, _TOP)
+
+    least, greatest, centre = weights.amin(0), weights.amax(0), summed(weights, importance)
+    centred, fits = weights - centre, []
     for share in _STARTS:
         scales = (greatest - least) * (share / _TOP)
         offsets = (greatest + least - _TOP * scales) / 2
         for _ in range(_REFITS):
-            codes = _nearest(groups, scales, offsets)
-            middle = mean(codes)
-            codes -= middle
-            variance = mean(codes * codes)
-            scales = torch.where(variance > 1e-6, mean(codes * centred) / variance, scales).half().float()
+            middle = torch.mul(round_to(scales, offsets), importance, out=weighted).sum(0)
+            variance = summed(weighted, codes) - middle * middle
+            scales = torch.where(variance > _FLAT, summed(weighted, centred) / variance, scales).half().float()
             offsets = (centre - scales * middle).half().float()
-        error = _nearest(groups, scales, offsets).mul_(scales).add_(offsets).sub_(groups)
-        fits.append(torch.stack([mean(error * error), scales, offsets]))
+        error = torch.addcmul(offsets - centre, round_to(scales, offsets), scales, out=weighted).sub_(centred)
+        fits.append(torch.stack([summed(error.square_(), importance), scales, offsets]))
     _, scales, offsets = functools.reduce(lambda best, fit: torch.where(fit[0] < best[0], fit, best), fits)
-    return _nearest(groups, scales, offsets).to(torch.uint8), scales.half(), offsets.half()
+    codes = round_to(scales, offsets).to(torch.uint8).permute(1, 2, 0).contiguous()
+    return codes, scales[..., None].half(), offsets[..., None].half()
 
 
 def _compensated(weight: Tensor, scales: Tensor, offsets: Tensor, moments: Tensor) -> Tensor:

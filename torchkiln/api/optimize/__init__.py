@@ -15,7 +15,7 @@ from torchkiln.api.optimize.methods import CallWithHooks, LibraryMethod, PythonM
 from torchkiln.api.optimize.quantized import QuantizedTwin
 from torchkiln.api.optimize.runner import Runner
 from torchkiln.api.optimize.stand_ins import Family, Pair, pair_of
-from torchkiln.common.options import PRECISIONS
+from torchkiln.common.options import PRECISIONS, QUANTIZE_WITHOUT_DATA
 from torchkiln.errors import ArgumentError
 from torchkiln.frontend.torch_internals import uncompiled
 from torchkiln.runtime_bridge.module import check_threads
@@ -23,8 +23,6 @@ from torchkiln.runtime_bridge.module import check_threads
 __all__ = ["optimize"]
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_QUANTIZE_MODES = ("dynamic", "weight_int8", "weight_int4", "weight_16bit")
 
 # `forward`, and what timm, transformers and OpenCLIP offer in its place.
 _TRACED = (
@@ -118,9 +116,9 @@ def _check_model(model: Any) -> None:
 def _check_options(quantize: Any, threads: Any, options: dict[str, Any]) -> None:
     if quantize == "static":
         raise ArgumentError("quantize='static' needs data: write optimize(torchkiln.quantize(model, calibration))")
-    if quantize is not None and quantize not in _QUANTIZE_MODES:
+    if quantize is not None and quantize not in QUANTIZE_WITHOUT_DATA:
         raise ArgumentError(
-            f"quantize must be None or one of {', '.join(map(repr, _QUANTIZE_MODES))}, not {quantize!r}"
+            f"quantize must be None or one of {', '.join(map(repr, QUANTIZE_WITHOUT_DATA))}, not {quantize!r}"
         )
     check_threads(threads)
     known = [name for name in inspect.signature(ExportOutput.compile).parameters if name not in ("self", "save_to")]

@@ -9,6 +9,7 @@ In a mixture of experts, each stretch of rows that have the same expert goes thr
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -127,7 +128,10 @@ class RoundedGemm(MatchedKernel):
             panels = (pack_panels(part, len(self.experts), STRIP).reshape(*shape[:2], -1) for part in parts)
             return np.concatenate([each.view(np.int32) for each in panels], -1).reshape(shape)
 
-        return context.once((*(each.key for each in matrices), tables.tobytes()), lambda: Buffer(shape, int32, packed))
+        return context.once(
+            (*(each.key for each in matrices), hashlib.sha256(tables.tobytes()).digest()),
+            lambda: Buffer(shape, int32, packed),
+        )
 
     def build(self, context: KernelContext, output: Output) -> None:
         source, self.cpu, self.weights = self.source, context.cpu, self._weights(context)
