@@ -203,6 +203,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "layers": _own_suite("layers"),
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),
+    "real-sizes": _own_suite("real_sizes"),
     "quantized": _quantized,
     "c-library": _c_library,
 }

@@ -23,14 +23,16 @@ import torchkiln
 from benchmarks import report
 
 
-def _write_checkpoint(folder: Path, layers: int) -> int:
-    """A shard for each tensor, so that the model is never in memory. Gives the number of weights."""
-    config = transformers.LlamaConfig(num_hidden_layers=layers, architectures=["LlamaForCausalLM"], dtype="bfloat16")
-    config.save_pretrained(folder)
+def write_checkpoint(folder: Path, config: transformers.PreTrainedConfig) -> int:
+    """In bf16, with a shard for each tensor, so that the model is never in memory. Gives the number of weights."""
+    config.dtype = "bfloat16"
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    stored = {*model.state_dict()}.intersection(dict(model.named_buffers()))
     shards, noise = {}, (torch.randn(max(weight.numel() for weight in model.parameters()) * 2) * 0.02).bfloat16()
-    for name, weight in model.named_parameters():
+    for name, weight in (*model.named_parameters(), *((name, model.get_buffer(name)) for name in stored)):
         start = int(torch.randint(len(noise) // 2, ()))
         values = noise[start : start + weight.numel()].view(weight.shape)
         shards[name] = f"{name}.safetensors"
@@ -56,7 +58,8 @@ def _peak_anonymous_bytes(command: list[str]) -> int:
 @click.option("--layers", type=click.IntRange(1), default=32, show_default=True)
 def main(layers: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        count, artifact = _write_checkpoint(Path(folder), layers), Path(folder, "model.vmfb")
+        count = write_checkpoint(Path(folder), transformers.LlamaConfig(num_hidden_layers=layers))
+        artifact = Path(folder, "model.vmfb")
         options = ["--quantize", "weight_int4", "--max-length", "512", "--no-cache", "-o", str(artifact)]
         start = time.perf_counter()
         peak = _peak_anonymous_bytes([sys.executable, "-m", "torchkiln", "compile", folder, *options])

@@ -8,6 +8,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +26,12 @@ CACHE_LENGTH = 2048
 
 @dataclass
 class Job:
-    name: str  # on Hugging Face
+    name: str  # on Hugging Face, or a folder
     folder: Path
     threads: int
     reuse: bool = False  # our own artifacts, from the last run
     loader: Any = transformers.AutoModelForCausalLM
+    cache_length: int = CACHE_LENGTH
 
     @functools.cached_property
     def model(self) -> Any:
@@ -52,7 +54,15 @@ class Job:
 class Decoder:
     path: Path
     stream: Callable[[list[int], int], Iterator[Any]]  # yields once for each of so many greedy tokens
-    logits: Callable[[list[int]], np.ndarray]
+    logits: Callable[[list[int]], np.ndarray] | None
+    yields_times: bool = False  # at which the tokens came, since it cannot pause between them
+
+    def rates(self, prompt: list[int], count: int) -> tuple[float, float]:
+        """Tokens a second of the prompt, and of those after the first."""
+        time.sleep(0.25)  # so that the last engine's threads stop spinning
+        start = time.perf_counter()
+        first, *later = [each if self.yields_times else time.perf_counter() for each in self.stream(prompt, count)]
+        return len(prompt) / (first - start), len(later) / (later[-1] - first)
 
     @property
     def size(self) -> int:
@@ -78,39 +88,14 @@ def ours(job: Job, bits: int) -> Decoder:
     return Decoder(path, lambda prompt, count: generator.stream(prompt, **exactly(count)), generator.logits)
 
 
-def _write_gguf(model: Any, path: Path) -> None:
-    """A Llama in f16, without a tokenizer. llama.cpp's own converter is not among its packages."""
-    import gguf
-
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # It rotates neighbours, not halves.
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        array = weight.detach().numpy().astype(np.float16 if weight.dim() == 2 else np.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def llama_cpp(job: Job, kind: str) -> Decoder:
+def _gguf_file(job: Job, kind: str) -> Path:
     import llama_cpp as llama
     from llama_cpp._logger import set_verbose
 
+    from benchmarks import gguf_files
+
     def quantize(path: Path) -> None:
-        source = job.made("f16.gguf", functools.partial(_write_gguf, job.model))
+        source = job.made("f16.gguf", lambda path: gguf_files.write(job.model, path))
         options = llama.llama_model_quantize_default_params()
         options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
         if llama.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
@@ -118,11 +103,18 @@ def llama_cpp(job: Job, kind: str) -> Decoder:
 
     set_verbose(False)
     llama.llama_backend_init()
-    path = job.made(f"{kind}.gguf", quantize)
+    return job.made(f"{kind}.gguf", quantize)
+
+
+def llama_cpp(job: Job, kind: str) -> Decoder:
+    import llama_cpp as llama
+
+    path = _gguf_file(job, kind)
     model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
     options = llama.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = CACHE_LENGTH, job.threads, job.threads
-    context, batch = llama.llama_init_from_model(model, options), llama.llama_batch_init(CACHE_LENGTH, 0, 1)
+    options.n_ctx = options.n_batch = job.cache_length
+    options.n_threads = options.n_threads_batch = job.threads
+    context, batch = llama.llama_init_from_model(model, options), llama.llama_batch_init(job.cache_length, 0, 1)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
     def feed(tokens: list[int], start: int, wanted: int) -> np.ndarray:
@@ -145,42 +137,65 @@ def llama_cpp(job: Job, kind: str) -> Decoder:
     return Decoder(path, stream, lambda tokens: feed(tokens, 0, len(tokens)).copy())
 
 
-def onnxruntime_genai(job: Job) -> Decoder:
+def onnxruntime_genai(job: Job, all_logits: bool = True) -> Decoder:
     import onnxruntime_genai as genai
 
     def build(path: Path) -> None:
-        source = path.with_name("source")
-        job.model.save_pretrained(source)
-        transformers.AutoTokenizer.from_pretrained(job.name).save_pretrained(source)
+        if not (source := Path(job.name)).is_dir():
+            job.model.save_pretrained(source := path.with_name("source"))
+            transformers.AutoTokenizer.from_pretrained(job.name).save_pretrained(source)
         options = ["-i", source, "-o", path, "-c", path.with_name("cache"), "-p", "int4", "-e", "cpu"]
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options]
-        done = subprocess.run([*command, "--extra_options", "hf_token=false"], capture_output=True, text=True)
-        if done.returncode:
+        extras = ["--extra_options", "hf_token=false", f"prune_lm_head={str(not all_logits).lower()}"]
+        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options, *extras]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise RuntimeError(f"ONNX Runtime's builder failed:\n{done.stderr[-2000:]}")
 
-    path = job.made("onnxruntime-int4", build)
+    path = job.made("onnxruntime-int4" if all_logits else "onnxruntime-int4-last", build)
     config = genai.Config(str(path))
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": job.threads}}}}))
     model = genai.Model(config)
     options = genai.GeneratorParams(model)
-    options.set_search_options(max_length=CACHE_LENGTH, min_length=CACHE_LENGTH, do_sample=False)
-    generator = genai.Generator(model, options)
-
-    def feed(tokens: list[int]) -> None:
-        generator.rewind_to(0)
-        generator.append_tokens(np.array(tokens, np.int32))
+    options.set_search_options(max_length=job.cache_length, min_length=job.cache_length, do_sample=False)
+    fresh = [genai.Generator(model, options)]  # Recurrent state cannot be rewound, so the next is made after a reply.
 
     def stream(tokens: list[int], count: int) -> Iterator[Any]:
-        feed(tokens)
+        fresh[0].append_tokens(np.array(tokens, np.int32))
         for _ in range(count):
-            generator.generate_next_token()
-            yield generator.get_next_tokens()
+            fresh[0].generate_next_token()
+            yield fresh[0].get_next_tokens()
+        fresh[0] = genai.Generator(model, options)
 
     def logits(tokens: list[int]) -> np.ndarray:
-        feed(tokens)
+        generator = genai.Generator(model, options)
+        generator.append_tokens(np.array(tokens, np.int32))
         return generator.get_output("logits")[0]
 
     return Decoder(path, stream, logits)
+
+
+def openvino_genai(job: Job) -> Decoder:
+    """It reads llama.cpp's file, of the few architectures that it knows there. It gives no logits."""
+    import openvino
+    import openvino_genai as genai
+
+    path = _gguf_file(job, "Q4_0")
+    pipeline = genai.LLMPipeline(path, genai.Tokenizer(), "CPU", INFERENCE_NUM_THREADS=job.threads)
+
+    def stream(tokens: list[int], count: int) -> Iterator[float]:
+        class Clock(genai.StreamerBase):
+            def write(self, token: Any) -> Any:
+                times.append(time.perf_counter())
+                return genai.StreamingStatus.RUNNING
+
+            def end(self) -> None:
+                pass
+
+        times: list[float] = []
+        settings = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        pipeline.generate(openvino.Tensor(np.array([tokens])), settings, Clock())
+        return iter(times)
+
+    return Decoder(path, stream, None, yields_times=True)
 
 
 def ctranslate2_folder(job: Job) -> Path:

@@ -6,7 +6,6 @@ python -m benchmarks.generation --models smollm2-135m --bits 4 --prompts 32,512 
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -54,22 +53,17 @@ def _bandwidth() -> float:
     return 1e3 * values.nbytes / median_milliseconds({"sum": values.sum}, 3)["sum"]
 
 
-def _rates(decoder: Decoder, prompt: list[int]) -> tuple[float, float]:
-    """Tokens a second of the prompt, and of those after the first."""
-    time.sleep(0.25)  # so that the last engine's threads stop spinning
-    start = time.perf_counter()
-    first, *later = [time.perf_counter() for _ in decoder.stream(prompt, _NEW_TOKENS)]
-    return len(prompt) / (first - start), len(later) / (later[-1] - first)
-
-
 def _speed(plan: Plan, job: Job, engines: dict[str, Decoder], bandwidth: float) -> Iterator[tuple[list[str], Any]]:
     """Rows, each with our time over the fastest peer's in prefill and in decode."""
     config = transformers.AutoConfig.from_pretrained(job.name)
     cached_bytes = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim  # f16, a token
     for decoder in engines.values():
-        _rates(decoder, plan.prompt(8))
+        decoder.rates(plan.prompt(8), _NEW_TOKENS)
     for length in plan.prompts:
-        turns = [[_rates(decoder, plan.prompt(length)) for decoder in engines.values()] for _ in range(plan.rounds)]
+        turns = [
+            [decoder.rates(plan.prompt(length), _NEW_TOKENS) for decoder in engines.values()]
+            for _ in range(plan.rounds)
+        ]
         *peers, ours = rates = np.median(turns, axis=0)
         ratios = np.max(peers, axis=0) / ours
         share = ours[1] * (engines[OURS].size + cached_bytes * (length + _NEW_TOKENS // 2)) / bandwidth
