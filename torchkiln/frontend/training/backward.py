@@ -15,6 +15,7 @@ from torchkiln.common.training import GRADIENTS
 from torchkiln.errors import ExportError
 from torchkiln.frontend.capture import custom_gradients
 from torchkiln.frontend.capture.exporting import describe
+from torchkiln.frontend.decompositions.trained_attention import WholeAttention
 from torchkiln.frontend.tracing import structure
 from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, trace_method
 from torchkiln.frontend.tracing.tracer import current_recorder
@@ -63,7 +64,8 @@ class Backward:
 
     def _run(self, forward: Callable[[], list[Any]], tensors: dict[HeldTensor, Tensor]) -> Any:
         wanted = [tensors[held].requires_grad_() for held in self._trainable]
-        results = forward()
+        with WholeAttention():
+            results = forward()
         loss = next(iter(results), None)
         if not isinstance(loss, Tensor) or not loss.is_floating_point() or loss.numel() != 1:
             raise ExportError(f"the model's first result must be the loss, a single number, but it is {describe(loss)}")

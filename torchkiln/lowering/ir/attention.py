@@ -53,6 +53,17 @@ class Attention(Computed):
         return _from_narrow(self.value)
 
 
+class AttentionGradients(Computed):
+    """The gradients of the queries, keys and values of `forward`, along a first axis. Rows that one lacks are not read.
+
+    `forward` only describes the operands, and is in no graph. `gradient` is of its result, in its axes.
+    """
+
+    def __init__(self, plain: Computed, forward: Attention, gradient: Scalar) -> None:
+        super().__init__(plain.shape, plain.axes, plain.body)
+        self.forward, self.gradient = forward, gradient
+
+
 class Softmax(Computed):
     """Of `source`, along the last axis."""
 

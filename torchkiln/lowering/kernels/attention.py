@@ -11,14 +11,11 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.functions.exponential import softmax_exp
 from torchkiln.lowering.ir.attention import Attention
-from torchkiln.lowering.ir.dtypes import float32, int32, int64
+from torchkiln.lowering.ir.dtypes import float32, int64
 from torchkiln.lowering.ir.index import (
     Size,
     Var,
@@ -26,7 +23,6 @@ from torchkiln.lowering.ir.index import (
     clamp,
     estimate,
     fixed,
-    flatten,
     larger,
     named,
     product,
@@ -34,19 +30,25 @@ from torchkiln.lowering.ir.index import (
 )
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.repeats import built_once
-from torchkiln.lowering.ir.rewrite import Rewriter, certain_children, loads_in, replace_all, substitute, walk
+from torchkiln.lowering.ir.rewrite import Rewriter, loads_in, substitute
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, scalar, where
-from torchkiln.lowering.ir.steps import Buffer
+from torchkiln.lowering.ir.scalar import Scalar, apply, reduce, where
 from torchkiln.lowering.ir.tensor import Node, tensor_of
 from torchkiln.lowering.ir.workgroups import WORKERS
 from torchkiln.lowering.kernels.bases.masks import Mask
+from torchkiln.lowering.kernels.bases.query_vectors import (
+    WORTH_SKIPPING,
+    QueryVectors,
+    Span,
+    Vector,
+    read_along,
+    turn_rows,
+)
 from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
 from torchkiln.lowering.kernels.loops import vector_loop
 from torchkiln.lowering.kernels.parts.output import Output
-from torchkiln.lowering.kernels.parts.packing import constant_view
 from torchkiln.lowering.kernels.parts.reductions import distance
-from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch, transposed
+from torchkiln.lowering.kernels.parts.tiles import LINE, Accumulators, choose_tile, each_tile, prefetch
 from torchkiln.lowering.targets.registers import free_vector_registers
 
 _MOST_KEYS = 128  # in a block
@@ -55,15 +57,6 @@ _SCRATCH, _FOR_QUERIES = 196 << 10, 128 << 10  # bytes of a worker's own memory,
 _TASKS_A_WORKER = 3
 _WORTH_A_COPY = 5  # vectors of queries; fewer fit only where rows are long, and those are read well in place
 _MOST_FEATURES = 512
-_WORTH_SKIPPING = 192  # keys; with fewer, finding the hidden ones costs about what it saves
-
-
-class _Vector(NamedTuple):
-    """A vector of queries, during one task."""
-
-    slot: Size  # its number in the task
-    batch: dict[Var, Size]
-    first: Size  # query
 
 
 def fits_a_kernel(source: Attention) -> bool:
@@ -72,42 +65,10 @@ def fits_a_kernel(source: Attention) -> bool:
     )
 
 
-def _read_along(context: KernelContext, value: Scalar, axes: list[Var], padded: Var, always: bool = False) -> Scalar:
-    """`value`, reading transposed copies of what is not contiguous along the last of `axes`, where that pays.
-
-    The copies are read at `padded` for that axis, and repeat its end if `padded` is longer.
-    """
-
-    def contiguous(load: Scalar) -> Scalar:
-        if load not in unguarded or distance(context.addressed(load), axes[-1]) <= 1:
-            return load
-        *used, last = (axis for axis in axes if axis in load.variables)
-        if found := constant_view(load, [*used, last]):
-            key, view = found
-            buffer = context.once(
-                (key, "as read"), lambda: Buffer(view.shape, load.dtype, lambda: np.ascontiguousarray(view))
-            )
-            return buffer.stored(flatten([axis.index for axis in (*used, last)], view.shape))
-        if not always and estimate(product(axis.extent for axis in axes if axis not in load.variables)) < 2:
-            return load
-
-        def element(*at: Size) -> Scalar:
-            return substitute(load, {**dict(zip(used, at)), last: smaller(at[-1], last.extent - 1)})
-
-        copy = context.temporary(
-            [axis.extent for axis in (*used, padded)], load.dtype, element, "transpose", shared=True
-        )
-        return copy.at([axis.index for axis in (*used, padded)])
-
-    value = context.resolved(value)
-    unguarded = {x for x in walk([value], certain_children) if x.op is Opcode.LOAD and {*axes[-2:]} <= x.variables}
-    return Rewriter({}, contiguous)(value)
-
-
 class FusedAttention(MatchedKernel):
     def __init__(self, source: Attention) -> None:
         self.source = source
-        self.features, self.causal = source.scores.features, source.scores.causal
+        self.features = source.scores.features
         self.reads_often = [source.stored_key, source.stored_value]
         self.reads_once = [source.scores.query, source.scores.value, source.scores.scale]
         self.reads_often += [source.is_wanted] if source.is_wanted is not None else []
@@ -118,7 +79,7 @@ class FusedAttention(MatchedKernel):
 
     def build(self, context: KernelContext, output: Output) -> None:
         source = self.source
-        mask = Mask(context, source, skips=source.skips_padding or estimate(source.keys.extent) >= _WORTH_SKIPPING)
+        mask = Mask(context, source, skips=source.skips_padding or estimate(source.keys.extent) >= WORTH_SKIPPING)
         if not source.skips_padding:
             mask.spread_what_is_not_finite()
         tasks = self.prepare(context, mask, ceildiv(source.shape[-2], context.cpu.attention_queries))
@@ -138,19 +99,17 @@ class FusedAttention(MatchedKernel):
 
         Returns the number of tasks for each `heads` heads, which share their keys and values.
         """
-        source, self.cpu, self.mask, self.heads, vectors = self.source, context.cpu, mask, heads, named(vectors)
+        source, self.cpu, self.heads, vectors = self.source, context.cpu, heads, named(vectors)
         self.vectors = vectors * heads
         self.queries, self.outputs = source.shape[-2], fixed(source.shape[-1])
         self.width, self.lanes = self.cpu.attention_queries, self.cpu.lanes
         self.scoring, self.mixing = choose_tile(self.cpu, self.width), choose_tile(self.cpu, self.outputs)
         self.depth, self.panels = fixed(self.features.extent), ceildiv(self.outputs, self.mixing.width)
         self.whole = isinstance(self.queries, int) and self.queries >= self.width
-        self.padded = Var(self.queries if self.whole else vectors * self.width)
-        # Masks and biases are read with queries in the lanes, and values with outputs in them.
-        before, (query, output) = [*source.axes[:-2], source.keys], source.axes[-2:]
-        scores = (_read_along(context, score, [*before, query], self.padded) for score in (mask.score, mask.bare_score))
-        value = _read_along(context, source.stored_value, [*before, output], output, always=True)
-        operands = source.scores.query * source.scores.scale, source.stored_key, value, *scores
+        self.masked = QueryVectors(context, mask, self.width, vectors, self.whole)
+        output = source.axes[-1]  # Values are read with outputs in the lanes.
+        value = read_along(context, source.stored_value, [*source.axes[:-2], source.keys, output], output, always=True)
+        operands = source.scores.query * source.scores.scale, source.stored_key, value
         self.operands = [*map(context.addressed, operands)]
         self.is_wanted = None if source.is_wanted is None else context.addressed(source.is_wanted)
         self._share_scratch()
@@ -163,7 +122,7 @@ class FusedAttention(MatchedKernel):
         row_bytes, unit = 4 * (self.depth + self.panels * self.mixing.width), math.lcm(self.scoring.height, 2)
         self.most_vectors = max(_FOR_QUERIES // (row_bytes * self.width), 1)
         fitting = (_SCRATCH - self.most_vectors * self.width * row_bytes) // row_bytes // unit
-        is_narrow = any(operand.op is Opcode.CAST for operand in self.operands[1:3])
+        is_narrow = any(operand.op is Opcode.CAST for operand in self.operands[1:])
         self.copies = is_narrow or self.most_vectors >= _WORTH_A_COPY
         self.block = ceildiv(_MOST_KEYS, unit) * unit
         if self.copies:
@@ -172,7 +131,7 @@ class FusedAttention(MatchedKernel):
     def run(self, routine: Routine, output: Output, batch: Callable[[Size], dict[Var, Size]], task: Size) -> None:
         """`batch` places each of the heads."""
         self.routine, rows = routine, self.most_vectors * self.width
-        self.query, key, value, self.score, self.bare_score = self.operands
+        self.query, key, value = self.operands
         self.key, self.value = substitute(key, batch(0)), substitute(value, batch(0))
         columns = self.panels * self.mixing.width
         self.turned, self.mixed = Private([rows * self.depth], float32), Private([rows * columns], float32)
@@ -185,10 +144,10 @@ class FusedAttention(MatchedKernel):
         first = routine.index(task * self.vectors // self.tasks)
         count = routine.index((task + 1) * self.vectors // self.tasks - first)
 
-        def vector(slot: Size) -> _Vector:
+        def vector(slot: Size) -> Vector:
             query = (first + slot) // self.heads * self.width
             query = smaller(query, self.queries - self.width) if self.whole else query
-            return _Vector(slot, batch(routine.index((first + slot) % self.heads)), query)
+            return Vector(slot, batch(routine.index((first + slot) % self.heads)), query)
 
         reach = Private([2], int64)  # the first key that any of the vectors sees, and one past the last
         routine.write(reach, [0], self.source.keys.extent)
@@ -208,22 +167,12 @@ class FusedAttention(MatchedKernel):
         with routine.loop(count) as slot:
             self._finish(vector(slot), output)
 
-    def _position(self, vector: _Vector, number: Size) -> dict[Var, Size]:
-        """Where one of a vector's queries is. Past the last query, that one is repeated."""
-        query = vector.first + number
-        return {**vector.batch, self.source.axes[-2]: query if self.whole else smaller(query, self.queries - 1)}
-
-    def _begin(self, vector: _Vector) -> tuple[Size, Size]:
+    def _begin(self, vector: Vector) -> tuple[Size, Size]:
         """Sets a vector's running values, and returns the range of keys that it sees."""
         routine, width = self.routine, self.width
-        seen, bare = (
-            find(lambda n: self._position(vector, n), width) for find in (self.mask.span, self.mask.bare_span)
-        )
-        start, end, bare_start, bare_end = map(routine.index, (*seen, *bare))
-        if self.causal:
-            end, bare_end = smaller(end, vector.first + width), smaller(bare_end, vector.first + 1)
+        start, end, bare_start, bare_end = self.masked.span(routine, vector)
         if (is_wanted := self.is_wanted) is not None:
-            wanted = reduce(Opcode.MAX, [width], lambda n: substitute(is_wanted, self._position(vector, n)))
+            wanted = reduce(Opcode.MAX, [width], lambda n: substitute(is_wanted, self.masked.position(vector, n)))
             end = routine.index(where(wanted, end, 0).as_index())
         for number, key in enumerate((start, end, bare_start, bare_end)):
             routine.write(self.spans, [4 * vector.slot + number], key)
@@ -236,11 +185,11 @@ class FusedAttention(MatchedKernel):
             routine.write(self.total, [vector.slot * width + lane], 0)
         return start, end
 
-    def _turn_queries(self, vector: _Vector) -> None:
+    def _turn_queries(self, vector: Vector) -> None:
         routine, width, lanes, count = self.routine, self.width, self.lanes, self.depth
 
         def element(number: Size, feature: Size) -> Scalar:
-            return substitute(self.query, {**self._position(vector, number), self.features: feature})
+            return substitute(self.query, {**self.masked.position(vector, number), self.features: feature})
 
         def put(number: Size, feature: Size, value: Scalar) -> None:
             routine.write(self.turned, [(vector.slot * count + feature) * width + number], value)
@@ -261,11 +210,13 @@ class FusedAttention(MatchedKernel):
                         routine.write(rows, [row * count + feature], element(down * lanes + row, feature))
 
                     vector_loop(routine, 0, count, 8 * lanes, copy, repeatable=True)
-                with routine.loop(ceildiv(count, lanes)) as across, routine.lanes(lanes) as lane:
-                    first = routine.index(smaller(across * lanes, count - lanes))
-                    square = [routine.read(rows, row * count + first + lane) for row in range(lanes)]
-                    for feature, values in enumerate(transposed(square)):
-                        put(down * lanes + lane, first + feature, values)
+                turn_rows(
+                    routine,
+                    lanes,
+                    count,
+                    lambda row, feature: routine.read(rows, row * count + feature),
+                    lambda row, feature, values: put(down * lanes + row, feature, values),
+                )
 
     def _copy_block(self, base: Size, start: Size, end: Size) -> None:
         """In a model, a head's rows lie far apart and share few sets of a cache. Narrow ones are also widened here."""
@@ -293,7 +244,7 @@ class FusedAttention(MatchedKernel):
             return self.routine.read(self.values, (panel * self.block + row) * self.mixing.width + lane)
         return substitute(self.value, {self.source.keys: base + row, self.source.axes[-1]: self._column(panel) + lane})
 
-    def _attend(self, vector: _Vector, base: Size, output: Output) -> None:
+    def _attend(self, vector: Vector, base: Size, output: Output) -> None:
         """Takes a vector through the keys that it sees in the block that begins at `base`."""
         routine, height = self.routine, self.scoring.height
         start, end, *bare = (routine.read(self.spans, 4 * vector.slot + number).as_index() for number in range(4))
@@ -306,11 +257,11 @@ class FusedAttention(MatchedKernel):
                 with routine.when((end <= base + self.block) & (turn < self.width)):
                     self._prefetch_results(vector, turn, output)
                 self._score(vector, base, start - base, turn * height)
-            self._apply_mask(vector, start, count, *(key - start for key in bare))
+            self.masked.apply_mask(routine, vector, Span(start, start + count, *bare), self.scores)
             self._weigh(vector, count)
             self._mix(vector, base, start - base, count)
 
-    def _score(self, vector: _Vector, base: Size, first_row: Size, row: Size) -> None:
+    def _score(self, vector: Vector, base: Size, first_row: Size, row: Size) -> None:
         """One tile of products. Its rows past the last key come from leftovers, and nothing reads them."""
         routine, tile, depth = self.routine, self.scoring, self.depth
         free_vector_registers(routine, self.cpu)
@@ -335,35 +286,13 @@ class FusedAttention(MatchedKernel):
                         at = Rewriter({source.keys: base + row, feature: offset})
                         prefetch(routine, tensor_of(load), at.size(load.sizes[0]))
 
-    def _prefetch_results(self, vector: _Vector, number: Size, output: Output) -> None:
+    def _prefetch_results(self, vector: Vector, number: Size, output: Output) -> None:
         """In a vector's last block, each tile of scores asks for the place of one query's result."""
-        column, at = self.source.axes[-1], self._position(vector, number)
+        column, at = self.source.axes[-1], self.masked.position(vector, number)
         with self.routine.loop(ceildiv(self.outputs, LINE // 4)) as line:
             output.prefetch(self.routine, [{**at, column: line * (LINE // 4)}], column)
 
-    def _apply_mask(self, vector: _Vector, start: Size, count: Size, bare_start: Size, bare_end: Size) -> None:
-        """Turns products into scores. The mask is worked out only outside the rows that it leaves alone."""
-        routine, source, width = self.routine, self.source, self.width
-
-        def change(score: Scalar, row: Size, is_causal: bool) -> None:
-            with routine.lanes(width) as lane:
-                at = {**self._position(vector, lane), self.padded: vector.first + lane, source.keys: start + row}
-                stored = routine.read(self.scores, row * width + lane)
-                value = replace_all(substitute(score, at), {source.scores.product: stored})
-                if is_causal:
-                    value = where(scalar(start + row - vector.first, int32) <= scalar(lane, int32), value, -math.inf)
-                routine.write(self.scores, [row * width + lane], value)
-
-        before = routine.index(clamp(bare_start, 0, count))
-        bare = routine.index(clamp(bare_end, before, count) - before)
-        if self.bare_score is not source.scores.product:
-            with routine.loop(bare) as row:
-                change(self.bare_score, before + row, False)
-        if self.causal or self.score is not self.bare_score:
-            with routine.loop(count - bare) as row:
-                change(self.score, routine.index(where(row < before, row, scalar(row + bare)).as_index()), self.causal)
-
-    def _weigh(self, vector: _Vector, count: Size) -> None:
+    def _weigh(self, vector: Vector, count: Size) -> None:
         """Turns scores into softmax numerators, and leaves in `fade` the factor for what came before."""
         routine, width, own = self.routine, self.width, vector.slot * self.width
         tops, totals = (Private([_ROWS * width], float32) for _ in range(2))
@@ -393,13 +322,13 @@ class FusedAttention(MatchedKernel):
             routine.write(self.fade, [lane], fade)
             routine.write(self.total, [own + lane], routine.read(self.total, own + lane) * fade + added)
 
-    def _place(self, vector: _Vector, query: Size, panel: Size, lane: Size) -> Size:
+    def _place(self, vector: Vector, query: Size, panel: Size, lane: Size) -> Size:
         return ((vector.slot * self.panels + panel) * self.width + query) * self.mixing.width + lane
 
     def _column(self, panel: Size) -> Size:
         return smaller(panel * self.mixing.width, self.outputs - self.mixing.width)
 
-    def _mix(self, vector: _Vector, base: Size, first_row: Size, count: Size) -> None:
+    def _mix(self, vector: Vector, base: Size, first_row: Size, count: Size) -> None:
         routine, tile = self.routine, self.mixing
         with routine.loop(self.panels) as panel, routine.lanes(tile.lanes) as lane:
 
@@ -421,7 +350,7 @@ class FusedAttention(MatchedKernel):
 
             each_tile(routine, self.width, tile.height, mix)
 
-    def _finish(self, vector: _Vector, output: Output) -> None:
+    def _finish(self, vector: Vector, output: Output) -> None:
         routine, source, tile = self.routine, self.source, self.mixing
         with routine.lanes(self.width) as lane:
             total = routine.read(self.total, vector.slot * self.width + lane)

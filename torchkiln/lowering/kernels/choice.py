@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torchkiln.lowering.kernels.attention import FusedAttention
+from torchkiln.lowering.kernels.attention_gradients import FusedAttentionGradients
 from torchkiln.lowering.kernels.bfloat16_gemm import Bfloat16Gemm
 from torchkiln.lowering.kernels.bottleneck import Bottleneck
 from torchkiln.lowering.kernels.decode_attention import DecodeAttention
@@ -19,6 +20,7 @@ from torchkiln.lowering.kernels.winograd import Winograd
 KERNELS: list[type[MatchedKernel]] = [
     DecodeAttention,
     FusedAttention,
+    FusedAttentionGradients,
     RoundedGemm,
     IntegerDepthwise,
     IntegerGemm,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 
 from torchkiln.lowering.ir.attention import Attention
@@ -88,19 +90,23 @@ class Mask:
             count = reduction(Opcode.ADD, [key], [key.extent], counts.to(int32))
             self._bare_keys = self._stored(count, "unmasked keys")
 
-    def spread_what_is_not_finite(self) -> None:
-        """In eager, a NaN or an infinity behind the mask reaches the result. A head that has one then skips nothing."""
+    def spread_what_is_not_finite(self, *others: tuple[Scalar, Var, Var]) -> None:
+        """In eager, a NaN or an infinity behind the mask reaches the result. A head that has one then skips nothing.
+
+        `others` are operands that count besides the keys and values, each with its axes of rows and of features.
+        """
         source = self.source
         if self._ends is None:
             return
 
-        def has_one(value: Scalar, feature: Var) -> Scalar:
-            own = [Var(source.keys.extent), Var(feature.extent)]
-            moved = substitute(self.context.resolved(value), {source.keys: own[0].index, feature: own[1].index})
+        def has_one(value: Scalar, *axes: Var) -> Scalar:
+            own = [Var(axis.extent) for axis in axes]
+            moved = substitute(self.context.resolved(value), {axis: new.index for axis, new in zip(axes, own)})
             return reduction(Opcode.ADD, own, [axis.extent for axis in own], moved * 0.0).ne(0)
 
-        found = has_one(source.stored_key, source.scores.features) | has_one(source.stored_value, source.axes[-1])
-        self._is_spoiled = self._stored(found, "keys that are not finite")
+        keys = source.stored_key, source.keys, source.scores.features
+        found = (has_one(*each) for each in (keys, (source.stored_value, source.keys, source.axes[-1]), *others))
+        self._is_spoiled = self._stored(functools.reduce(operator.or_, found), "keys that are not finite")
 
     def _stored(self, value: Scalar, kind: str) -> Scalar:
         axes = [axis for axis in (*self.source.axes, self.source.keys, self._side) if axis in value.variables]
