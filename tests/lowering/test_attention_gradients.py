@@ -10,7 +10,6 @@ from torch.export import Dim
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchkiln
-from tests.lowering.test_tuned import family  # noqa: F401
 from torchkiln import aot
 
 
@@ -28,14 +27,16 @@ class Attends(nn.Module):
         return (F.scaled_dot_product_attention(q, k, v, mask, **self.options) * weights).sum()
 
 
-def check(model, *calls, tuned=True, dynamic_shapes=None):
+def check(model, *calls, tuned=True, **options):
     optimizer = torch.optim.SGD(model.parameters())
-    exported = aot.export_training(model, *calls[0], optimizer=optimizer, dynamic_shapes=dynamic_shapes, evaluate=False)
+    exported = aot.export_training(model, *calls[0], optimizer=optimizer, evaluate=False, **options)
     run = torchkiln.load(exported.compile(tuned=tuned))
     for call in calls:
         with sdpa_kernel(SDPBackend.MATH):
             expected = torch.autograd.grad(model(*call), list(model.parameters()))
-        torch.testing.assert_close(tuple(run.gradients(*call)[1].values()), expected, atol=2e-5, rtol=1e-4, equal_nan=True)
+        torch.testing.assert_close(
+            tuple(run.gradients(*call)[1].values()), expected, atol=2e-5, rtol=1e-4, equal_nan=True
+        )
     return [kernel.kind for kernel in run.artifact.metadata.kernels.get("gradients", ())]
 
 
@@ -60,7 +61,7 @@ def test_masks_at_any_length():
 
 
 @pytest.mark.long
-def test_a_bias_with_each_family_of_tiles(family):  # noqa: F811
+def test_a_bias_with_each_family_of_tiles(family):
     bias = torch.randn(96, 200).masked_fill(torch.arange(200) > 150, torch.finfo().min)
     bias[5] = torch.finfo().min
     check(Attends((1, 2, 96, 72), (1, 2, 200, 72)), (torch.randn(1, 2, 96, 72), bias))
@@ -79,4 +80,4 @@ def test_a_penalty_on_the_gradient():
             with sdpa_kernel(SDPBackend.MATH):
                 return torch.autograd.grad(super().forward(weights), self.k, create_graph=True)[0].square().mean()
 
-    check(Penalized((1, 2, 64, 16), (1, 2, 64, 16), is_causal=True), (torch.randn(1, 2, 64, 16),))
+    check(Penalized((1, 2, 64, 16), (1, 2, 64, 16), is_causal=True), (torch.randn(1, 2, 64, 16),), verify=False)

@@ -1,7 +1,5 @@
 """The tuned kernels against eager and the portable linalg, with each CPU family's tiles."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,24 +9,10 @@ from torch.export import Dim
 import torchkiln
 from conformance.kernel_cases import CASES, Each
 from tests.support import assert_matches_eager, assert_same, compiled
-from torchkiln import aot, lowering
-from torchkiln.common.cpus import cpu_for
-from torchkiln.runtime_bridge.cpu import host_architecture
+from torchkiln import aot
 
-FAMILIES = {"avx2": ("x86_64", {"avx2", "fma"}), "avx512": ("x86_64", {"avx512f"}), "neon": ("aarch64", set())}
 # Sums of up to 5000 terms of size 1, in another order than eager's.
 SUMS = {"atol": 1e-4}
-
-
-@pytest.fixture(params=FAMILIES)
-def family(request, monkeypatch):
-    """Generates a family's kernels for this CPU: LLVM splits or joins the vectors."""
-    architecture, features = FAMILIES[request.param]
-    cpu = dataclasses.replace(
-        cpu_for(architecture, frozenset(features)), architecture=host_architecture(), small_byte_dot=None
-    )
-    monkeypatch.setattr(lowering, "cpu_for", lambda *_: cpu)
-    return request.param
 
 
 def kinds(model, *args):

@@ -7,6 +7,26 @@ pairs of one form, such as keys by queries and values by the results' gradients,
 from __future__ import annotations
 
 import math
+
+from torchkiln.common.cpus import Cpu
+from torchkiln.lowering.functions.exponential import softmax_exp
+from torchkiln.lowering.ir.attention import AttentionGradients
+from torchkiln.lowering.ir.dtypes import float32, int32
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, named, product, smaller
+from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.ir.rewrite import substitute
+from torchkiln.lowering.ir.routine import Private, Routine
+from torchkiln.lowering.ir.scalar import apply, fma, scalar, where
+from torchkiln.lowering.ir.steps import Buffer
+from torchkiln.lowering.ir.tensor import Node
+from torchkiln.lowering.kernels.bases.masks import Mask
+from torchkiln.lowering.kernels.bases.query_vectors import WORTH_SKIPPING, QueryVectors, Vector, turn_rows
+from torchkiln.lowering.kernels.interface import KernelContext, MatchedKernel
+from torchkiln.lowering.kernels.loops import vector_loop
+from torchkiln.lowering.kernels.parts.output import Output
+from torchkiln.lowering.kernels.parts.tiles import Accumulators, choose_tile, each_tile
+from torchkiln.lowering.targets.registers import free_vector_registers
+
 _WIDTH = 32  # queries, which share a pass over the keys and their gradients
 _MOST_FEATURES = 256
 _KEYS_AT_ONCE = 96  # that stay in the first cache while the queries' gradients pass over them
