@@ -73,6 +73,7 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "encodec": {"target_bandwidths": [3.0], "upsampling_ratios": [8, 8]},
     "mimi": {"upsample_groups": 32, "vector_quantization_hidden_dimension": 32, "upsampling_ratios": [8, 8]},
     "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16, "window_size": 2, "global_attn_indexes": []},
+    "rt_detr": {"encoder_in_channels": [32, 64, 128], "decoder_in_channels": [32] * 3, "num_denoising": 0},
     "depth_anything": {"reassemble_hidden_size": 32, "fusion_hidden_size": 16},
 }
 
@@ -110,6 +111,10 @@ def _inputs(model: Any, rows: int, length: int, side: int) -> dict[str, torch.Te
         return {"input_values": torch.randn(rows, *channels, length * 640)}
     if "pixel_values" in taken and "ForCausalLM" not in type(model).__name__:
         given["pixel_values"] = torch.randn(rows, 3, side, side)
+    if "spatial_shapes" in taken:  # Pictures come as lists of patches.
+        given["pixel_values"] = torch.randn(rows, (side // 16) ** 2, 3 * 16 * 16)
+        given["pixel_attention_mask"] = torch.ones(given["pixel_values"].shape[:2], dtype=torch.int32)
+        given["spatial_shapes"] = torch.full((rows, 2), side // 16)
     if "input_ids" in taken:
         given |= _tokens(rows, length)
     if "decoder_input_ids" in taken:
@@ -137,7 +142,7 @@ def _first_that_runs(model: torch.nn.Module, *calls: Call) -> Call:
 
 def _from_transformers(family: str, class_name: str) -> Member:
     make = functools.partial(getattr(transformers, class_name), _shrunk(transformers.AutoConfig.for_model(family)))
-    if not _is_tiny(make):
+    if family not in _OWN_SETTINGS and not _is_tiny(make):
         raise NotTiny("it stays large")
     model = make().eval()
     first = _first_that_runs(model, ((), _inputs(model, 1, 7, _SIDE)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import logging
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.dynamo_internals import example, is_float_argument
 from torchkiln.frontend.tracing import blocks
 from torchkiln.runtime_bridge.shapes import bind_sizes, check_layouts
+
+_log = logging.getLogger(__name__)
 
 # The least batch and length that kernels for tokens are tuned for. A first call is often one short text.
 _TYPICAL_TOKENS = (8, 64)
@@ -112,9 +115,11 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_
                 tune_for_given_sizes(program, _typical(inputs))
                 exported = _imported(program, lends=not with_weights)
         except (ExportError, UnsupportedError) as error:
+            _log.debug("no export with the free axes %s", axes, exc_info=True)
             failure = error
             continue
         except (AssertionError, NotImplementedError) as error:  # A pattern needs a size to be fixed, most often.
+            _log.debug("no export with the free axes %s", axes, exc_info=True)
             failure = ExportError(f"the graph cannot be lowered: {error}")
             continue
         if takes(exported.signature.methods[0], inputs):
