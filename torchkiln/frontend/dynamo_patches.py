@@ -10,11 +10,13 @@ import dataclasses
 import functools
 import os
 import random
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch._dynamo
 from torch._dynamo import exc, guards, pgo, symbolic_convert, utils, variables
@@ -25,6 +27,7 @@ from torch._dynamo.variables import tensor as tensor_variables
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
@@ -165,9 +168,23 @@ def _run_on_examples(original: Any, tracer: Any, node: Node, args: Any, kwargs: 
             raise RuntimeError(f"the operands of {name} differ in dtype")
     if (quick := quick_shapes.result_of(node.target, args, kwargs)) is not None:
         return quick
+    if _ONLY_STRIDES_ASK_FOR_ONE.fullmatch(str(name)):
+        with contextlib.suppress(RuntimeError), _wrapping(SymNode, "guard_bool", _as_for_a_larger_batch):
+            return original(tracer, node, args, kwargs, module)
     return original(tracer, node, args, kwargs, module)
 
 
+def _as_for_a_larger_batch(original: Any, test: Any, *place: Any) -> bool:
+    """Strides that are right for any batch are right for one, so a choice among them need not fix the batch."""
+    ones = [each for each in test.expr.free_symbols if test.shape_env.backed_var_to_val.get(each) == 1]
+    outcome = test.expr.xreplace({each: sympy.Dummy(integer=True, positive=True) + 1 for each in ones})
+    return bool(outcome) if ones and outcome in (sympy.true, sympy.false) else original(test, *place)
+
+
+# The shapes of their results do not depend on whether a size is 1, unless they would otherwise fail.
+_ONLY_STRIDES_ASK_FOR_ONE = re.compile(
+    r"conv.*|linear|matmul|view|reshape|(un)?flatten|.*pool\dd|interpolate|pad|.*_norm|pixel_(un)?shuffle|grid_sample"
+)
 _OF_ONE_DTYPE = ("linear", "matmul", "conv1d", "conv2d", "conv3d")
 
 
