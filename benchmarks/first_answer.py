@@ -20,7 +20,14 @@ from benchmarks import memory, report, workloads
 from benchmarks.workloads import Workload
 from torchkiln.common.progress import step
 
-_MODELS = ["mobilenet_v2", "swin_t", "bert", "llama_77"]
+_MODELS = [
+    "mobilenet_v2",
+    "swin_t",
+    "bert",
+    "smollm2_135m",
+    "regnet_y_800mf",
+    "deit_small_3",
+]  # No choice was made on the last two.
 _PEERS = ["openvino", "onnxruntime"]
 _AGAIN = "torchkiln, second process"
 
@@ -57,6 +64,7 @@ def _torchkiln(workload: Workload, threads: int, folder: Path) -> Ready:
 
 
 _ENGINES = {"openvino": _openvino, "onnxruntime": _onnxruntime, "torchkiln": _torchkiln}
+_IMPORTS = {"openvino": "openvino", "onnxruntime": "onnxruntime", "torchkiln": "torchkiln.api.optimize"}
 
 
 def _answer(model: str, engine: str, threads: int, folder: Path) -> tuple[float, int]:
@@ -66,7 +74,7 @@ def _answer(model: str, engine: str, threads: int, folder: Path) -> tuple[float,
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
     workload = workloads.build(model)
-    importlib.import_module(engine)
+    importlib.import_module(_IMPORTS[engine])
     start = time.perf_counter()
     ready = _ENGINES[engine](workload, threads, folder)
     result = ready()

@@ -1,4 +1,4 @@
-"""Writes a Llama or an LFM2 as GGUF, in f16 and without a tokenizer. llama.cpp's converter is not among its packages."""
+"""Writes a Llama or an LFM2 as GGUF, in f16 and without a tokenizer. llama.cpp's packages lack its converter."""
 
 from __future__ import annotations
 

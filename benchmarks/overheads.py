@@ -57,6 +57,7 @@ def _compile_times() -> list[list[str]]:
     x, shallow, deep = torch.randn(1, 32, 128), _stack(4), _stack(40)
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.dict(os.environ, TORCHKILN_CACHE_DIR=folder, TORCHKILN_CACHE_MB="1024"):
+            aot.export(_stack(1), x).compile(cache=False)  # It pays for the imports.
             few = _seconds(lambda: aot.export(shallow, x).compile())
             exports: list[aot.ExportOutput] = []  # both from one line, which is part of the cache's key
             exporting, _ = (_seconds(lambda: exports.append(aot.export(deep, x))) for _ in range(2))
@@ -71,6 +72,15 @@ def _compile_times() -> list[list[str]]:
     ]
 
 
+def _first_answers() -> list[str]:
+    x, seconds = torch.randn(2, 32, 128), []
+    for layers in 1, 4, 40:  # The first pays for the imports.
+        optimized = torchkiln.optimize(_stack(layers), cache=False)
+        seconds.append(_seconds(lambda: optimized(x)))  # noqa: B023
+    _, few, many = seconds
+    return ["`optimize` of 4 and of 40 such layers", f"{few:.1f} s and {many:.1f} s: {many / few:.1f} times"]
+
+
 def measure() -> str:
     torch.manual_seed(0)
-    return report.table(["What", "Measured"], [_tiny_call(), _memory_growth(), *_compile_times()])
+    return report.table(["What", "Measured"], [_tiny_call(), _memory_growth(), *_compile_times(), _first_answers()])

@@ -254,7 +254,13 @@ SERVICES: dict[str, Callable[[], Workload]] = {
     "image_decoder": _image_decoder,
 }
 
-WORKLOADS = {**MAIN, **HELD_OUT, **OTHER_KINDS, **SERVICES, "swin_t": partial(_torchvision, "swin_t")}
+_SMOLLM2 = _SMALL_LLAMA | {"vocab_size": 49152, "num_hidden_layers": 30, "tie_word_embeddings": True}
+_FOR_BUILD_TIMES = {
+    "swin_t": partial(_torchvision, "swin_t"),
+    "smollm2_135m": partial(_text, "LlamaForCausalLM", 64, **_SMOLLM2),
+}
+
+WORKLOADS = {**MAIN, **HELD_OUT, **OTHER_KINDS, **SERVICES, **_FOR_BUILD_TIMES}
 
 
 def build(name: str) -> Workload:

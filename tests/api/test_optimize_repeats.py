@@ -134,3 +134,16 @@ def test_repeated_blocks_compile_and_programs_share_packed_weights():
         assert len(set(weights._packed) - before) == 4
         model.blocks[3].linear.weight.data[0] += 1
         assert_same(fast(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+def test_a_batch_of_one_stays_open_where_only_strides_ask_for_it(capsys):
+    class Pixels(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x.permute(0, 3, 1, 2)).flatten(2).mT @ self.weight[:, :, 0, 0]
+
+    model = Pixels(3, 4, 3).eval()
+    fast = torchkiln.optimize(model)
+    for batch in 1, 3:
+        x = torch.randn(batch, 6, 6, 3)
+        assert_same(fast(x), model(x).detach())
+    assert capsys.readouterr().err.count("compiling") == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KEY = "panels"  # among an artifact's extras: the fields of each that it needs
 
@@ -16,6 +16,11 @@ class Panels(NamedTuple):
     steps: tuple[int, ...]
     shape: tuple[int, ...]
     width: int
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> Panels:
+        weight, start, steps, shape, width = fields
+        return Panels(weight, start, tuple(steps), tuple(shape), width)
 
     @property
     def packed_shape(self) -> tuple[int, ...]:

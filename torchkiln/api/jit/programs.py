@@ -139,8 +139,8 @@ class Program:
     def _load(self, variant: _Variant, binding: _Binding, arguments: Sequence[Any], settings: Settings) -> Any:
         named = {weight_name(at): arguments[at] for at in binding.frozen}
         lent = LentWeights({name: weights.borrowed(tensor) for name, tensor in named.items()})
-        recipes = (Panels(*fields) for fields in variant.artifact.metadata.extras.get(panels.KEY, ()))
-        lent.panels = {each.key: weights.in_panels(named[each.weight], lent[each.weight], each) for each in recipes}
+        recipes = variant.artifact.metadata.extras.get(panels.KEY, ())
+        lent.panels = weights.in_panels(named, map(Panels.from_json, recipes))
         has_weights = bool(variant.artifact.metadata.external)
         loaded = LoadedModule(variant.artifact, settings.threads, lent if has_weights else None, seed=0)
         binding.loaded[variant] = loaded, loaded["main"]

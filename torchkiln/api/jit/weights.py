@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from torchkiln.common.arrays import dtype_name, numpy_dtype, to_numpy
 from torchkiln.common.panels import Panels
 from torchkiln.frontend import dynamo_internals
 from torchkiln.frontend.dynamo_internals import is_marked
+from torchkiln.runtime_bridge.tensors import ALIGNMENT, aligned_empty
 
 address = torch.Tensor.const_data_ptr  # `data_ptr` counts as a write.
 
@@ -99,16 +101,29 @@ def borrowed(tensor: torch.Tensor) -> np.ndarray:
     return np.frombuffer(memory, numpy_dtype(dtype_name(tensor))).reshape(tuple(tensor.shape))
 
 
-def in_panels(weight: torch.Tensor, elements: np.ndarray, recipe: Panels) -> np.ndarray:
-    """`elements` are those of `weight`, which is being watched. All programs that need these panels get one copy."""
+def in_panels(weights: Mapping[str, torch.Tensor], recipes: Iterable[Panels]) -> dict[str, np.ndarray]:
+    """By their keys. The weights are being watched. All programs that need the same panels get one copy of them."""
+    names = {recipe: _name_of(weights[recipe.weight], recipe) for recipe in recipes}
+    found = {name: known for name in names.values() if (known := _packed.get(name)) is not None}
+    missing = {name: recipe for recipe, name in names.items() if name not in found}
+    sizes = [math.prod(each.packed_shape) * weights[each.weight].itemsize for each in missing.values()]
+    # One block gets huge pages, which are several times quicker to fill.
+    starts = [0, *itertools.accumulate(size + -size % ALIGNMENT for size in sizes)]
+    block = aligned_empty((starts[-1],), np.dtype(np.uint8))
+    for (name, recipe), start, size in zip(missing.items(), starts, sizes):
+        elements = borrowed(weights[recipe.weight]).reshape(-1)
+        found[name] = _packed[name] = block[start : start + size].view(elements.dtype).reshape(recipe.packed_shape)
+        _pack(elements, recipe, found[name])
+    return {recipe.key: found[name] for recipe, name in names.items()}
+
+
+def _name_of(weight: torch.Tensor, recipe: Panels) -> str:
     view = address(weight), weight.shape, weight.stride(), weight.dtype, weight.is_neg()
-    key = repr((_mark_numbers[weight.untyped_storage()], view, recipe[1:]))
-    if (packed := _packed.get(key)) is None:
-        with torch.inference_mode(False):
-            bits = torch.from_numpy(elements.reshape(-1).view(f"i{elements.itemsize}"))
-            columns, whole = bits.as_strided(recipe.shape, recipe.steps, recipe.start), recipe.shape[0] // recipe.width
-            panels = bits.new_empty(recipe.packed_shape)
-            panels[:whole] = columns[: whole * recipe.width].unflatten(0, (whole, recipe.width)).movedim(1, -1)
-            panels[whole:] = columns[-recipe.width :].movedim(0, -1)
-        packed = _packed[key] = panels.numpy().view(elements.dtype)
-    return packed
+    return repr((_mark_numbers[weight.untyped_storage()], view, recipe[1:]))
+
+
+def _pack(elements: np.ndarray, recipe: Panels, result: np.ndarray) -> None:
+    source, panels = (torch.from_numpy(each.view(f"i{each.itemsize}")) for each in (elements, result))
+    columns, whole = source.as_strided(recipe.shape, recipe.steps, recipe.start), recipe.shape[0] // recipe.width
+    panels[:whole] = columns[: whole * recipe.width].unflatten(0, (whole, recipe.width)).movedim(1, -1)
+    panels[whole:] = columns[-recipe.width :].movedim(0, -1)
