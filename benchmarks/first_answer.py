@@ -20,14 +20,8 @@ from benchmarks import memory, report, workloads
 from benchmarks.workloads import Workload
 from torchkiln.common.progress import step
 
-_MODELS = [
-    "mobilenet_v2",
-    "swin_t",
-    "bert",
-    "smollm2_135m",
-    "regnet_y_800mf",
-    "deit_small_3",
-]  # No choice was made on the last two.
+# No choice was made on the last two.
+_MODELS = ["mobilenet_v2", "swin_t", "bert", "smollm2_135m", "regnet_y_800mf", "deit_small_3"]
 _PEERS = ["openvino", "onnxruntime"]
 _AGAIN = "torchkiln, second process"
 

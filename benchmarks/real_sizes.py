@@ -128,7 +128,8 @@ def measure(
     return (
         f"{report.table(header, [row for row, _ in results])}\n\n"
         f"Prefill / decode of {_NEW_TOKENS} greedy tokens, with a cache of {_CACHE_LENGTH:,}. Our time over "
-        f"the best peer's is **{statistics.geometric_mean(ratios):.2f}** in geometric mean, and at worst **{max(ratios):.2f}**. "
+        f"the best peer's is **{statistics.geometric_mean(ratios):.2f}** in geometric mean, "
+        f"and at worst **{max(ratios):.2f}**. "
         f"Medians of {turns} turns, each with a new prompt; a peer that takes {_FAR_BEHIND} times another's time in "
         f"both gets only one. {report.machine(threads, packages)}"
     )
