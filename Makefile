@@ -53,6 +53,10 @@ neon: $(call needs,test)
 	$(RUN) -m conformance.neon $(ARGS)
 	$(RUN) -m conformance.neon_dots
 
+.PHONY: fit
+fit: $(call needs,test)
+	$(RUN) -m benchmarks.fitting $(ARGS)
+
 .PHONY: arm-estimates
 arm-estimates: $(call needs,test)
 	$(RUN) -m benchmarks.inner_loops $(ARGS)

@@ -21,6 +21,15 @@ class DotInstruction(Enum):
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What choices between kernels go by, in the time of one multiply-add. `make fit` measures them on a CPU."""
+
+    byte_of_weights: float = 3.5  # from main memory
+    transformed_value: float = 10  # on its way into or out of Winograd's products
+    tiles: tuple[float, ...] = ()  # a multiply-add in each of the row's tiles; without them, their loads are counted
+
+
+@dataclass(frozen=True)
 class Cpu:
     name: str
     architecture: str
@@ -38,6 +47,7 @@ class Cpu:
     bfloat16_dot: DotInstruction | None = None
     byte_matrix: bool = False  # whether it has Arm's instructions for two rows by two columns, of bytes
     bfloat16_matrix: bool = False  # and of bf16
+    costs: Costs = Costs()
 
 
 @dataclass(frozen=True)

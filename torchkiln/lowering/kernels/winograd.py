@@ -14,7 +14,7 @@ import itertools
 import math
 from typing import Any
 
-from torchkiln.common.cpus import Cpu
+from torchkiln.common.cpus import Costs, Cpu
 from torchkiln.lowering.ir.dtypes import float32, float64
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, product, smaller, unflatten
 from torchkiln.lowering.ir.known import is_frozen
@@ -40,9 +40,6 @@ from torchkiln.lowering.kernels.parts.tiles import (
 )
 from torchkiln.lowering.kernels.parts.winograd_transforms import BY_FOUR, BY_TWO, NONE, Transform
 
-# The cost model, in the time of one multiply-add.
-_BYTE_OF_WEIGHTS = 3.5  # from main memory
-_TRANSFORMED_VALUE = 10
 _SCRATCH = 224 << 10  # bytes of a worker's own memory
 _LEAST_BLOCK, _MOST_BLOCK = 12, 60  # tiles
 _LARGE = 64.0**2  # a tile's energy, the sum of its products' squares; below it, rounding errors stay under 1e-4
@@ -55,6 +52,7 @@ _FUSED_BLOCKS = 12  # with this many blocks, each workgroup transforms its own i
 class Winograd(Planar):
     keeps_exact_zeros = False
     transforms: tuple[Transform, Transform]
+    costs: Costs
 
     @classmethod
     def match(cls, node: Node, cpu: Cpu) -> Winograd | None:
@@ -63,12 +61,13 @@ class Winograd(Planar):
             return None
         assert isinstance(node, Contraction)
         made = cls(node, window)
+        made.costs = cpu.costs
         if min(made.outputs, made.channels) < 16:
             return None
         choices = itertools.product(*((BY_FOUR, BY_TWO) if taps >= 3 else (NONE,) for taps in made.taps))
         made.transforms = min(choices, key=made._time)  # type: ignore[assignment,arg-type]
         weights = made.channels * made.outputs * made.frame_taps * made.taps[0] * made.taps[1]
-        direct = weights * max(estimate(made.batch * made.pixels[0] * made.pixels[1]), 4 * _BYTE_OF_WEIGHTS)
+        direct = weights * max(estimate(made.batch * made.pixels[0] * made.pixels[1]), 4 * cpu.costs.byte_of_weights)
         # Slices lengthen the transformed tiles, which then fall out of the caches that the cost model counts on.
         margin = 0.9 if math.prod(made._slices(made.transforms)) == 1 else 0.6
         return made if made._time(made.transforms) < margin * direct else None
@@ -89,9 +88,9 @@ class Winograd(Planar):
         depth = self.channels * math.prod(self._slices(transforms))
         if depth > self.channels and tiles * positions * depth > _MOST_SLICED:
             return math.inf
-        multiplying, reading = tiles, 4 * _BYTE_OF_WEIGHTS
+        multiplying, reading = tiles, 4 * self.costs.byte_of_weights
         each_weight = max(multiplying, reading) + 0.25 * min(multiplying, reading)
-        transforming = tiles * (depth + self.outputs) * _TRANSFORMED_VALUE
+        transforming = tiles * (depth + self.outputs) * self.costs.transformed_value
         if not is_frozen(self.reads_once[0]):
             each_weight += 2 * reading  # they are transformed and written on each call
         return positions * (depth * self.outputs * each_weight + transforming)

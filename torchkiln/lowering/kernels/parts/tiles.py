@@ -38,9 +38,11 @@ def choose_tile(cpu: Cpu, columns: Size, widest: int = 64) -> Tile:
 
     def time(shape: tuple[int, int]) -> float:
         rows, vectors = shape
+        place, covered = cpu.tiles.index(shape), ceildiv(estimate(columns), vectors * cpu.lanes) * vectors
+        if len(cpu.costs.tiles) == len(cpu.tiles):
+            return covered * cpu.costs.tiles[place]
         loads_per_fma = (rows + vectors) / (rows * vectors)
-        covered = ceildiv(estimate(columns), vectors * cpu.lanes) * vectors
-        return covered * max(1.0, 1.25 * loads_per_fma) * (1 + 0.02 * cpu.tiles.index(shape))
+        return covered * max(1.0, 1.25 * loads_per_fma) * (1 + 0.02 * place)
 
     rows, vectors = min((shape for shape in cpu.tiles if shape[1] * cpu.lanes <= widest), key=time)
     width = min(vectors * cpu.lanes, columns) if isinstance(columns, int) else vectors * cpu.lanes
