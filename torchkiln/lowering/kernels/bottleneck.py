@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import float32
-from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, product, smaller
 from torchkiln.lowering.ir.products import Epilogue
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar
@@ -24,7 +24,8 @@ from torchkiln.lowering.kernels.parts.multiplier import Multiplier
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.tiles import Tile, choose_tile
 
-_BAND = 160 << 10  # bytes
+_BAND = 224 << 10  # bytes
+_SHALLOW = 32  # terms of a sum, up to which computing a row twice costs less than its trip through memory
 _TASKS = 16
 
 
@@ -72,7 +73,8 @@ class Bottleneck(JoinedKernel):
         tile = choose_tile(cpu, second.channels, widest=max(16, 2 * cpu.lanes))
         halo = (second.taps[0] - 1) * second.dilation[0] + 1 - second.stride[0]
         tallest = (_BAND // (4 * tile.width * fixed(second.extent[1])) - halo) // second.stride[0]
-        if tallest * second.stride[0] < max(4 * halo, 1) and tallest < fixed(second.pixels[0]):
+        least = (2 if estimate(product(window.filters.shape[1:])) <= _SHALLOW else 4) * halo
+        if tallest * second.stride[0] < max(least, 1) and tallest < fixed(second.pixels[0]):
             return None
         bands, others = (
             ceildiv(fixed(second.pixels[0]), tallest),
