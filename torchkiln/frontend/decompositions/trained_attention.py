@@ -46,11 +46,12 @@ def _remember(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     *operands, mask = ctx.saved_tensors
+    rest = [mask, *ctx.settings]
     if torch.is_grad_enabled():  # The gradients will be differentiated in turn, which PyTorch's own definition allows.
         operands = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in operands]
-        found = torch.autograd.grad(_attend(*operands, mask, *ctx.settings), operands, gradient, create_graph=True)
+        found = torch.autograd.grad(_attend(*operands, *rest), operands, gradient, create_graph=True)
         return *found, None, None, None
-    of_query, *others = torch.ops.torchkiln.attention_gradients(gradient, *operands, mask, *ctx.settings)
+    of_query, *others = torch.ops.torchkiln.attention_gradients(gradient, *operands, *rest)
     if (group := gradient.shape[1] // operands[1].shape[1]) > 1:
         others = [each.unflatten(1, (-1, group)).sum(2) for each in others]
     return of_query, *others, None, None, None

@@ -35,6 +35,9 @@ from torchkiln.lowering.kernels.parts.tiles import (
     LINE,
     UNROLL,
     Accumulators,
+    Ahead,
+    Left,
+    Right,
     Tile,
     each_tile,
     prefetch,
@@ -79,7 +82,7 @@ class Place(NamedTuple):
 
 
 class Multiplier:
-    """Builds the routine for a Problem. Other arithmetic overrides `right`, and `multiply_add` or `accumulators`."""
+    """Builds the routine for a Problem. Other arithmetic overrides `right`, and `multiply_add` or `add_products`."""
 
     def __init__(self, problem: Problem, cpu: Cpu) -> None:
         self.problem, self.cpu = problem, cpu
@@ -144,6 +147,9 @@ class Multiplier:
     def accumulators(self, routine: Routine, lane: Size, rows: int) -> Accumulators:
         zero = const(0, self.problem.output.element.dtype)
         return Accumulators(routine, lane, self.problem.tile, rows, lambda *_: zero)
+
+    def add_products(self, totals: Accumulators, count: Size, left: Left, right: Right, ahead: Ahead) -> None:
+        totals.add_products(count, left, right, ahead, self.multiply_add)
 
     def _block_tiles(self) -> int:
         """How many tiles of rows stay in a cache while the panels pass by."""
@@ -290,7 +296,7 @@ class Multiplier:
             def right(k: Size, column: Size) -> Scalar:
                 return self.right((start + done + k) * width + column)
 
-            totals.add_products(counts[-1], left, right, ahead, self.multiply_add)
+            self.add_products(totals, counts[-1], left, right, ahead)
 
         def nest(slow: list[Size]) -> None:
             rest = counts[len(slow) :]

@@ -20,6 +20,10 @@ UNROLL = 4
 LINE = 64  # bytes
 FIRST_CACHE = 24 << 10  # bytes that a kernel may count on
 
+Left = Callable[[int, Size], Scalar]  # of a tile's row, and a step of the sum
+Right = Callable[[Size, Size], Scalar]  # of a step, and a column
+Ahead = Callable[[Size, int], None]  # may prefetch, given the first of some steps and their number
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -195,13 +199,13 @@ class Accumulators:
     def add_products(
         self,
         count: Size,
-        left: Callable[[int, Size], Scalar],
-        right: Callable[[Size, Size], Scalar],
-        ahead: Callable[[Size, int], None] | None = None,
+        left: Left,
+        right: Right,
+        ahead: Ahead | None = None,
         multiply_add: Callable[[Scalar, Scalar, Scalar], Scalar] = fma,
         unroll: int | None = None,
     ) -> None:
-        """Adds `left(row, k) * right(k, column)` for k in range(count). `ahead(first, steps)` may prefetch."""
+        """Adds `left(row, k) * right(k, column)` for k in range(count)."""
         routine, columns = self.routine, [offset + self.lane for offset in self.tile.offsets]
 
         def run(first: Size, steps: int) -> None:
