@@ -177,9 +177,16 @@ def openvino_genai(job: Job) -> Decoder:
     """It reads llama.cpp's file, of the few architectures that it knows there. It gives no logits."""
     import openvino
     import openvino_genai as genai
+    from openvino_tokenizers import convert_tokenizer
 
-    path = _gguf_file(job, "Q4_0")
-    pipeline = genai.LLMPipeline(path, genai.Tokenizer(), "CPU", INFERENCE_NUM_THREADS=job.threads)
+    def convert(folder: Path) -> None:
+        """It wants a tokenizer, though it is given tokens."""
+        parts = convert_tokenizer(transformers.AutoTokenizer.from_pretrained(job.name), with_detokenizer=True)
+        for name, part in zip(("tokenizer", "detokenizer"), parts, strict=True):
+            openvino.save_model(part, folder / f"openvino_{name}.xml")
+
+    path, tokenizer = _gguf_file(job, "Q4_0"), genai.Tokenizer(job.made("openvino-tokenizer", convert))
+    pipeline = genai.LLMPipeline(path, tokenizer, "CPU", INFERENCE_NUM_THREADS=job.threads)
 
     def stream(tokens: list[int], count: int) -> Iterator[float]:
         class Clock(genai.StreamerBase):

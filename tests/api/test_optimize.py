@@ -211,6 +211,23 @@ def test_sizes_that_take_another_branch_get_another_program(compiles, disk_cache
         assert compiles() == expected
 
 
+class Windows(nn.Linear):
+    def forward(self, x):
+        batch, height, width = x.shape
+        x = nn.functional.pad(x, (0, -width % 2, 0, -height % 2))
+        rows, columns = x.shape[1] // 2, x.shape[2] // 2
+        windows = x.view(batch, rows, 2, columns, 2).transpose(2, 3).reshape(batch * rows * columns, 4)
+        return super().forward(windows)
+
+
+def test_a_picture_that_is_padded_to_windows_is_freed_only_once_it_changes(compiles):
+    model = Windows(4, 3).eval()
+    fast = torchkiln.optimize(model)
+    for shape, expected in [((2, 5, 7), 1), ((3, 5, 7), 0), ((2, 9, 11), 1), ((4, 13, 15), 0)]:
+        assert_alike(fast, model, torch.randn(shape))
+        assert compiles() == expected, shape
+
+
 def test_an_empty_batch_gets_a_trace_of_its_own():
     model = Pictures().eval()
     fast = torchkiln.optimize(model)

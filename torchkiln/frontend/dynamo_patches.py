@@ -29,6 +29,7 @@ from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.utils._sympy.functions import Mod, PythonMod
 
 from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
 from torchkiln.frontend.dynamo_repeats import Repeats
@@ -68,7 +69,7 @@ _SETTINGS = {
 @contextlib.contextmanager
 def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) -> Iterator[None]:
     """The caller holds Dynamo's lock."""
-    translator, appends = symbolic_convert.InstructionTranslatorBase, _Appends()
+    translator, appends, sizes = symbolic_convert.InstructionTranslatorBase, _Appends(), _Sizes(options)
     settings = {
         "allow_unspec_int_on_nn_module": options.attributes_vary,
         "specialize_int": not options.numbers_vary,
@@ -89,7 +90,8 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         # Sizes
         _ignore_backend_decomps(),  # A choice among eager's kernels would guard the batch size.
         shape_config.patch(backed_size_oblivious=options.sizes_vary and options.ones_vary),
-        _wrapping(builder, "_automatic_dynamic", _sizes_as_symbols, options),
+        _wrapping(builder, "_automatic_dynamic", sizes.as_symbols),
+        _wrapping(builder, "get_fake_value", sizes.look_for_windows),
         _wrapping(builder, "process_automatic_dynamic", _floats_as_symbols, options),
         _wrapping(builder, "wrap_to_fake_tensor_and_record", _never_empty),
         _wrapping(utils, "run_node", _run_on_examples),
@@ -128,18 +130,44 @@ def _wrapping(owner: Any, name: str, wrapper: Callable[..., Any], *first: Any) -
         yield
 
 
-def _sizes_as_symbols(
-    original: Any, options: TraceOptions, tensor: Any, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
-) -> Any:
-    """`dynamic=True` would also make symbols of all settings, and would take sizes that happen to be equal for one."""
-    context = original(tensor, tx, source, is_static, *args, **kwargs)
-    for axis, size in enumerate(() if is_static or not options.sizes_vary else tensor.shape):
-        is_batch = axis == 0 and tensor.dim() > 0 and options.ones_vary
-        varies = isinstance(size, int) and size > (0 if is_batch else 1)
-        if axis not in getattr(tensor, "_dynamo_static_indices", ()):
-            context.dynamic_sizes[axis] = DimDynamic.DYNAMIC if varies else DimDynamic.STATIC
-            context.constraint_sizes[axis] = None
-    return context
+class _Sizes:
+    """`dynamic=True` would also make symbols of all settings, and would take sizes that happen to be equal for one.
+
+    Padding a picture to windows makes a trace with symbols ten times as slow. Such a trace starts again with only the
+    batch as a symbol, and leaves it to Dynamo to free the sizes that change later.
+    """
+
+    def __init__(self, options: TraceOptions) -> None:
+        self._options, self._has_windows = options, False
+
+    def as_symbols(
+        self, original: Any, tensor: Any, tx: Any, source: Any, is_static: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        context = original(tensor, tx, source, is_static, *args, **kwargs)
+        shape = () if is_static or not self._options.sizes_vary else tensor.shape
+        for axis, size in enumerate(shape[:1] if self._has_windows else shape):
+            is_batch = axis == 0 and self._options.ones_vary
+            varies = isinstance(size, int) and size > (0 if is_batch else 1)
+            if axis not in getattr(tensor, "_dynamo_static_indices", ()):
+                context.dynamic_sizes[axis] = DimDynamic.DYNAMIC if varies else DimDynamic.STATIC
+                context.constraint_sizes[axis] = None
+        return context
+
+    def look_for_windows(self, original: Any, node: Node, tx: Any, *args: Any, **kwargs: Any) -> Any:
+        value = original(node, tx, *args, **kwargs)
+        if self._has_windows or not isinstance(value, torch_internals.FakeTensor):
+            return value
+        if any(isinstance(size, torch.SymInt) and _counts_windows(size.node.expr) for size in value.shape):
+            self._has_windows = True
+            tx.speculation_log.clear()
+            raise exc.RestartAnalysis(restart_reason="a picture is padded to windows")
+        return value
+
+
+@functools.lru_cache(1024)
+def _counts_windows(size: sympy.Expr) -> bool:
+    """Whether it depends on the remainders of two different sizes."""
+    return len({frozenset(each.free_symbols) for each in size.atoms(Mod, PythonMod)}) > 1
 
 
 def _never_empty(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,10 @@ A call that changes anything, or whose result could depend on which block it is,
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import logging
+import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -216,7 +218,7 @@ class Repeats:
             guards.install_guard(sources[0].make_guard(add(self._still_alike)))
         self._still_alike.pairs.append(twins)
         for source, module in zip(sources, (twins.first, twins.second), strict=True):
-            guards.install_guard(source.make_guard(add(lambda found, module=module: found is module)))
+            guards.install_guard(source.make_guard(add(functools.partial(operator.is_, module))))
 
 
 def _outlives_a_block(variable: Any) -> bool:

@@ -123,7 +123,8 @@ def size_arithmetic_remembered() -> contextlib.AbstractContextManager[Any]:
 
     results: dict[Any, dict[str, Any]] = {}
     names = ("add", "sub", "mul", "int_floordiv", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "sym_max")
-    return mock.patch.multiple(SymNode, **{f"_{name}": remembering(f"_{name}") for name in names})
+    methods: dict[str, Any] = {f"_{name}": remembering(f"_{name}") for name in names}
+    return mock.patch.multiple(SymNode, **methods)
 
 
 def without_layout_records() -> contextlib.AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ from torchkiln.frontend.torch_internals import dict_version
 _WORD = 8  # bytes
 _TYPE, _VERSION = 1, 3  # the words of an object, and of a dict, that hold these
 _HAS_THAT_LAYOUT = sys.version_info < (3, 14) and not getattr(sys, "abiflags", "")  # as a debug build has
-_MEMORY = np.frombuffer((ctypes.c_char * 2**60).from_address(_WORD), np.uint64)  # from its second word on
+_MEMORY = np.frombuffer(memoryview((ctypes.c_char * 2**60).from_address(_WORD)), np.uint64)  # from its second word on
 
 
 class Versions:

@@ -190,7 +190,7 @@ def _call(target: Any, args: Any, kwargs: Any, expected: Any) -> Any:
     if target is markers.set_requires_grad and not current_recorder().has_autograd:
         return None
     if target is blocks.repeated_block:
-        return blocks.replay_block(*args, expected)
+        return blocks.replay_block(args[0], args[1], args[2], expected)
     if target in markers.MEANINGS:
         return markers.MEANINGS[target](*args, **kwargs)
     if target is aten._conj.default and isinstance(args[0], complex):  # in the gradient of a product with a number

@@ -82,7 +82,7 @@ class _Outline:
             self._numbers[id(part)] = len(self.parts), part
         return self._numbers[id(part)][0]
 
-    def _described(self, part: Any) -> Hashable:
+    def _described(self, part: Any) -> Any:
         if isinstance(part, Scalar) and isinstance(part.detail, Computed):  # Its definition does not count here.
             return part.op, part.dtype, self.number(part.sizes)
         if isinstance(part, Scalar):

@@ -82,7 +82,7 @@ class TunedPlanner(Planner, KernelContext):
     def lent_panels(self, value: Scalar, axes: Sequence[Var], width: int) -> Buffer | None:
         view = strides_of(value, axes)
         slot = self._slots.get(view.source) if view else None
-        if view is None or slot not in self.constants.lent or view.shape[0] < width:
+        if view is None or slot is None or slot not in self.constants.lent or view.shape[0] < width:
             return None
         if math.prod(view.shape) < _SMALLEST_SHARED or min(view.steps) < 1:
             return None

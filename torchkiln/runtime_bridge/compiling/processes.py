@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torchkiln.common.timing import timed
 from torchkiln.errors import CompileError
@@ -43,8 +44,8 @@ class Worker:
         if process and (process.poll() is not None or time.monotonic() - since > IDLE_SECONDS / 2):
             _end(process)
             process = None
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._process = process or subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": paths}, **pipes)  # type: ignore[call-overload]
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process: Any = process or subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": paths}, **pipes)
         self._send("")  # It now waits for as long as the lowering takes.
 
     def __enter__(self) -> Worker:
