@@ -1,5 +1,6 @@
 """Saved MLIR of more kinds of program in stock tools: what it holds, and that it gives eager's answer."""
 
+import functools
 import io
 import re
 import subprocess
@@ -221,6 +222,22 @@ def test_the_torch_stage_has_stock_ops_for_what_the_dialect_lacks():
 
     args = torch.randn(3, 4), torch.tensor([2, 0]), torch.randn(4)
     assert_right(saved(mixed, *args, stage="torch"), mixed, *args)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_torch_stage_has_stock_ops_for_a_training_steps_attention(masked):
+    def ours(gradient, q, k, v, mask=None):
+        of_query, *others = torch.ops.torchkiln.attention_gradients(gradient, q, k, v, mask, not masked, None)
+        return of_query, *(each.sum(1, keepdim=True) for each in others)
+
+    def eager(gradient, q, k, v, mask=None):
+        attend = functools.partial(
+            F.scaled_dot_product_attention, attn_mask=mask, is_causal=not masked, enable_gqa=True
+        )
+        return torch.func.vjp(attend, q, k, v)[1](gradient)
+
+    args = *torch.randn(2, 1, 2, 5, 16), *torch.randn(2, 1, 1, 7, 16), *[torch.ones(5, 7).tril(-1).bool()] * masked
+    assert_right(saved(ours, *args, stage="torch", verify=False), eager, *args)
 
 
 def test_what_only_iree_turbine_has_points_to_the_migration_page():

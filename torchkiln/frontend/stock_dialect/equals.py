@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
 
 from torchkiln.frontend.stock_dialect.numbers import kind_of, make, value_of
+
+_FLOAT32 = 6  # as the dialect numbers dtypes
 
 
 def equal_results(op: ir.Operation) -> list[ir.Value] | None:
@@ -19,6 +22,8 @@ def equal_results(op: ir.Operation) -> list[ir.Value] | None:
             holds = make("torch.aten.all", "vtensor<[],i1>", operands[1])
             _assert(make("torch.aten.Bool.Tensor", "bool", holds), operands[2])
             return operands[:1]
+        case "torchkiln.attention_gradients":
+            return _attention_gradients(*operands)
         case "aten._assert_scalar" if kind_of(operands[0]) == "bool":
             _assert(*operands)
             return []
@@ -79,6 +84,40 @@ def _index_put(
     source = source if alpha is None else make("torch.aten.mul.Scalar", source.type, source, alpha)
     operands = x, _list("optional<vtensor>", indices), source, value_of(alpha is not None)
     return make("torch.aten.index_put", x.type, *operands)
+
+
+def _attention_gradients(
+    gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, *options: ir.Value
+) -> list[ir.Value]:
+    mask, causal, scale = options
+    batch, heads, queries, features = _sizes(query)
+    key_heads, keys = _sizes(key)[1:3]
+    none = make("torch.constant.none", "none")
+
+    def aten(name: str, last_sizes: Sequence[str], *operands: Any) -> ir.Value:
+        sizes = ",".join([batch, heads, *last_sizes])
+        return make(f"torch.aten.{name}", f"vtensor<[{sizes}],f32>", *map(value_of, operands))
+
+    def turned(x: ir.Value) -> ir.Value:
+        return aten("transpose.int", _sizes(x)[:1:-1], x, 2, 3)
+
+    def product(a: ir.Value, b: ir.Value) -> ir.Value:
+        return aten("matmul", (_sizes(a)[2], _sizes(b)[3]), a, b)
+
+    if (group := int(heads) // int(key_heads)) > 1:
+        key, value = (aten("repeat_interleave.self_int", (keys, features), x, group, 1, none) for x in (key, value))
+    pairs, scale = (queries, keys), value_of(int(features) ** -0.5) if kind_of(scale) == "none" else scale
+    scores = aten("mul.Scalar", pairs, product(query, turned(key)), scale)
+    if _number(causal):
+        mask = aten("triu", pairs, aten("add.Scalar", pairs, scores, -math.inf, 1), 1)
+    if kind_of(mask).endswith("i1>"):
+        scores = aten("where.ScalarOther", pairs, mask, scores, -math.inf)
+    elif kind_of(mask) != "none":
+        scores = aten("add.Tensor", pairs, scores, mask, 1)
+    weights = aten("_safe_softmax", pairs, scores, 3, none)
+    of_scores = aten("_softmax_backward_data", pairs, product(gradient, turned(value)), weights, 3, _FLOAT32)
+    of_scores = aten("mul.Scalar", pairs, of_scores, scale)
+    return [product(of_scores, key), product(turned(of_scores), query), product(turned(weights), gradient)]
 
 
 def _assert(holds: ir.Value, message: ir.Value) -> None:
