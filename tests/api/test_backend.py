@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support import assert_same
 from torchkiln import aot
-from torchkiln.api.jit import forms
+from torchkiln.api.jit import programs
 
 
 @pytest.fixture(autouse=True)
@@ -112,8 +112,8 @@ def test_ops_on_lists_and_the_fast_paths_of_transformer_layers():
 
 
 def test_frozen_weights_are_loaded_again_when_they_change(monkeypatch):
-    exports, export = [], forms.export
-    monkeypatch.setattr(forms, "export", lambda *args, **kwargs: exports.append(export(*args, **kwargs)) or exports[-1])
+    exports, export = [], programs.export_form
+    monkeypatch.setattr(programs, "export_form", lambda *args: exports.append(export(*args)) or exports[-1])
     model, x = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval(), torch.randn(2, 4)
     run = ours(model, options={"freeze": True})
     with torch.no_grad():
