@@ -73,7 +73,10 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "encodec": {"target_bandwidths": [3.0], "upsampling_ratios": [8, 8]},
     "mimi": {"upsample_groups": 32, "vector_quantization_hidden_dimension": 32, "upsampling_ratios": [8, 8]},
     "sam_vision_model": {"output_channels": 32, "num_pos_feats": 16, "window_size": 2, "global_attn_indexes": []},
-    "rt_detr": {"encoder_in_channels": [32, 64, 128], "decoder_in_channels": [32] * 3, "num_denoising": 0},
+    "rt_detr": {
+        **{"encoder_in_channels": [32, 64, 128], "decoder_in_channels": [32] * 3, "num_denoising": 0},
+        "initializer_range": 0.1,  # With less, all scores are equal, and `topk` may choose any of them.
+    },
     "depth_anything": {"reassemble_hidden_size": 32, "fusion_hidden_size": 16},
 }
 

@@ -228,6 +228,20 @@ def test_a_picture_that_is_padded_to_windows_is_freed_only_once_it_changes(compi
         assert compiles() == expected, shape
 
 
+def test_a_check_on_a_tensor_stays_within_the_graph():
+    class Checked(nn.Linear):
+        def forward(self, x):
+            torch._check_tensor_all(x > 0)
+            return super().forward(x)
+
+    model = Checked(4, 3).eval()
+    fast = torchkiln.optimize(model, fullgraph=True)
+    assert_alike(fast, model, x := torch.rand(2, 4) + 1)
+    x[1, 2] = -1
+    with pytest.raises(RuntimeError, match="as the model asserts.*test_optimize.py"):
+        fast(x)
+
+
 def test_an_empty_batch_gets_a_trace_of_its_own():
     model = Pictures().eval()
     fast = torchkiln.optimize(model)

@@ -17,7 +17,7 @@ from torch.export import Dim
 import torchkiln
 from tests.support import assert_same
 from torchkiln import aot
-from torchkiln.api.jit import forms
+from torchkiln.api.jit import programs
 from torchkiln.frontend.capture.mlir_reader import read_torch_mlir
 
 TOOLS = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -159,8 +159,8 @@ def test_torch_compile_trains_with_dynamic_shapes(monkeypatch):
             hidden = self.layers(x)
             return hidden.reshape(x.shape[0] * 2, 4).square().mean(), hidden.t()[1:]
 
-    exports, export = [], aot.export
-    monkeypatch.setattr(forms, "export", lambda *args, **kwargs: exports.append(1) or export(*args, **kwargs))
+    exports, export = [], programs.export_form
+    monkeypatch.setattr(programs, "export_form", lambda *args: exports.append(1) or export(*args))
     eager = Model()
     ours = copy.deepcopy(eager)
     run = torch.compile(ours, backend="torchkiln", dynamic=True)

@@ -107,7 +107,9 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         # Guards that only cost. The first is on each tensor's hints from `mark_dynamic`.
         mock.patch.object(guards.GuardManager, "add_dimension_marking_guard", lambda *_: None),
         _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
+        # Graph breaks that are not needed
         _wrapping(misc.LoggingLoggerVariable, "call_method", _log_after_graph),
+        _wrapping(functions.UserFunctionVariable, "call_function", _check_within_graph),
     ]
     patches += _tracing_blocks_once() if options.blocks_repeat else ()
     if not options.shows_appends:
@@ -243,6 +245,15 @@ def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, 
     if is_message and logger.source and tx.output.is_root_tracer() and all(each.is_python_constant() for each in args):
         return _LaterCall(None, source=AttrSource(logger.source, name)).call_function(tx, args, {})
     return original(logger, tx, name, args, kwargs)
+
+
+def _check_within_graph(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """transformers checks tensors with a function that reads them in Python."""
+    if function.fn is not torch._check_tensor_all or len(args) != 1 or kwargs:
+        return original(function, tx, args, kwargs)
+    holds = args[0].call_method(tx, "all", [], {})
+    message = variables.ConstantVariable.create("Expected cond to be True, but got False")
+    return variables.TorchInGraphFunctionVariable(torch._assert_async).call_function(tx, [holds, message], {})
 
 
 class _Appends:
