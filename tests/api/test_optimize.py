@@ -228,17 +228,18 @@ def test_a_picture_that_is_padded_to_windows_is_freed_only_once_it_changes(compi
         assert compiles() == expected, shape
 
 
-def test_a_check_on_a_tensor_stays_within_the_graph():
+def test_a_check_on_a_tensor_stays_within_the_graph(capsys):
     class Checked(nn.Linear):
         def forward(self, x):
             torch._check_tensor_all(x > 0)
             return super().forward(x)
 
     model = Checked(4, 3).eval()
-    fast = torchkiln.optimize(model, fullgraph=True)
+    fast = torchkiln.optimize(model)
     assert_alike(fast, model, x := torch.rand(2, 4) + 1)
+    assert "stays in Python" not in capsys.readouterr().err
     x[1, 2] = -1
-    with pytest.raises(RuntimeError, match="as the model asserts.*test_optimize.py"):
+    with pytest.raises(RuntimeError, match="Expected cond to be True.*test_optimize.py"):
         fast(x)
 
 

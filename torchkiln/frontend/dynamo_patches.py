@@ -109,7 +109,7 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         _wrapping(guards.GuardBuilder, "EMPTY_NN_MODULE_HOOKS_DICT", _guard_hooks_that_count),
         # Graph breaks that are not needed
         _wrapping(misc.LoggingLoggerVariable, "call_method", _log_after_graph),
-        _wrapping(functions.UserFunctionVariable, "call_function", _check_within_graph),
+        _wrapping(variables.TorchInGraphFunctionVariable, "call_function", _check_within_graph),
     ]
     patches += _tracing_blocks_once() if options.blocks_repeat else ()
     if not options.shows_appends:
@@ -249,7 +249,7 @@ def _log_after_graph(original: Any, logger: Any, tx: Any, name: str, args: Any, 
 
 def _check_within_graph(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """transformers checks tensors with a function that reads them in Python."""
-    if function.fn is not torch._check_tensor_all or len(args) != 1 or kwargs:
+    if function.value is not torch._check_tensor_all or len(args) != 1 or kwargs:
         return original(function, tx, args, kwargs)
     holds = args[0].call_method(tx, "all", [], {})
     message = variables.ConstantVariable.create("Expected cond to be True, but got False")
