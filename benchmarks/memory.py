@@ -8,6 +8,8 @@ import resource
 import threading
 from pathlib import Path
 
+import psutil
+
 
 def resident_bytes(process: str = "self") -> int:
     return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -32,16 +34,11 @@ class Peak:
 
     def _sample(self) -> None:
         while not self._done.wait(0.2):
-            with contextlib.suppress(OSError):  # A child has just ended.
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):  # A child has just ended.
                 self.bytes = max(self.bytes, sum(map(resident_bytes, ["self", *_children()])))
 
 
 def _children() -> list[str]:
-    """Those that have started their own program. Until then, a child shows its parent's memory."""
-    found, own_command = [], Path("/proc/self/cmdline").read_bytes()
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
-            if int(parent) == os.getpid() and (process / "cmdline").read_bytes() != own_command:
-                found.append(process.name)
-    return found
+    """At any depth. One that has not yet started its own program shows our memory, and is left out."""
+    own = psutil.Process()
+    return [str(each.pid) for each in own.children(recursive=True) if each.cmdline() != own.cmdline()]

@@ -29,6 +29,7 @@ TASKS = {
     "edit prose": f"Fix the spelling in this text, and write it out again.\n\n{_PASSAGE.replace('value', 'valeu', 1)}",
     "edit code": f"Rename `prefix` to `lead` in this function. Give only the code.\n\n```python\n{_CODE}```",
     "extract": f"{_SHOPS}\n\nList each shop's kind, address and email.",
+    "extract sentences": f"{_SHOPS}\n\nCopy out, word for word, each sentence above that gives an address.",
     "write a story": "Write a story about a lighthouse keeper.",
     "explain": "Why is the sky blue?",
 }

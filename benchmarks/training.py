@@ -121,19 +121,12 @@ def _in_fresh_processes(*calls: Callable[[], Any]) -> Any:
         return [future.result() for future in [pool.submit(call) for call in calls]][0]
 
 
-def _cpu_seconds() -> float:
-    """Of this process and of the compiler's."""
-    return sum(os.times()[:4])
-
-
 def _row(name: str, threads: int, rounds: int, folder: Path) -> list[str]:
     torch.manual_seed(0)
     task, path = TASKS[name](), folder / f"{name}.vmfb"
-    torch.set_num_threads(1)  # A thread that spins while it waits would count as work.
-    start = _cpu_seconds()
+    start = time.perf_counter()
     aot.export_training(task.model, kwargs=task.batch, optimizer=task.optimizer).compile(path, cache=False)
-    build = _cpu_seconds() - start
-    torch.set_num_threads(threads)
+    build = time.perf_counter() - start
     trainer = torchkiln.load(path, threads=threads)
     calls = {"eager": task.eager_step, "ours": partial(trainer.step, **task.batch)}
     for call in [*calls.values()] * 3:
@@ -168,7 +161,7 @@ def measure(threads: int, rounds: int, names: Sequence[str] = ()) -> str:
         "eager ms",
         "our ms",
         "ratio",
-        "build, CPU s",
+        "build s",
         "eager MB",
         "our MB",
         "gradients MB",

@@ -243,6 +243,18 @@ def test_a_check_on_a_tensor_stays_within_the_graph(capsys):
         fast(x)
 
 
+def test_pooling_by_attention_leaves_a_first_batch_of_one_open(compiles):
+    class Pooling(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x.new_ones(x.shape[0], 1, 8), x, x)[0]
+
+    model = Pooling(8, 2, batch_first=True).eval()
+    fast = torchkiln.optimize(model)
+    for shape in [(1, 5, 8), (3, 7, 8), (1, 4, 8)]:
+        assert_alike(fast, model, torch.randn(shape))
+    assert compiles() == 1
+
+
 def test_an_empty_batch_gets_a_trace_of_its_own():
     model = Pictures().eval()
     fast = torchkiln.optimize(model)

@@ -214,6 +214,7 @@ def _as_for_a_larger_batch(original: Any, test: Any, *place: Any) -> bool:
 # The shapes of their results do not depend on whether a size is 1, unless they would otherwise fail.
 _ONLY_STRIDES_ASK_FOR_ONE = re.compile(
     r"conv.*|linear|matmul|view|reshape|(un)?flatten|.*pool\dd|interpolate|pad|.*_norm|pixel_(un)?shuffle|grid_sample"
+    r"|multi_head_attention_forward"
 )
 _OF_ONE_DTYPE = ("linear", "matmul", "conv1d", "conv2d", "conv3d")
 

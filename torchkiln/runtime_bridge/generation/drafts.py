@@ -15,7 +15,7 @@ LONGEST_DRAFT = 7
 _FIRST_CHANCES = (0.0, 0.15, 0.3, 0.45, 0.6, 0.7, 0.8, 0.85, 0.93)
 _LONGEST_MATCH = len(_FIRST_CHANCES) - 1
 _FIRST_WEIGHT = 3  # as many observations
-_WORTH_A_ROW = 0.45  # A further row costs about a third of a step.
+_WORTH_A_ROW = 0.45  # A further row costs a fifth to a third of a step.
 _PLACES_TRIED = 16  # the latest at which an n-gram stands
 _LONGEST_PAUSE = 64  # tokens
 
