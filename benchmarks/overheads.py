@@ -1,9 +1,8 @@
-"""What a model costs apart from its arithmetic: a call, a load, memory over time, and compiling."""
+"""What a model costs apart from its arithmetic: memory over time, and compiling."""
 
 from __future__ import annotations
 
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,7 +14,6 @@ from torch import nn
 
 import torchkiln
 from benchmarks import memory, report
-from benchmarks.race import time_calls
 from torchkiln import aot
 
 
@@ -23,18 +21,6 @@ def _seconds(function: Callable[[], Any]) -> float:
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
-
-
-def _tiny_call() -> list[str]:
-    model, x = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval(), torch.randn(1, 16)
-    run = torchkiln.load(aot.export(model, x).compile())
-    ours, eager = [], []
-    with torch.inference_mode():
-        for _ in range(10):
-            ours += time_calls(lambda: run(x), 0.05)
-            eager += time_calls(lambda: model(x), 0.05)
-    ours_us, eager_us = statistics.median(ours) * 1e3, statistics.median(eager) * 1e3
-    return ["A call of a 16-32-4 MLP", f"{ours_us:.1f} us, {ours_us / eager_us:.2f} of eager's {eager_us:.1f} us"]
 
 
 def _stack(layers: int) -> nn.Module:
@@ -83,4 +69,4 @@ def _first_answers() -> list[str]:
 
 def measure() -> str:
     torch.manual_seed(0)
-    return report.table(["What", "Measured"], [_tiny_call(), _memory_growth(), *_compile_times(), _first_answers()])
+    return report.table(["What", "Measured"], [_memory_growth(), *_compile_times(), _first_answers()])
