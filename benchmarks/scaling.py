@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.turns import median_milliseconds
-
 WORKERS = 16
-HEADER = ["Model", "1 thread, ms", f"best speed-up of {WORKERS} workers", "what holds it back most"]
+HEADER = ["Model", f"best speed-up of {WORKERS} workers", "what holds it back most"]
 
 
 def decode_arguments(position: int, capacity: int) -> tuple[np.ndarray, ...]:
@@ -23,7 +21,6 @@ def decode_arguments(position: int, capacity: int) -> tuple[np.ndarray, ...]:
 def row(name: str, method: Any, arguments: Any) -> list[str]:
     """`method` runs on one thread. A kernel's pieces count as equal, and the time between kernels is not shared."""
     profile = method.profile(*arguments)
-    call = median_milliseconds({name: lambda: method(*arguments)}, 3)[name]
     best, lost = 0.0, Counter[str]()
     for kernel in profile.kernels:
         pieces = max(kernel.pieces, 1)
@@ -31,4 +28,4 @@ def row(name: str, method: Any, arguments: Any) -> list[str]:
         between = kernel.seconds - kernel.busy_seconds
         best += shared + between
         lost.update({kernel.kind: shared - kernel.busy_seconds / WORKERS, "time between kernels": between})
-    return [name, f"{call:.1f}", f"{profile.seconds / best:.1f}", lost.most_common(1)[0][0]]
+    return [name, f"{profile.seconds / best:.1f}", lost.most_common(1)[0][0]]
