@@ -51,13 +51,6 @@ def exp_factors(x: Scalar, sign: int = 1) -> tuple[Scalar, Scalar]:
     return _twice_exp(fma(n, -sign * low, fma(n, -sign * high, x)), sign), scale
 
 
-@stock.in_portable_linalg(stock.exp)
-def flushing_exp(x: Scalar) -> Scalar:
-    """Cheaper than `exp`, and zero where that is denormal."""
-    near_one, scale = exp_factors(x)
-    return near_one * scale
-
-
 def softmax_exp(x: Scalar) -> Scalar:
     """exp(x) for x <= 0, and zero where that is denormal. Its relative error grows with -x, as its value fades."""
     x = at_least(x, -88.0)
