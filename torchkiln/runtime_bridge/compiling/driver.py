@@ -61,7 +61,8 @@ def compile_module(
         source, output = folder / "input.mlirbc", folder / "output.vmfb"
         with withholding() if stages is None else contextlib.nullcontext(Withheld()) as withheld:
             module, metadata = lower()
-        _write_with_metadata(module, metadata, source)
+        _add_metadata(module, metadata)
+        write_input(module, metadata.target, extra_flags, source)
         del module  # with the constants that it holds, before the compiler makes its own copy
         log = worker.run(source, output, [str(stages or "-"), *compiler_flags(metadata.target, extra_flags)])
         if extra_flags:  # they may ask for something to be printed
@@ -80,7 +81,7 @@ def work_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> None:
+def _add_metadata(module: ir.Module, metadata: Metadata) -> None:
     with module.context, ir.Location.unknown():
         attributes = {
             "sym_name": ir.StringAttr.get(_METADATA_FUNCTION),
@@ -89,13 +90,14 @@ def _write_with_metadata(module: ir.Module, metadata: Metadata, path: Path) -> N
         }
         carrier = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
         ir.Operation.create("func.return", ip=ir.InsertionPoint(carrier.regions[0].blocks.append()))
-    write_input(module, metadata.target, path)
 
 
 @timed("hand over")
-def write_input(module: ir.Module, target: Target, path: Path) -> None:
+def write_input(module: ir.Module, target: Target, extra_flags: Sequence[str], path: Path) -> None:
     """Our own kernels keep denormal numbers. The worker is told how to make IREE's do so too."""
     attributes, switches = module.operation.attributes, DENORMAL_SWITCHES.get(target.architecture)
+    if extra_flags:
+        attributes[phases.HAS_USERS_FLAGS] = ir.UnitAttr.get(module.context)
     if switches and phases.TUNED not in attributes:
         with module.context:
             texts = switches.keep, switches.flush, switches.clobbered

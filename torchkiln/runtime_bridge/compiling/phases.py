@@ -1,6 +1,6 @@
 """The compiler process of an artifact, which takes INPUT OUTPUT STAGES_FOLDER|- [iree-compile flags].
 
-It runs IREE's standard pipeline, with the host code rewritten halfway, and our own kernels compiled beside it.
+It runs IREE's passes, with the host code rewritten halfway, and our own kernels compiled beside it.
 """
 
 from __future__ import annotations
@@ -14,15 +14,16 @@ from typing import Any
 from iree.compiler import api, ir
 
 from torchkiln.common import withheld
-from torchkiln.runtime_bridge.compiling import denormals, synchronous
-from torchkiln.runtime_bridge.compiling.invocations import lower_our_kernels, parse, run_phases
+from torchkiln.runtime_bridge.compiling import denormals, host_passes, synchronous
+from torchkiln.runtime_bridge.compiling.invocations import lower_our_kernels, parse, run_passes, run_phases
 from torchkiln.runtime_bridge.compiling.ops import children, name_of
 from torchkiln.runtime_bridge.compiling.separate_kernels import SeparateKernels
 from torchkiln.runtime_bridge.compiling.settings import Settings, announce
 
 TUNED = "torchkiln.tuned"  # on a module that has only our own kernels
+HAS_USERS_FLAGS = "torchkiln.has_users_flags"
 
-_PHASES = ("start", "flow", "stream", "executable-sources", "executable-targets")
+_PHASES = ("start", "flow", "stream", "executable-targets")
 _KEPT_PHASES = {
     "flow": "4-flow.mlir",
     "stream": "5-stream.mlir",
@@ -63,27 +64,36 @@ def compile_to_llvm(
     invocation.enable_console_diagnostics()
     parse(invocation, source)
     module = invocation.export_module()
-    is_watched = any(word in flag.partition("=")[0] for flag in flags for word in ("dump", "print-ir"))
-    is_short = TUNED in module.attributes and not is_watched  # what is shown should be whole
-    kernels = SeparateKernels.start(session, module, settings, flags) if is_short and stages == "-" else None
+    is_short = _is_short(module, stages)
+    kernels = SeparateKernels.start(session, module, settings, flags) if is_short else None
     context.enable_multithreading(settings.cores > 1 and not any("print-ir" in f or "threading" in f for f in flags))
     announce("plan memory and lower")
     _put_in_blanks(module)
-    needed = {"start", "stream", "executable-targets", *["flow"] * (stages != "-"), *["executable-sources"] * is_short}
-    for first, last in itertools.pairwise(phase for phase in _PHASES if phase in needed):
-        with context:
-            if first != "executable-sources":
-                run_phases(invocation, module, first, last)
-            elif kernels:
-                kernels.lower_stubs(invocation)
-            else:
-                lower_our_kernels(invocation)
-            if last == "stream":
-                rewrite_host_code(module)
-            if last == "executable-targets" and denormals.SWITCHES in module.attributes:
-                denormals.keep_denormals(module)
-        _keep(module, last, stages)
+    with context:
+        if is_short:
+            run_phases(invocation, module, "start", "preprocessing")
+            run_passes(invocation, host_passes.TO_STREAM)
+            rewrite_host_code(module)
+            run_passes(invocation, host_passes.TO_SOURCES)
+            kernels.lower_stubs(invocation) if kernels else lower_our_kernels(invocation)
+        else:
+            _run_standard_pipeline(invocation, module, stages, rewrite_host_code)
     return invocation, module, kernels
+
+
+def _is_short(module: Any, stages: str) -> bool:
+    """Whether our own lists of passes will do. What is shown, or steered by a flag, should be IREE's whole pipeline."""
+    return TUNED in module.attributes and stages == "-" and HAS_USERS_FLAGS not in module.attributes
+
+
+def _run_standard_pipeline(invocation: Any, module: Any, stages: str, rewrite_host_code: Callable[[Any], None]) -> None:
+    for first, last in itertools.pairwise(phase for phase in _PHASES if phase != "flow" or stages != "-"):
+        run_phases(invocation, module, first, last)
+        if last == "stream":
+            rewrite_host_code(module)
+        if last == "executable-targets" and denormals.SWITCHES in module.attributes:
+            denormals.keep_denormals(module)
+        _keep(module, last, stages)
 
 
 def main(settings: Settings, source: str, destination: str, stages: str, *flags: str) -> None:
@@ -91,7 +101,11 @@ def main(settings: Settings, source: str, destination: str, stages: str, *flags:
     if kernels:
         kernels.attach_objects()
     announce("link" if kernels else "machine code")
-    run_phases(invocation, module, "executable-targets", "end")
+    if _is_short(module, stages):
+        with module.context:
+            host_passes.to_bytecode(invocation, module)
+    else:
+        run_phases(invocation, module, "executable-targets", "end")
     _keep(module, "end", stages)
     announce("write")
     output = api.Output.open_file(destination)

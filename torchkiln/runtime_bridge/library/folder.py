@@ -64,7 +64,7 @@ def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, n
             module, metadata = lower(target)
         if GENERATOR in metadata.extras:
             module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
-        driver.write_input(module, target, source)
+        driver.write_input(module, target, flags, source)
         del module  # with the constants that it holds, before the compiler makes its own copy
         process.run(source, output, [*names, *compiler_flags(target, flags)])
     source.unlink()
