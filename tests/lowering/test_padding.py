@@ -7,8 +7,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import torchkiln
 from tests.support import assert_matches_eager
+from torchkiln import aot
 
 AUTO = torch.export.Dim.AUTO
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -143,3 +146,48 @@ def test_masks_that_follow_a_rule_are_not_stored():
     calls = [(q, k, v, each) for each in (torch.arange(410) // 170, torch.randint(3, (410,)), torch.zeros(410).long())]
     run = assert_matches_eager(attend, *calls[0], more_args=calls[1:])
     assert {"mask", "transpose"}.isdisjoint(kernel.kind for kernel in run.artifact.metadata.kernels["main"])
+
+
+class Trained(nn.Module):
+    def __init__(self, attend, end):
+        super().__init__()
+        self.embed, self.encoder, self.head = nn.Embedding(50, 128), Encoder(attend, end), nn.Linear(128, 3)
+
+    def forward(self, ids, mask):
+        return self.head(self.encoder(self.embed(ids), mask)).square().mean()
+
+
+def step_skips_padding(model, calls, **options):
+    """Holds every gradient against eager's."""
+    parameters = dict(model.named_parameters())
+    optimizer = torch.optim.SGD(parameters.values())
+    exported = aot.export_training(model, kwargs=calls[0], optimizer=optimizer, evaluate=False, **options)
+    run = torchkiln.load(exported.compile())
+    for call in calls:
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernel's gradient is wrong where all keys are far below.
+            loss = model(**call)
+        loss = getattr(loss, "loss", loss)
+        expected = dict(zip(parameters, torch.autograd.grad(loss, list(parameters.values()))))
+        torch.testing.assert_close(tuple(run.gradients(**call)), (loss.detach(), expected), atol=2e-5, rtol=1e-3)
+    kernels = run.artifact.metadata.kernels["gradients"]
+    return any(kernel.kind == "list of tokens" for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "attend, end, shape",
+    [
+        (fused, "mean", (3, 70)),
+        (written_out, "last real", (4, 40)),
+        pytest.param(additive, "first and last", (1, 128), marks=pytest.mark.long),
+        pytest.param(fused, "weights of padding", (4, 40), marks=pytest.mark.long),
+    ],
+)
+def test_a_training_step_skips_padding(attend, end, shape):
+    calls = [{"ids": torch.randint(50, shape), "mask": mask} for mask in masks(*shape)]
+    assert step_skips_padding(Trained(attend, ENDS[end]), calls)
+
+
+@pytest.mark.long
+def test_a_step_whose_loss_reads_the_padding_computes_it():
+    calls = [{"ids": torch.randint(50, (3, 70)), "mask": mask} for mask in masks(3, 70)]
+    step_skips_padding(Trained(fused, lambda x, mask: x.mean(1)), calls)

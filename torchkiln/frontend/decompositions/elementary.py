@@ -81,3 +81,9 @@ def fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> torch
     positions = [torch.arange(size).view(-1, *[1] * (x.dim() - axis - 1)) for axis, size in enumerate(x.shape)]
     rows = positions[0] % (x.shape[1] + 1) if wrap and x.dim() == 2 else positions[0]
     return x.masked_fill_(functools.reduce(torch.logical_and, [rows == each for each in positions[1:]]), fill_value)
+
+
+@decomposition(aten.stack)
+def stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """PyTorch's merges the new axis with the next and parts them again, which hides how each is indexed."""
+    return torch.cat([each.unsqueeze(dim) for each in tensors], dim)

@@ -24,6 +24,10 @@ def equal_results(op: ir.Operation) -> list[ir.Value] | None:
             return operands[:1]
         case "torchkiln.attention_gradients":
             return _attention_gradients(*operands)
+        case "torchkiln.vocabulary_loss":
+            return _vocabulary_loss(types[0], *operands)[1:2]
+        case "torchkiln.vocabulary_gradients":
+            return _vocabulary_gradients(types, *operands)
         case "aten._assert_scalar" if kind_of(operands[0]) == "bool":
             _assert(*operands)
             return []
@@ -118,6 +122,28 @@ def _attention_gradients(
     of_scores = aten("_softmax_backward_data", pairs, product(gradient, turned(value)), weights, 3, _FLOAT32)
     of_scores = aten("mul.Scalar", pairs, of_scores, scale)
     return [product(of_scores, key), product(turned(of_scores), query), product(turned(weights), gradient)]
+
+
+def _vocabulary_loss(of_rows: ir.Type, hidden: ir.Value, weight: ir.Value, *rest: ir.Value) -> list[ir.Value]:
+    """The logarithms of the shares, each row's loss, and the total weight."""
+    (bias, labels, ignored), none = rest, make("torch.constant.none", "none")
+    logits = make("torch.aten.linear", f"vtensor<[{_sizes(hidden)[0]},{_sizes(weight)[0]}],f32>", hidden, weight, bias)
+    logs = make("torch.aten._log_softmax", logits.type, logits, value_of(1), value_of(False))
+    types, operands = [of_rows, ir.Type.parse("!torch.vtensor<[],f32>")], [logs, labels, none, value_of(0), ignored]
+    return [logs, *ir.Operation.create("torch.aten.nll_loss_forward", types, operands).results]
+
+
+def _vocabulary_gradients(types: Sequence[ir.Type], gradient: ir.Value, *operands: ir.Value) -> list[ir.Value]:
+    (hidden, weight, _, labels, ignored), none = operands, make("torch.constant.none", "none")
+    logs, _, total = _vocabulary_loss(gradient.type, *operands)
+    of_logs = make("torch.aten.nll_loss_backward", logs.type, gradient, logs, labels, none, value_of(0), ignored, total)
+    slopes = make("torch.aten._log_softmax_backward_data", logs.type, of_logs, logs, value_of(1), value_of(_FLOAT32))
+    turned = make("torch.aten.t", f"vtensor<[{','.join(_sizes(slopes)[::-1])}],f32>", slopes)
+    return [
+        make("torch.aten.mm", types[0], slopes, weight),
+        make("torch.aten.mm", types[1], turned, hidden),
+        make("torch.aten.sum.dim_IntList", types[2], slopes, _list("int", [value_of(0)]), value_of(False), none),
+    ]
 
 
 def _assert(holds: ir.Value, message: ir.Value) -> None:

@@ -24,6 +24,7 @@ from torchkiln.frontend.tracing import blocks, control_flow, markers, strides
 from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_lookup
 from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
 from torchkiln.frontend.tracing.locations import node_location
+from torchkiln.frontend.tracing.losses import VocabularyLosses
 from torchkiln.frontend.tracing.rows import SingleRows
 from torchkiln.frontend.tracing.tracer import current_recorder
 
@@ -39,7 +40,7 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
     outer = recorder.location
     remaining = iter(inputs)
     values: dict[torch.fx.Node, Any] = {}
-    rows = SingleRows(module.graph)
+    rows, losses = SingleRows(module.graph), VocabularyLosses(module)
     for node in module.graph.nodes:
         args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
@@ -52,7 +53,8 @@ def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
         elif node.op == "call_function":
             recorder.location = node_location(node, outer)
             first = torch_internals.next_autograd_number()
-            values[node] = _run(node, *rows.arguments(node, args, kwargs))
+            fused = losses.result(node, values)
+            values[node] = _run(node, *rows.arguments(node, args, kwargs)) if fused is None else fused
             for number in range(first, torch_internals.next_autograd_number()):
                 recorder.forward_locations.setdefault(number, recorder.location)
         elif node.op == "output":

@@ -17,6 +17,7 @@ from torchkiln.frontend.capture import custom_gradients
 from torchkiln.frontend.capture.exporting import describe
 from torchkiln.frontend.decompositions.trained_attention import WholeAttention
 from torchkiln.frontend.tracing import structure
+from torchkiln.frontend.tracing.losses import ONLY_LOSS_IS_KEPT
 from torchkiln.frontend.tracing.methods import HeldTensor, HeldTensors, trace_method
 from torchkiln.frontend.tracing.tracer import current_recorder
 from torchkiln.frontend.training import recomputation
@@ -40,6 +41,7 @@ class Backward:
             with recomputation.noting_checkpoints():
                 program = capture()
             program.graph_module.meta["torchkiln.functions"] = functions
+            program.graph_module.meta[ONLY_LOSS_IS_KEPT] = not keep_results
             # The fused attention kernel that PyTorch would pick has a backward op of its own.
             with sdpa_kernel(SDPBackend.MATH), recomputation.tagging_checkpoints(program):
                 self.method = method = trace_method(GRADIENTS, program, held_tensors, supported, self._run)

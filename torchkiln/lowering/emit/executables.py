@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler.dialects.arith import AtomicRMWKind
 
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.emit.builder import (
@@ -295,6 +296,11 @@ class _Kernel(Expressions):
                 self._store(values[0], self(values[1]))
             case Action.BIND:
                 self.known[values[0].identity] = self(values[1])
+            case Action.RAISE:
+                old, place, least = values
+                operands = self(least).ir, self.memory[tensor_of(place)], self._index(place.sizes[0])
+                kind = ir.Attribute.parse(f"{AtomicRMWKind.maxs.value} : i64")
+                self.known[old.identity] = Value(one("memref.atomic_rmw", operands[0].type, *operands, kind=kind))
             case Action.LET:
                 self.known[statement.variable] = self(values[0])
             case Action.HOIST:

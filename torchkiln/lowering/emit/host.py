@@ -18,7 +18,7 @@ from torchkiln.lowering.emit.builder import as_index, integer, location, make, o
 from torchkiln.lowering.emit.executables import Body, Interface, emit_executable
 from torchkiln.lowering.emit.expressions import Expressions
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, Symbol, product
+from torchkiln.lowering.ir.index import Size, Symbol, map_atoms, product
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import Parameter
 from torchkiln.lowering.ir.routine import Routine
@@ -118,6 +118,10 @@ class Globals:
         return self._executables[interface.digest]
 
 
+def _room(buffer: Buffer) -> list[Size]:
+    return [map_atoms(size, lambda atom: atom.at_most if isinstance(atom, Symbol) else None) for size in buffer.dims]
+
+
 def failure_text(kind: str, message: str) -> str:
     """The message of a failed check, marked so that our runtime finds it in IREE's."""
     return f"torchkiln:{kind}:{message}:torchkiln"
@@ -143,10 +147,10 @@ class Host(Expressions):
         return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
 
     def type_of(self, buffer: Buffer) -> ir.RankedTensorType:
-        return tensor_type(buffer.dims, buffer.dtype)
+        return tensor_type(_room(buffer), buffer.dtype)
 
     def dynamic_dims(self, buffers: Sequence[Any]) -> list[ir.Value]:
-        return [self.index(size) for buffer in buffers for size in buffer.dims if not isinstance(size, int)]
+        return [self.index(size) for buffer in buffers for size in _room(buffer) if not isinstance(size, int)]
 
     def empty(self, buffer: Buffer) -> ir.Value:
         return one("tensor.empty", self.type_of(buffer), *self.dynamic_dims([buffer]))

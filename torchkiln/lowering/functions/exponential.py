@@ -52,7 +52,7 @@ def exp_factors(x: Scalar, sign: int = 1) -> tuple[Scalar, Scalar]:
 
 
 def softmax_exp(x: Scalar) -> Scalar:
-    """exp(x) for x <= 0, and zero where that is denormal. Its relative error grows with -x, as its value fades."""
+    """exp(x) for x <= 80, and zero where that is denormal. Its relative error grows with the distance from 0."""
     x = at_least(x, -88.0)
     n, scale = _nearest_power(x, 1 / LN2)
     return polynomial(fma(n, -LN2, x), (1.0, *coefficients.EXP[x.dtype.bits])) * scale

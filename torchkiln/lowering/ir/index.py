@@ -81,8 +81,10 @@ class Symbol(Atom):
         signed: bool = False,
         name: str = "",
         read_from: Source | None = None,
+        at_most: Size | None = None,
     ) -> None:
         super().__init__()
+        self.at_most = at_most  # Buffers then get room for that much, and so have sizes that no data changes.
         self.formula, self.read_from, self.typical, self.signed, self.name = formula, read_from, typical, signed, name
 
     def interval(self) -> tuple[float, float]:

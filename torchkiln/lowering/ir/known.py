@@ -112,3 +112,10 @@ def is_frozen(value: Scalar) -> bool:
             elif not tensor.is_frozen:
                 return False
     return bool(seen)
+
+
+def is_all_zeros(tensor: Tensor) -> bool:
+    """As is a new gradient, before anything is put in it."""
+    if isinstance(tensor, Constant):
+        return not np.ascontiguousarray(tensor.array).reshape(-1).view(np.uint8).any()
+    return isinstance(tensor, Computed) and tensor.body is const(0, tensor.dtype)

@@ -47,7 +47,7 @@ class Block:
     results: list[Tensor] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     positions: dict[tuple[Size, ...], list[Size]] = field(default_factory=dict)  # on which equal tensors read alike
-    checked: dict[Hashable, Tensor] = field(default_factory=dict)  # indices, which many ops may share
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # what several ops make of the same operands
 
 
 class Branch(Node):
@@ -200,8 +200,8 @@ def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str =
     block = current_block.get()
     position = block.positions.setdefault(indices.shape, loop_variables(indices.shape)[1])
     key = indices.shape, indices.stored(*position), size, wrap
-    if key in block.checked:
-        return block.checked[key]
+    if key in block.shared:
+        return block.shared[key]
 
     def index(*position: Size) -> Scalar:
         value = indices.at(*position).to(dtypes.int64)
@@ -210,5 +210,5 @@ def checked_indices(indices: Tensor, size: Size, wrap: bool = False, what: str =
     message = f"{what} is out of range" + (f" for an axis of size {size}" if isinstance(size, int) else "")
     require((), lambda: scalar(size).ne(0) | scalar(indices.numel).eq(0), message, "index")
     require(indices.shape, lambda *at: (index(*at) >= 0) & (index(*at) < size), message, "index")
-    block.checked[key] = compute(indices.shape, dtypes.int64, lambda *at: clamp(index(*at).as_index(), 0, size - 1))
-    return block.checked[key]
+    block.shared[key] = compute(indices.shape, dtypes.int64, lambda *at: clamp(index(*at).as_index(), 0, size - 1))
+    return block.shared[key]

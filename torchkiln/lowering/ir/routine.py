@@ -21,7 +21,7 @@ from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.index import Size, Var, named
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.scalar import Complex, Scalar, convert, local, loop_variables, scalar
+from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, local, loop_variables, scalar
 from torchkiln.lowering.ir.tensor import Node, Tensor, given, real_parts
 
 # How many f32 sums fit the CPU's registers. A pattern may choose its loops by it; the planner fills it in.
@@ -31,6 +31,7 @@ SUMS_IN_REGISTERS = Var(None)
 class Action(Enum):
     STORE = auto()  # values: the place (a load), and the value
     BIND = auto()  # values: a local, and the value that it takes now
+    RAISE = auto()  # values: a local for the old value, a place that other workers use too, and its least new value
     LET = auto()  # `variable` takes values[0]
     LOOP = auto()  # `variable` counts from 0 to values[0]
     LANES = auto()  # all of `variable`'s values at once, as vectors
@@ -155,6 +156,19 @@ class Routine(Node):
         if 0 not in tensor.shape:
             for place, part in zip(_parts(tensor.stored(*indices)), _parts(convert(value, tensor.dtype)), strict=True):
                 self.add(Statement(Action.STORE, (place, part)))
+
+    def raised(self, tensor: Tensor, indices: Sequence[Any], least: Any) -> Scalar:
+        """Raises an integer to `least` in one indivisible step, and gives what it was.
+
+        Whoever sees the new value also sees all that this worker has written before.
+        """
+        old = local(tensor.dtype)
+        self.add(Statement(Action.RAISE, (old, tensor.stored(*indices), scalar(least, tensor.dtype))))
+        return old
+
+    def prefetch(self, place: Scalar, locality: int = 2, to_write: bool = False) -> None:
+        """`locality` 3 asks for the first cache, and 2 for the second. Any address is harmless."""
+        self.add(Statement(Action.PREFETCH, (place, const(locality, dtypes.int32), const(to_write, dtypes.bool_))))
 
     def variable(self, initial: Any) -> Register:
         """A changing value, of `initial`'s dtype. It may not be set inside an independent loop."""

@@ -13,7 +13,7 @@ import numpy as np
 from torchkiln.common.files import portable_path
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Source, Symbol, Var, fixed, flatten, named, product, unflatten
+from torchkiln.lowering.ir.index import Size, Source, Symbol, Var, estimate, fixed, flatten, named, product, unflatten
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.rewrite import loads_in, substitute
 from torchkiln.lowering.ir.scalar import Complex, Scalar, const, convert, loop_variables, node, scalar, where
@@ -232,10 +232,11 @@ def expand(tensor: Tensor, shape: Sequence[Size]) -> Tensor:
     return compute(shape, tensor.dtype, lambda *at: tensor.stored(*at[len(at) - tensor.rank :]))
 
 
-def size_from(value: Scalar, signed: bool = False) -> Size:
+def size_from(value: Scalar, signed: bool = False, at_most: Size | None = None) -> Size:
     """A size that depends on data, such as a count. The host waits for it, so it must not depend on a position."""
     assert not value.variables
     value = scalar(value, dtypes.int64)
     if value.op is Opcode.CONST:
         return int(value.number)
-    return Symbol(read_from=Computed((), (), value), signed=signed).index
+    typical = 64 if at_most is None else estimate(at_most)
+    return Symbol(read_from=Computed((), (), value), typical=typical, signed=signed, at_most=at_most).index

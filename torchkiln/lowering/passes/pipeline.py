@@ -39,6 +39,7 @@ class Lowering:
     cpu: Cpu | None
     constants: Constants
     graph: Graph = field(init=False)
+    skips_padding: bool = False
     sensitivity: Sensitivity | None = None
     fusion: Fusion | None = None
     planner: Planner | None = None
@@ -61,14 +62,16 @@ def recognise_attention(method: Lowering) -> None:
         method.read_graph()
 
 
-def skip_padding(method: Lowering) -> None:
-    function = method.function
-    if method.cpu and not function.state_written and padding.skip_padding(method.graph, function.block, method.cpu):
+def skip_padding(method: Lowering, is_last_chance: bool = False) -> None:
+    function, cpu = method.function, method.cpu
+    if cpu and not function.state_written and padding.skip_padding(method.graph, function.block, cpu, is_last_chance):
         method.read_graph()
+        method.skips_padding = True
 
 
 def skip_padding_of_recognised_attention(method: Lowering) -> None:
-    skip_padding(method)
+    if not method.skips_padding:
+        skip_padding(method, is_last_chance=True)
 
 
 def round_activations(method: Lowering) -> None:

@@ -11,7 +11,7 @@ from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import Size, ceildiv, estimate, fixed, smaller
 from torchkiln.lowering.ir.opcodes import Opcode
-from torchkiln.lowering.ir.routine import Action, Private, Routine, Statement
+from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, node
 from torchkiln.lowering.ir.tensor import Tensor
 from torchkiln.lowering.kernels.parts.packing import panel_starts
@@ -54,9 +54,7 @@ def choose_tile(cpu: Cpu, columns: Size, widest: int = 64) -> Tile:
 
 
 def prefetch(routine: Routine, buffer: Tensor, address: Size, locality: int = 2, to_write: bool = False) -> None:
-    """`locality` 3 asks for the first cache, and 2 for the second. Any address is harmless."""
-    hints = const(locality, dtypes.int32), const(to_write, dtypes.bool_)
-    routine.add(Statement(Action.PREFETCH, (buffer.stored(address), *hints)))
+    routine.prefetch(buffer.stored(address), locality, to_write)
 
 
 def prefetch_share(

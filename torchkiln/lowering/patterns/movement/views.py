@@ -10,10 +10,11 @@ from torchkiln.lowering.ir import tensor
 from torchkiln.lowering.ir.backend import is_portable
 from torchkiln.lowering.ir.forms import Concatenation, Insertion, Padding, compute_as
 from torchkiln.lowering.ir.index import Size, clamp, larger, never_negative, smaller
+from torchkiln.lowering.ir.known import is_all_zeros
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import require
 from torchkiln.lowering.ir.routine import Routine
-from torchkiln.lowering.ir.scalar import convert, guard, where
+from torchkiln.lowering.ir.scalar import Scalar, const, convert, guard, scalar, where
 from torchkiln.lowering.ir.tensor import Tensor, cast, compute, real_parts
 from torchkiln.lowering.patterns.lines import replaced
 from torchkiln.lowering.registry import Op, pattern
@@ -108,6 +109,8 @@ def _insertion(x: Tensor, source: Tensor, axis: int, first: Size, step: Size) ->
 @pattern("aten.slice_scatter")
 def slice_scatter(op: Op, x: Tensor, source: Tensor, axis: int, start: Size | None, end: Any, step: Size) -> Tensor:
     first, source = _slice_start(start, x.shape[axis]), _like(source, x)
+    if step == 1 and not is_portable() and is_all_zeros(x):
+        return _among_zeros(x, source, axis % x.rank, first)
     with Routine(source.shape) as routine:
         at, result = routine.position, routine.output(x.shape, x.dtype, initial=x)
         routine.write(result, replaced(at, axis, first + at[axis] * step), source.stored(*at))
@@ -117,7 +120,20 @@ def slice_scatter(op: Op, x: Tensor, source: Tensor, axis: int, start: Size | No
 
 @pattern("aten.select_scatter")
 def select_scatter(op: Op, x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
-    return with_slice(x, _like(source, x), axis % x.rank, _selected(index, x.shape[axis]))
+    source, axis, index = _like(source, x), axis % x.rank, _selected(index, x.shape[axis])
+    if not is_portable() and is_all_zeros(x):
+        return _among_zeros(x, tensor.reshape(source, replaced(x.shape, axis, 1)), axis, index)
+    return with_slice(x, source, axis, index)
+
+
+def _among_zeros(x: Tensor, source: Tensor, axis: int, first: Size) -> Tensor:
+    """A slice's gradient needs no buffer of zeros, and fuses with its readers."""
+
+    def element(*at: Size) -> Scalar:
+        is_inside = scalar(at[axis] >= first) & scalar(at[axis] < first + source.shape[axis])
+        return guard(is_inside, source.stored(*replaced(at, axis, at[axis] - first)), const(0, x.dtype))
+
+    return compute(x.shape, x.dtype, element)
 
 
 def with_slice(x: Tensor, source: Tensor, axis: int, index: Size) -> Tensor:
