@@ -231,3 +231,37 @@ def test_the_innermost_loop_of_a_product_neither_finds_rows_nor_spills(tmp_path)
     loops = [block for block in blocks if block.count("vfmadd") >= 48]
     assert len(loops) >= 2
     assert not any("cmov" in loop or "(%rsp)" in loop for loop in loops)
+
+
+class Aggregating(nn.Module):
+    """Each part of the concatenation also feeds the next part, a residual or a result."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(5, 32, 1), nn.Conv2d(96, 16, 1)
+        self.middle = nn.ModuleList([nn.Conv2d(32, 32, 3, padding=1), nn.Conv2d(32, 32, 1)])
+
+    def forward(self, x):
+        parts = [self.first(x).relu()]
+        for layer in self.middle:
+            parts.append(parts[-1] + layer(parts[-1]))
+        return self.last(torch.cat(parts, 1)), parts[0].mean((2, 3)), F.max_pool2d(parts[1], 2)
+
+
+def test_parts_with_other_readers_are_written_into_their_concatenation():
+    calls = [(torch.randn(2, 5, 24, 20),), (torch.randn(3, 5, 7, 9),)]
+    shapes = (dict.fromkeys((0, 2, 3), Dim.AUTO),)
+    run = assert_matches_eager(Aggregating().eval(), *calls[0], more_args=calls[1:], dynamic_shapes=shapes, **SUMS)
+    assert "cat" not in [kernel.kind for kernel in run.artifact.metadata.kernels["main"]]
+
+
+def test_a_scale_for_each_channel_moves_into_the_weights():
+    first, second = nn.Conv2d(3, 40, 1), nn.Conv2d(40, 24, 1, stride=2)
+
+    def excited(x):
+        x = first(x).relu()
+        return second(x * x.mean((2, 3), keepdim=True).sigmoid())
+
+    calls = [(torch.randn(2, 3, 21, 18),), (torch.randn(1, 3, 21, 18),)]
+    run = assert_matches_eager(excited, *calls[0], more_args=calls[1:], dynamic_shapes=({0: Dim.AUTO},), **SUMS)
+    assert "mul.Tensor" not in [kernel.kind for kernel in run.artifact.metadata.kernels["main"]]

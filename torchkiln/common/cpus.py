@@ -102,6 +102,7 @@ _AVX512_F = Cpu(
     run_vectors=2,
     peak_chains=16,
     byte_dot=DotInstruction.PLAIN_UNSIGNED,
+    costs=Costs(byte_of_weights=8),  # Xeons before bf16 multiply twice as fast as AVX2, and read memory no faster.
 )
 _NEON = Cpu(
     name="NEON",
@@ -128,7 +129,7 @@ _NEON_MATRIX = replace(_with(_NEON_DOT, "NEON I8MM", "i8mm"), byte_matrix=True)
 
 # A target gets the first row whose features it has.
 CPUS = [
-    replace(_with(_VNNI, "AVX-512 VNNI BF16", "avx512bf16"), bfloat16_dot=DotInstruction.VDPBF16PS),
+    replace(_with(_VNNI, "AVX-512 VNNI BF16", "avx512bf16"), bfloat16_dot=DotInstruction.VDPBF16PS, costs=Costs()),
     _VNNI,
     replace(_with(_AVX512, "AVX-512 BF16", "avx512bf16"), bfloat16_dot=DotInstruction.VDPBF16PS),
     _AVX512,

@@ -103,6 +103,7 @@ class Routine(Node):
     Other tensors are read with `.at`. The routine's own outputs change, so they are read with `read`.
     """
 
+    cycles: Size = 0  # roughly its time, where its builder knows that
     touched: dict[Tensor, bool] | None = None  # what a dispatch has found in the finished body
 
     def __init__(self, shape: Sequence[Size] = ()) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchkiln.lowering.ir.index import Size, estimate
+from torchkiln.lowering.ir.repeats import Repeated, first_of
 from torchkiln.lowering.ir.rewrite import has_loop, loads_in, substitute
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables
-from torchkiln.lowering.ir.steps import Layout
+from torchkiln.lowering.ir.steps import Buffer, Dispatch, Layout
 from torchkiln.lowering.ir.tensor import Computed, Tensor, tensor_of
 
 _SMALLEST = 1 << 12  # elements; smaller parts gain more from running side by side
@@ -38,12 +39,37 @@ class InBox(Layout):
         return super().address(self.box.moved(position))
 
 
+class Versions:
+    """Buffers that several dispatches fill. Each of those continues, in place, what the one before has left.
+
+    Kernels are built on one stand-in for all versions, since a kernel may read one part while it writes another.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[Tensor, Buffer | None] = {}  # by stand-in
+
+    def applied(self, step: Dispatch) -> Dispatch:
+        if self.latest.keys().isdisjoint([*step.touched, *step.writes]):
+            return step
+        outputs: dict[Tensor, Tensor | None] = {}
+        for output, initial in step.routine.outputs.items():
+            if output in self.latest and isinstance(output, Buffer):
+                initial, self.latest[output] = self.latest[output], Buffer(output.dims, output.dtype)
+            outputs[self.latest.get(output) or output] = initial
+        first, own = first_of(step.routine)
+        current = {stand_in: version for stand_in, version in self.latest.items() if version}
+        routine = Repeated(first, current | {theirs: current.get(ours, ours) for theirs, ours in own.items()})
+        routine.origin, routine.outputs = step.routine.origin, outputs
+        return replace(step, routine=routine, touches_a_part=True)
+
+
 @dataclass
 class Assembly:
     whole: Computed
     value: Scalar  # its body, reading only stored tensors
     parts: dict[Computed, Box]
     rest: list[Box]  # what no part covers
+    layout: Layout | None = None  # of the stand-in for its buffer, once a part has been written
 
     def value_in(self, box: Box, position: Sequence[Size]) -> Scalar:
         return substitute(self.value, dict(zip(self.whole.axes, box.moved(position), strict=True)))
@@ -60,11 +86,18 @@ class Assembly:
         return True
 
 
-def assembly_of(whole: Computed, value: Scalar, can_be_part: Callable[[Computed], bool]) -> Assembly | None:
+def assembly_of(whole: Computed, value: Scalar, can_be_part: Callable[[Computed, bool], bool]) -> Assembly | None:
+    """`can_be_part` is also told whether `whole` holds the tensor unchanged, so that others could read it there."""
+
+    def is_copied(part: Computed, box: Box) -> bool:
+        position = loop_variables(box.shape)[1]
+        return Assembly(whole, value, {}, []).value_in(box, position) is Tensor._element(part, tuple(position))
+
     parts = {
         part: box
         for load in ([] if has_loop(value) else loads_in([value]))
-        if isinstance(part := tensor_of(load), Computed) and (box := _box_of(load, whole)) and can_be_part(part)
+        if isinstance(part := tensor_of(load), Computed) and (box := _box_of(load, whole))
+        if can_be_part(part, is_copied(part, box))
     }
     rest = _uncovered(whole.shape, list(parts.values())) if parts else None
     saved = sum(estimate(part.numel) for part in parts)

@@ -18,6 +18,7 @@ from torchkiln.lowering.passes import (
     padding,
     preparation,
     rounding,
+    scales,
     updates,
     verifier,
 )
@@ -77,6 +78,11 @@ def skip_padding_of_recognised_attention(method: Lowering) -> None:
 def round_activations(method: Lowering) -> None:
     is_wanted = method.program.may_round_activations and method.cpu and RunDot.of(method.cpu, 8)
     if is_wanted and rounding.round_activations(method.graph):
+        method.read_graph()
+
+
+def move_scales_into_weights(method: Lowering) -> None:
+    if method.cpu and not method.cpu.bfloat16_dot and scales.move_scales(method.graph):
         method.read_graph()
 
 
@@ -147,6 +153,7 @@ PASSES: tuple[Callable[[Lowering], None], ...] = (
     recognise_attention,
     skip_padding_of_recognised_attention,
     round_activations,
+    move_scales_into_weights,
     find_sensitive_products,
     choose_kernels,
     fuse,

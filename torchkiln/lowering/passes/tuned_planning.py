@@ -24,7 +24,7 @@ from torchkiln.lowering.kernels.interface import Derived, KernelContext
 from torchkiln.lowering.kernels.parts import reductions
 from torchkiln.lowering.kernels.parts.output import Output
 from torchkiln.lowering.kernels.parts.packing import ConstantView, strides_of
-from torchkiln.lowering.passes.assembly import Assembly, Box, InBox, assembly_of
+from torchkiln.lowering.passes.assembly import Assembly, Box, InBox, Versions, assembly_of
 from torchkiln.lowering.passes.fusion import Fusion, is_plain, natural_order
 from torchkiln.lowering.passes.planning import Constants, Planner
 from torchkiln.lowering.passes.sensitivity import Sensitivity
@@ -56,7 +56,8 @@ class TunedPlanner(Planner, KernelContext):
         self._common_axes: dict[tuple[int, Size], Var] = {}
         self._temporaries: dict[Hashable, Layout] = {}  # the shared ones that the current block may read
         self._assemblies: dict[Node | None, Assembly | None] = {}
-        self._partly_written: dict[Tensor, Tensor | None] = {}  # each with the buffer that it continues, in place
+        self._homes: dict[Computed, Assembly] = {}  # of parts
+        self._versions = Versions()
 
     def share_packed_weights(self) -> None:
         """A matrix with several readers, such as a tied embedding, is stored as the first of them packs it."""
@@ -128,9 +129,8 @@ class TunedPlanner(Planner, KernelContext):
     def _dispatch(
         self, routine: Routine, outputs: Sequence[Tensor], kind: str, flops: Size, dtype: str, cycles: Size
     ) -> Dispatch:
-        initials = {buffer: self._partly_written.get(buffer) for buffer in outputs}
-        routine.origin, routine.outputs = self.origin, {**initials, **routine.outputs}
-        is_part = any(buffer in self._partly_written for buffer in outputs)
+        routine.origin, routine.outputs = self.origin, {**dict.fromkeys(outputs), **routine.outputs}
+        is_part = any(buffer in self._versions.latest for buffer in outputs)
         written = 0 if is_part else total(buffer.numel for buffer in outputs)
         cycles += flops // (4 * self.cpu.lanes) + written // 4
         first, own = first_of(routine)
@@ -146,7 +146,7 @@ class TunedPlanner(Planner, KernelContext):
         else:
             shared = Repeated(self.once((first, cycles, may_flush), for_workers), own)
             shared.origin, shared.outputs = routine.origin, routine.outputs
-        return Dispatch(shared, kind, flops, dtype, pieces_of(routine, cycles), is_part)
+        return self._versions.applied(Dispatch(shared, kind, flops, dtype, pieces_of(routine, cycles)))
 
     def copier(self, buffer: Buffer) -> Dispatch:
         target, (axes, position) = Buffer(buffer.dims, buffer.dtype), loop_variables(buffer.shape)
@@ -160,12 +160,12 @@ class TunedPlanner(Planner, KernelContext):
 
     def _scheduled(self, axes: Sequence[Var], stores: Sequence[Scalar]) -> tuple[Routine, Size]:
         def schedule() -> Routine:
-            routine, cycles = loops.schedule(axes, stores, self.cpu.lanes)
-            self.once(routine, lambda: cycles)
+            routine, routine_time = loops.schedule(axes, stores, self.cpu.lanes)
+            routine.cycles = routine_time
             return routine
 
         routine = built_once(schedule, axes, stores)
-        return routine, cast(Size, self.constants.derived[first_of(routine)[0]])
+        return routine, first_of(routine)[0].cycles
 
     def temporary(
         self, shape: Sequence[Size], dtype: DType, element: Callable[..., Scalar], kind: str, shared: bool = False
@@ -188,12 +188,16 @@ class TunedPlanner(Planner, KernelContext):
             self._assemble(assembly)
         elif self._product_of(tensor) not in self.graph.kernels:
             self._store_by_loops(tensor)
-        elif not self._waits_for_its_whole(tensor):
+        elif (home := self._home(tensor)) is None:
             self._run_kernel(tensor, self.output(tensor, self.allocate(tensor, self._kernel_order(tensor, tensor))))
+        elif not self.fusion.sole_reader(tensor):  # Its other readers find it in its place too.
+            self.layouts[tensor] = self._place_in(home, home.parts[tensor])
+            self._run_kernel(tensor, self.output(tensor, self.layouts[tensor]))
 
-    def _waits_for_its_whole(self, part: Computed) -> bool:
-        assembly = self._assembly(self.fusion.sole_reader(part))
-        return assembly is not None and part in assembly.parts
+    def _home(self, part: Computed) -> Assembly | None:
+        for reader in sorted(filter(None, self.fusion.readers[part]), key=lambda reader: reader.serial):
+            self._assembly(reader)
+        return self._homes.get(part)
 
     def _product_of(self, tensor: Computed) -> Computed:
         return self.fusion.epilogues[tensor].product if tensor in self.fusion.epilogues else tensor
@@ -234,36 +238,46 @@ class TunedPlanner(Planner, KernelContext):
         if whole in self.wanted_row_major or self._is_enlarged_to_a_result(whole):
             orders = [list(range(whole.rank))]
 
-        def can_be_part(part: Computed) -> bool:
+        def can_be_part(part: Computed, is_copied: bool) -> bool:
             has_kernel = self._product_of(part) in self.graph.kernels and part not in self.fusion.between
-            if not has_kernel or self.fusion.sole_reader(part) is not whole or part.nesting != whole.nesting:
+            if not has_kernel or part in self._homes or part in self.layouts or part.nesting != whole.nesting:
+                return False
+            others = self.fusion.readers[part] - {whole}
+            if others and not (is_copied and all(self._reads_by_dispatch(each, part) for each in others)):
                 return False
             orders.append(self._kernel_order(part, whole))
             return _innermost(whole, orders[-1]) == _innermost(whole, orders[0])
 
         if whole not in self._assemblies:
-            self._assemblies[whole] = assembly_of(whole, self.resolved(whole.body), can_be_part)
+            assembly = self._assemblies[whole] = assembly_of(whole, self.resolved(whole.body), can_be_part)
+            self._homes.update(dict.fromkeys(assembly.parts, assembly) if assembly else {})
         return self._assemblies[whole]
+
+    def _reads_by_dispatch(self, reader: Node | None, part: Computed) -> bool:
+        """As the host, a branch and an update of state do not."""
+        return isinstance(reader, Computed) and reader not in self._replaces and reader.nesting == part.nesting
+
+    def _place_in(self, assembly: Assembly, box: Box) -> Layout:
+        if assembly.layout is None:
+            whole, first = assembly.whole, next(iter(assembly.parts))
+            assembly.layout = Layout(Buffer(whole.shape, whole.dtype), tuple(self._kernel_order(first, whole)))
+            self._versions.latest[assembly.layout.buffer] = None
+        return InBox(assembly.layout.buffer, assembly.layout.order, box)
 
     def _assemble(self, assembly: Assembly) -> None:
         whole = assembly.whole
-        order = self._kernel_order(next(iter(assembly.parts)), whole)
-
-        def continued(box: Box) -> Layout:
-            before = self.layouts[whole].buffer if whole in self.layouts else None
-            layout = self.allocate(whole, order)
-            self._partly_written[layout.buffer] = before
-            return InBox(layout.buffer, layout.order, box)
-
-        for part, box in assembly.parts.items():
-            output, epilogue = self.output(part, continued(box)), self.fusion.epilogues.get(part)
+        for part, box in [each for each in assembly.parts.items() if each[0] not in self.layouts]:
+            output, epilogue = self.output(part, self._place_in(assembly, box)), self.fusion.epilogues.get(part)
             value, element = assembly.value_in(box, epilogue.position if epilogue else part.position), local(part.dtype)
             value = replace_all(value, {load: element for load in loads_in([value]) if tensor_of(load) is part})
             self._run_kernel(part, replace(output, value=replace_all(self.addressed(value), {element: output.value})))
         self.origin = whole.origin
         for box in assembly.rest:
-            axes, position = loop_variables(box.shape)
-            self.fill(axes, continued(box).at(position), self.addressed(assembly.value_in(box, position)), _kind(whole))
+            (axes, position), layout = loop_variables(box.shape), self._place_in(assembly, box)
+            self.fill(axes, layout.at(position), self.addressed(assembly.value_in(box, position)), _kind(whole))
+        finished = assembly.layout and self._versions.latest[assembly.layout.buffer]
+        assert assembly.layout and finished
+        self.layouts[whole] = Layout(finished, assembly.layout.order)
 
     def _store_by_loops(self, tensor: Computed) -> None:
         place = self.allocate(tensor, self._order(tensor)).at(tensor.position)
