@@ -5,6 +5,7 @@ PyTorch has such a cache too, but rebuilds every symbolic size and stride at eac
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -28,28 +29,25 @@ class _Result(NamedTuple):
     room: Any  # the elements of its own memory; None for a view of the first operand
 
 
-class FakeResults:
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[type | None, list[_Result]]] = {}
-
-    def __call__(self, mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usual: Callable[[], Any]) -> Any:
-        try:
-            key = _is_repeatable(op) and (mode, op, _settings(mode), _described((args, tuple(kwargs.items())), mode))
-        except _Irregular:
-            key = False
-        if key and (known := self._known.get(key)):
-            kind, results = known
-            made = [torch_internals.fake_view(mode, args[0], *each) for each in results]
-            return kind(made) if kind else made[0]
-        result = quick_shapes.result_of_op(op, args, kwargs) if getattr(args[0], "fake_mode", None) is mode else None
-        result = usual() if result is None else result
-        if key:
-            kind = type(result) if type(result) in (tuple, list) else None
-            try:
-                self._known[key] = kind, _results(result if kind else [result], mode, args, kwargs)
-            except _Irregular:
-                pass
-        return result
+def result_of(mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usual: Callable[[bool], Any]) -> Any:
+    """The mode keeps what is known, so our trace starts with all that torch.export has worked out."""
+    known: dict[Hashable, tuple[type | None, list[_Result]] | None] = vars(mode).setdefault("_torchkiln_results", {})
+    try:
+        key = _is_repeatable(op) and (op, _settings(mode), _described((args, tuple(kwargs.items())), mode))
+    except _Irregular:
+        key = False
+    if key and (found := known.get(key)):
+        kind, results = found
+        made = [torch_internals.fake_view(mode, args[0], *each) for each in results]
+        return kind(made) if kind else made[0]
+    is_new = bool(key) and key not in known
+    result = quick_shapes.result_of_op(op, args, kwargs) if getattr(args[0], "fake_mode", None) is mode else None
+    result = usual(not is_new) if result is None else result
+    if is_new:
+        kind, known[key] = type(result) if type(result) in (tuple, list) else None, None
+        with contextlib.suppress(_Irregular):
+            known[key] = kind, _results(result if kind else [result], mode, args, kwargs)
+    return result
 
 
 @functools.cache

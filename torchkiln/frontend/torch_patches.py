@@ -13,7 +13,6 @@ import math
 import operator
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -91,11 +90,13 @@ def shape_rules(rules: Mapping[OpOverload, Callable[..., Any]]) -> contextlib.Ab
 
 
 def fake_results_from(answer: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """`answer` gets the fake mode, an op, its arguments, and a function that gives PyTorch's own result."""
+    """`answer` gets the fake mode, an op, its arguments, and PyTorch's own way, with or without its cache."""
     original = FakeTensorMode._cached_dispatch_impl
 
     def dispatch(mode: FakeTensorMode, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        usual = functools.partial(original, mode, op, types, args, kwargs)
+        def usual(is_cached: bool = True) -> Any:
+            return (original if is_cached else FakeTensorMode._dispatch_impl)(mode, op, types, args, kwargs)
+
         is_plain = isinstance(op, OpOverload) and args and not mode.propagate_real_tensors
         return answer(mode, op, args, kwargs, usual) if is_plain else usual()
 
@@ -147,16 +148,20 @@ def flex_attention_with_parameters() -> contextlib.AbstractContextManager[Any]:
     return patched(importlib.import_module("torch.nn.attention.flex_attention"), "_validate_device", lambda *_: None)
 
 
-def recording_frames(
-    choose: Callable[[traceback.StackSummary], list[traceback.FrameSummary]],
-) -> contextlib.AbstractContextManager[Any]:
-    """torch.export keeps only frames of methods named forward, and so would miss the line inside a helper."""
-    original = torch.fx.proxy.TracerBase._filter_traceback_frames
+@contextlib.contextmanager
+def recording_lines(find_line: Callable[[], str | None]) -> Iterator[None]:
+    """torch.export formats the whole stack for each node, and then keeps only frames of methods named forward."""
+    original = torch.fx.proxy.TracerBase.create_node
 
-    def keep(tracer: Any, frames: traceback.StackSummary) -> traceback.StackSummary:
-        return traceback.StackSummary.from_list(chosen) if (chosen := choose(frames)) else original(tracer, frames)
+    def create_node(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        node = original(*args, **kwargs)
+        if not node.stack_trace and (line := find_line()):
+            node.stack_trace = line
+        return node
 
-    return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", keep)
+    with mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True):
+        with patched(torch.fx.proxy.TracerBase, "create_node", create_node):
+            yield
 
 
 def deciding_size_tests(

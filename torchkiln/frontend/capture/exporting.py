@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import traceback
 import warnings
 from dataclasses import dataclass, field, replace
@@ -209,7 +210,7 @@ class _Capture:
         known = KnownValues(module, self._reads_numbers)
         self._watcher = Watcher(self._sandbox, known, self._sizes, self._follows_autograd)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(torch_patches.recording_frames(_users_frame))
+            stack.enter_context(torch_patches.recording_lines(_users_line))
             stack.enter_context(vision.without_branches())
             for scope, names in self._hidden_builtins:
                 stack.enter_context(torch_patches.globals_added(scope, {x: SYMBOLIC_BUILTINS[x] for x in names}))
@@ -294,6 +295,12 @@ def _depends_on_memory(program: ExportedProgram) -> bool:
     return any(mutation.addresses_storage(node) or mutation.written_storages(node) & arguments for node in nodes)
 
 
-def _users_frame(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
-    start = min((index for index, frame in enumerate(frames) if frame.filename == __file__), default=-1)
-    return [frame for frame in frames[start + 1 :] if is_users_file(frame.filename)][-1:]
+def _users_line() -> str | None:
+    """The innermost one within the trace, as a traceback has it."""
+    for frame, line in traceback.walk_stack(None):
+        file = frame.f_code.co_filename
+        if frame.f_code is _Capture._trace.__code__:
+            break
+        if is_users_file(file):
+            return f'File "{file}", line {line}, in {frame.f_code.co_name}\n    {linecache.getline(file, line).strip()}'
+    return None

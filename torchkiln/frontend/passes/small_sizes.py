@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torchkiln.common.size_expressions import evaluate
 from torchkiln.common.timing import timed
 from torchkiln.frontend.isolation import PrivateDraws
+from torchkiln.frontend.quick_shapes import is_pointwise
 from torchkiln.frontend.torch_internals import depends_on_data
 from torchkiln.frontend.tracing.graph import (
     SYMBOLIC,
@@ -32,6 +33,7 @@ aten = torch.ops.aten
 
 # Their shapes follow one rule at every size.
 _UNIFORM = {aten.view, aten._unsafe_view, aten.permute, aten.transpose, aten.unsqueeze, aten.linear, aten._to_copy}
+_UNIFORM |= {aten._native_batch_norm_legit_no_training}
 
 
 @timed("small sizes")
@@ -64,7 +66,7 @@ def _may_differ(node: OpCall) -> bool:
         return False
     if "backward" in node.op.name():
         return False  # its forward op decides, and some of eager's backward kernels divide by an empty size
-    return node.op.overloadpacket not in _UNIFORM and torch.Tag.pointwise not in node.op.tags
+    return node.op.overloadpacket not in _UNIFORM and not (torch.Tag.pointwise in node.op.tags or is_pointwise(node.op))
 
 
 def _holds(node: OpCall, symbols: Symbols, sizes: dict[str, int], device: str) -> bool:

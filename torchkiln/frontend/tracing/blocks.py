@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import weakref
 from collections.abc import Hashable, Sequence
@@ -87,10 +88,7 @@ def replay_block(block: int, tensors: list[Tensor], sizes: list[Any], expected: 
             lambda *given: own.run(given, sizes, True), tensors, recorder.location
         )
     values = own.traces[key].inline(map(recorder.value_of, tensors), None, recorder.graph.nodes)
-    fakes = list(map(recorder.tracer.fake, expected))
-    for fake, value in zip(fakes, values, strict=True):
-        recorder.bind(fake, value)
-    return list(map(recorder.wrap, fakes))
+    return list(itertools.starmap(recorder.standing_for, zip(values, expected, strict=True)))
 
 
 def outlined(module: GraphModule) -> GraphModule | None:

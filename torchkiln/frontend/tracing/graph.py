@@ -119,12 +119,19 @@ class Graph:
         self.nodes = nodes
         self.outputs = map_values(current, self.outputs)
 
-    def inline(self, operands: Iterable[TensorValue], location: Location | None, nodes: list[OpCall]) -> list[Any]:
+    def inline(
+        self,
+        operands: Iterable[TensorValue],
+        location: Location | None,
+        nodes: list[OpCall],
+        copies: dict[TensorValue, TensorValue] | None = None,
+    ) -> list[Any]:
         """Appends a copy of this graph, applied to `operands`, to `nodes`, and returns the copy's outputs.
 
-        Without a `location`, each op keeps its own.
+        Without a `location`, each op keeps its own. `copies` gets the copy of each value, and may have some already.
         """
-        copies = dict(zip(self.inputs, operands, strict=True))
+        copies = {} if copies is None else copies
+        copies.update(zip(self.inputs, operands, strict=True))
 
         def copy_of(value: TensorValue) -> TensorValue:
             return copies.get(value, value)

@@ -44,6 +44,16 @@ class LayoutDependence:
         sources = frozenset(() if argument is None else [argument])
         self._memories[id(tensor)] = tensor, _Memory(sources, argument, tensor)
 
+    def add_like(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        """`tensor` has memory of its own, whose layout follows from what `other`'s does."""
+        self._memories[id(tensor)] = tensor, _Memory(self._of(other).sources)
+
+    def enter(self, operands: Any) -> frozenset[int]:
+        """Before a subgraph is traced on these. Returns the arguments that decide their layouts."""
+        self.read(operands)
+        self._operands = frozenset().union(*(self._of(tensor).sources for tensor in _tensors(operands)))
+        return self._operands
+
     def _of(self, tensor: torch.Tensor) -> _Memory:
         return self._memories.setdefault(id(tensor), (tensor, _Memory(self._operands)))[1]
 
@@ -56,7 +66,7 @@ class LayoutDependence:
             return
         self.read((args, kwargs))
         if not isinstance(op, torch_internals.OpOverload):
-            self._operands = frozenset().union(*(self._of(tensor).sources for tensor in _tensors(args)))
+            self.enter(args)
             return
         if torch_internals.base_name(op).startswith("as_strided") and not _restrides(op, args, location):
             memory = self._of(args[0])

@@ -80,6 +80,9 @@ class VocabularyLosses:
                 if path and written.isdisjoint(storages_of(path[0].all_input_nodes)):
                     self._paths[loss] = path
 
+    def takes_part(self, node: Node) -> bool:
+        return any(node is loss or node in path for loss, path in self._paths.items())
+
     def result(self, loss: Node, values: Mapping[Node, Any]) -> Tensor | None:
         """None for any other node."""
         if loss not in self._paths or torch.is_autocast_enabled("cpu"):

@@ -10,8 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torchkiln.frontend import torch_internals, torch_patches
-from torchkiln.frontend.fake_results import FakeResults
+from torchkiln.frontend import fake_results, torch_internals, torch_patches
 from torchkiln.frontend.torch_internals import OpOverload, OpOverloadPacket, schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,7 +53,7 @@ def our_shapes() -> Iterator[None]:
         torch_patches.composites_defined_as(composites),
         torch_patches.data_dependent_sizes_from_zero(),
         torch_patches.shape_rules(shape_rules),
-        torch_patches.fake_results_from(FakeResults()),
+        torch_patches.fake_results_from(fake_results.result_of),
         torch_patches.size_arithmetic_remembered(),
         torch_patches.without_layout_records(),
     ):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -25,6 +25,7 @@ from torchkiln.frontend.tracing.flex_attention import flex_attention, mask_looku
 from torchkiln.frontend.tracing.graph import SYMBOLIC, leaves
 from torchkiln.frontend.tracing.locations import node_location
 from torchkiln.frontend.tracing.losses import VocabularyLosses
+from torchkiln.frontend.tracing.repeats import LayerTraces, Values, repeated_layers
 from torchkiln.frontend.tracing.rows import SingleRows
 from torchkiln.frontend.tracing.tracer import current_recorder
 
@@ -36,30 +37,36 @@ _log = logging.getLogger(__name__)
 
 
 def replay(module: torch.fx.GraphModule, *inputs: Any) -> Any:
-    recorder = current_recorder()
-    outer = recorder.location
-    remaining = iter(inputs)
-    values: dict[torch.fx.Node, Any] = {}
+    outer, values = current_recorder().location, Values()
     rows, losses = SingleRows(module.graph), VocabularyLosses(module)
-    for node in module.graph.nodes:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "placeholder":
-            values[node] = next(remaining)
-            _take_over_symbol(values[node], node.meta.get("val"))
-        elif node.op == "get_attr":
-            attribute = operator.attrgetter(node.target)(module)
-            is_graph = isinstance(attribute, torch.fx.GraphModule)
-            values[node] = functools.partial(replay, attribute) if is_graph else attribute
-        elif node.op == "call_function":
+
+    def run(nodes: Iterable[torch.fx.Node], values: Values) -> None:
+        recorder = current_recorder()
+        for node in nodes:
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             recorder.location = node_location(node, outer)
             first = torch_internals.next_autograd_number()
             fused = losses.result(node, values)
             values[node] = _run(node, *rows.arguments(node, args, kwargs)) if fused is None else fused
             for number in range(first, torch_internals.next_autograd_number()):
                 recorder.forward_locations.setdefault(number, recorder.location)
-        elif node.op == "output":
-            return args[0]
-    raise ValueError("the graph has no output")
+
+    layers = repeated_layers(module, lambda node: rows.changes(node) or losses.takes_part(node))
+    traces, done = LayerTraces(run, outer), {node for layer in layers.values() for node in layer.nodes}
+    remaining = iter(inputs)
+    for node in module.graph.nodes:
+        if node in layers:
+            traces.replay(layers[node], values)
+        elif node.op == "placeholder":
+            values[node] = next(remaining)
+            _take_over_symbol(values[node], node.meta.get("val"))
+        elif node.op == "get_attr":
+            attribute = operator.attrgetter(node.target)(module)
+            is_graph = isinstance(attribute, torch.fx.GraphModule)
+            values[node] = functools.partial(replay, attribute) if is_graph else attribute
+        elif node.op == "call_function" and node not in done:
+            run([node], values)
+    return torch.fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
 
 def _take_over_symbol(given: Any, expected: Any) -> None:

@@ -60,6 +60,9 @@ class SingleRows:
         if not any(node.target in _PRODUCTS for node in self._narrowed):  # The lowering skips other unread elements.
             self._narrowed.clear()
 
+    def changes(self, node: Node) -> bool:
+        return node in self._narrowed or any(each in self._narrowed for each in node.all_input_nodes)
+
     def arguments(self, node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """What to call the node's op with, given its operands' values."""
         if node.target is aten.select.int and node.args[0] in self._narrowed:

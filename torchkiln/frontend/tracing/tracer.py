@@ -122,6 +122,14 @@ class Recorder(torch_internals.BelowFunctionalization):
     def wrap(self, fake: Any) -> Any:
         return self._functionalizer.wrap(fake) if isinstance(fake, torch.Tensor) else fake
 
+    def standing_for(self, value: TensorValue, like: TensorValue | torch.Tensor) -> torch.Tensor:
+        """A new tensor of the trace, laid out as `like` is."""
+        self.bind(fake := self.tracer.fake(like), value)
+        return self.wrap(fake)
+
+    def new_input(self, like: torch.Tensor) -> torch.Tensor:
+        return self.standing_for(TensorValue.like(like), like)
+
     def value_of(self, tensor: Any) -> Any:
         if not isinstance(tensor, torch.Tensor):
             return tensor

@@ -17,6 +17,7 @@ from torchkiln.lowering.ir.known import axes_of, is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction, Window
 from torchkiln.lowering.ir.quantized import FEW_CHANNELS
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import substitute
 from torchkiln.lowering.ir.scalar import Scalar, const, guard, loop_variables
 from torchkiln.lowering.ir.steps import Buffer
@@ -162,7 +163,8 @@ class DotGemm(MatchedKernel):
         panels = self._panels(context, axes, depth, (summed, words), dot, tile.width)
         merged = Nest(depth, [axes.left]).merge()
         problem = Problem(axes.batch, axes.rows, axes.column, merged.axes, merged.values[0], panels, tile, axes.output)
-        routine = multiplier_for(problem, context.cpu, dot).routine()
+        multiplier = multiplier_for(problem, context.cpu, dot)
+        routine = built_once(multiplier.routine, multiplier)
         flops = 2 * source.numel * product(extents(source.depth))
         context.dispatch(routine, [output.buffer], kind_of(source), flops, self.arithmetic)
 
