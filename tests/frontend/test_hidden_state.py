@@ -311,6 +311,25 @@ def test_the_proof_raises_no_false_alarm():
     assert_same(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_mode_that_the_first_call_names_must_not_change_later_calls():
+    def noted(self, x):
+        self.mode = self.mode or "sum"
+        return x + 1 if self.mode == "sum" else x
+
+    def switching(self, x):
+        first, self.mode = self.mode is None, "warm"
+        return x + first
+
+    def creeping(self, x):
+        self.mode = (self.mode or "") + "x"
+        return x + (len(self.mode) > 2)
+
+    assert_matches_eager(Holder(noted, mode=None), torch.randn(3), more_args=calls())
+    for function in switching, creeping:
+        with pytest.raises(ExportError, match="assigning to mode"):
+            aot.export(Holder(function, mode=None), torch.randn(3))
+
+
 def test_rounding_is_no_reason_to_refuse_an_ill_conditioned_model():
     def cancelling(x, w):
         product = (x.flip(0) @ w.flip(0)) if torch.compiler.is_exporting() else x @ w

@@ -1,9 +1,11 @@
-"""Keeps Python's garbage collector from taking a tenth of a build's time."""
+"""Keeps Python's garbage collector from taking a tenth of a build's time, and gives back what a build has freed."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import platform
 import threading
 from collections.abc import Iterator
 
@@ -28,3 +30,9 @@ def only_new_garbage() -> Iterator[None]:
         if not is_users:
             gc.unfreeze()
         _turn.release()
+
+
+def give_back_memory() -> None:
+    """glibc keeps freed pages that lie below any that are in use, and a build leaves tens of megabytes of them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -16,6 +16,7 @@ from torchkiln.api.jit import keys, weights
 from torchkiln.api.jit.forms import Form, export_form, takes, weight_name
 from torchkiln.api.jit.settings import Settings
 from torchkiln.common import panels
+from torchkiln.common.collector import give_back_memory
 from torchkiln.common.panels import Panels
 from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError, UnsupportedError
@@ -96,6 +97,7 @@ class Program:
                     return trees.unflatten(variant.method.result, method.call_flat(inputs))
         with dynamo_internals.without_function_modes():
             self._add_variant(binding, arguments, settings)
+        give_back_memory()
         return self(arguments, settings)
 
     def _binding(self, arguments: Sequence[Any]) -> _Binding:

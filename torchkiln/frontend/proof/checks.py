@@ -17,7 +17,7 @@ from torchkiln.frontend.proof.generators import RandomSource
 from torchkiln.frontend.proof.reference import Evidence
 from torchkiln.frontend.proof.running import Call, Captured, Mismatch, Outcome, Runner
 from torchkiln.frontend.proof.sandbox import Sandbox, has_memory
-from torchkiln.frontend.proof.snapshot import Place
+from torchkiln.frontend.proof.snapshot import Place, Snapshot
 from torchkiln.frontend.torch_internals import FakeTensor, pytree
 from torchkiln.frontend.tracing.graph import Location
 from torchkiln.frontend.tracing.locations import is_users_file, node_location, users_location
@@ -56,8 +56,30 @@ class Proof:
         for source in eager.drew_from:
             self._check_draws(source)
         registered = {*self.method.program.graph_signature.buffers, *self.method.program.graph_signature.parameters}
-        if self.changes or eager.reseeded or eager.state.keys() - registered:
+        has_other_state = eager.reseeded or eager.state.keys() - registered
+        if has_other_state or (self.changes and (is_guessed or not self._only_names_a_mode(eager.after[0]))):
             self._check_later_calls(is_guessed)
+
+    def _only_names_a_mode(self, after: Snapshot) -> bool:
+        """Whether the first call has set strings, after which a call sets nothing and still does what the graph does.
+
+        Classifiers of transformers note their kind of loss so. A forward pass of each side then does for three steps.
+        """
+        places = [(self.sandbox.before.places.get(name), after.places.get(name)) for name in self.changes]
+        settings = [(old, new.value) for old, new in places if old and old.table and new and type(new.value) is str]
+        if len(settings) < len(places):
+            return False
+
+        def as_after_a_call() -> None:
+            for place, value in settings:
+                place.put(value)
+
+        runner = dataclasses.replace(self.runner, gradients=False)
+        calls = [(self.method, variations.varied(self.method.examples, 1, 2))]
+        eager, graph = runner.eager(calls, as_after_a_call), runner.graph(calls)
+        if eager.error or graph.error or after.changes(eager.after[0]):
+            return False
+        return runner.is_identical(eager, graph, state=True)
 
     def _first_call(self) -> Outcome:
         """The graph may lack a branch that only a dummy example takes, such as that for an empty selection."""

@@ -174,8 +174,8 @@ class Runner:
                 return Mismatch(len(calls) - 1 if index is None else index, found)
         return None
 
-    def is_identical(self, eager: Outcome, other: Outcome) -> bool:
-        pairs = ((self._value(eager, *key), self._value(other, *key)) for key in self._compared(eager, other, False))
+    def is_identical(self, eager: Outcome, other: Outcome, state: bool = False) -> bool:
+        pairs = ((self._value(eager, *key), self._value(other, *key)) for key in self._compared(eager, other, state))
         return all(difference("", *pair).max_error == 0 for pair in pairs)
 
     def _compared(self, eager: Outcome, other: Outcome, state: bool) -> list[tuple[int | None, str]]:

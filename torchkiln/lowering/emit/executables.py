@@ -297,8 +297,8 @@ class _Kernel(Expressions):
             case Action.BIND:
                 self.known[values[0].identity] = self(values[1])
             case Action.RAISE:
-                old, place, least = values
-                operands = self(least).ir, self.memory[tensor_of(place)], self._index(place.sizes[0])
+                old, counter, least = values
+                operands = self(least).ir, self.memory[tensor_of(counter)], self._index(counter.sizes[0])
                 kind = ir.Attribute.parse(f"{AtomicRMWKind.maxs.value} : i64")
                 self.known[old.identity] = Value(one("memref.atomic_rmw", operands[0].type, *operands, kind=kind))
             case Action.LET:

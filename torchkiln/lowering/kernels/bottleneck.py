@@ -13,6 +13,7 @@ from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir.dtypes import float32
 from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, fixed, flatten, larger, product, smaller
 from torchkiln.lowering.ir.products import Epilogue
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.routine import Private, Routine
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Buffer, Layout
@@ -89,6 +90,14 @@ class Bottleneck(JoinedKernel):
         into_band = context.output(self.middle, self.layout)
         multiplier = Multiplier(self.expansion.problem(context, into_band, tile), context.cpu)
         depthwise.prepare(context)
+        ingredients = self.origin, self.height, multiplier, depthwise.outline(), output
+        routine, work = built_once(lambda: self._loops(multiplier, output), *ingredients), depthwise.multiply_adds
+        kind = f"{self.expansion.kind} + {depthwise.kind}"
+        flops = 2 * (multiplier.multiply_adds + work)
+        context.dispatch(routine, [output.buffer], kind, flops, cycles=work // context.cpu.lanes)
+
+    def _loops(self, multiplier: Multiplier, output: Output) -> Routine:
+        depthwise, tile = self.depthwise, self.tile
         (height, width), outputs = depthwise.extent, depthwise.pixels[0]
         routine = Routine([depthwise.batch, ceildiv(outputs, self.height), multiplier.panels])
         batch, band, panel = routine.position
@@ -103,7 +112,4 @@ class Bottleneck(JoinedKernel):
             routine.loop(depthwise.runs) as run,
         ):
             depthwise.run_pixels(routine, output, (batch, band * self.height + row, run), first_channel, tile.width)
-        work = depthwise.multiply_adds
-        kind = f"{self.expansion.kind} + {depthwise.kind}"
-        flops = 2 * (multiplier.multiply_adds + work)
-        context.dispatch(routine, [output.buffer], kind, flops, cycles=work // context.cpu.lanes)
+        return routine

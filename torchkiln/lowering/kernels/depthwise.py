@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
 from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, ceildiv, estimate, smaller
+from torchkiln.lowering.ir.index import Size, Var, ceildiv, estimate, smaller
 from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar, const, fma, guard, loop_variables
 from torchkiln.lowering.ir.steps import Buffer
@@ -77,9 +79,17 @@ class Depthwise(Planar):
 
     def build(self, context: KernelContext, output: Output) -> None:
         self.prepare(context)
-        routine, work = Routine([self.batch, self.pixels[0], self.runs]), self.multiply_adds
-        self.run_pixels(routine, output, routine.position, 0, self.outputs)
+
+        def loops() -> Routine:
+            routine = Routine([self.batch, self.pixels[0], self.runs])
+            self.run_pixels(routine, output, routine.position, 0, self.outputs)
+            return routine
+
+        routine, work = built_once(loops, self.outline(), output), self.multiply_adds
         context.dispatch(routine, [output.buffer], self.kind, 2 * work, self.arithmetic, cycles=work // self.lanes)
+
+    def outline(self) -> tuple[Any, ...]:
+        return *super().outline(), self.weights.stored(Var(None).index)
 
     def run_pixels(self, routine: Routine, output: Output, at: Sequence[Size], start: Size, channels: int) -> None:
         """Computes one run of pixels (`at` is its batch, row and number), for some channels from `start`."""

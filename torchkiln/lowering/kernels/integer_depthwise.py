@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from torchkiln.common.cpus import Cpu
@@ -59,6 +61,9 @@ class IntegerDepthwise(Depthwise):
             key, view = found
             return _Widened(context.once((key, int8), lambda: Buffer(shape, int8, lambda: np.ascontiguousarray(view))))
         return _Widened(context.temporary(shape, int8, weight, "pack").buffer)
+
+    def outline(self) -> tuple[Any, ...]:
+        return *super().outline(), self.zero
 
     def build(self, context: KernelContext, output: Output) -> None:
         self.zero = context.addressed(self.zero)

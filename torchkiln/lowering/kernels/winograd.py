@@ -20,9 +20,10 @@ from torchkiln.lowering.ir.index import Size, ceildiv, estimate, product, smalle
 from torchkiln.lowering.ir.known import is_frozen
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
+from torchkiln.lowering.ir.repeats import built_once
 from torchkiln.lowering.ir.rewrite import loads_in
 from torchkiln.lowering.ir.routine import Private, Routine
-from torchkiln.lowering.ir.scalar import Scalar, fma, guard, reduce
+from torchkiln.lowering.ir.scalar import Scalar, fma, guard, loop_variables, reduce
 from torchkiln.lowering.ir.steps import Buffer
 from torchkiln.lowering.ir.tensor import Node, Tensor, tensor_of
 from torchkiln.lowering.kernels.bases.planar import Planar, window_of
@@ -120,8 +121,22 @@ class Winograd(Planar):
         self.block, fused = self._choose_block(tiles)
         # Transformed inputs lie as [block, position, tile, channel], with an odd number of lines to a position.
         self.plane = (self.block * self.pitch // 16 | 1) * 16
+        transformed = None if fused else self._transformed_image(tiles)
+        ingredients = self.outline(), self.weights, transformed, output
+        routine = built_once(lambda: self._loops(transformed, output), *ingredients)
+        flops = 2 * tiles * self.positions * self.depth * self.outputs
+        context.dispatch(routine, [output.buffer], f"{kind_of(self.product)} winograd", flops)
+
+    def outline(self) -> tuple[Any, ...]:
+        axes, position = loop_variables(self.window.filters.shape)
+        weight = self.context.addressed(self.window.filters.at(*position))
+        return *super().outline(), axes, weight, [each.outputs for each in self.transforms]
+
+    def _loops(self, transformed: Buffer | None, output: Output) -> Routine:
+        """Without a `transformed` image, each block transforms its own tiles."""
+        tiles, panels, fused = product(self.grid), ceildiv(self.outputs, self.tile.width), transformed is None
         blocks, per_block = ceildiv(tiles, self.block), self.positions * self.plane
-        inputs = Private([per_block], float32) if fused else self._transformed_image(tiles)
+        inputs = transformed or Private([per_block], float32)
         routine = Routine([blocks] if fused else [blocks, panels])
         first = routine.position[0] * self.block
         count = smaller(self.block, tiles - first)
@@ -134,15 +149,20 @@ class Winograd(Planar):
             self._multiply(routine, inputs, 0 if fused else routine.position[0] * per_block, count, panel, products)
             with routine.loop(count) as tile:
                 self._transform_output(routine, first + tile, panel, products, tile, output)
-        flops = 2 * tiles * self.positions * self.depth * self.outputs
-        context.dispatch(routine, [output.buffer], f"{kind_of(self.product)} winograd", flops)
+        return routine
 
     def _weights(self, panels: int) -> Buffer:
+        buffer = Buffer([panels, *(each.size for each in self.transforms), self.depth, self.tile.width], float32)
+        ingredients = self.outline(), buffer, is_frozen(self.reads_once[0])
+        routine = built_once(lambda: self._transform_filters(buffer), *ingredients)
+        self.context.dispatch(routine, [buffer], "winograd filters")
+        return buffer
+
+    def _transform_filters(self, buffer: Buffer) -> Routine:
         (down, across), width = self.transforms, self.tile.width
-        shape = [panels, down.size, across.size, self.depth, width]
         # Frozen filters are transformed once, at load, where precision is worth more than time.
         wide = float64 if is_frozen(self.reads_once[0]) else float32
-        buffer, routine = Buffer(shape, float32), Routine([panels])
+        routine = Routine(buffer.dims[:1])
         (panel,) = routine.position
         with routine.loop(self.depth) as k, routine.lanes(width) as lane:
             column, channel = smaller(panel * width, self.outputs - width) + lane, routine.index(k % self.channels)
@@ -162,8 +182,7 @@ class Winograd(Planar):
                 for i, value in enumerate(down.of_filter(taps)):
                     place = (panel * down.size + i) * across.size + j
                     routine.write(buffer, [(place * self.depth + k) * width + lane], value)
-        self.context.dispatch(routine, [buffer], "winograd filters")
-        return buffer
+        return routine
 
     def _corner(self, routine: Routine, tile: Size) -> list[Size]:
         """A tile's batch, first output row and first output column."""
@@ -180,10 +199,15 @@ class Winograd(Planar):
         return pixel + tap * self.dilation[axis] - self.padding[axis]
 
     def _transformed_image(self, tiles: Size) -> Buffer:
-        buffer, routine = Buffer([ceildiv(tiles, self.block), self.positions, self.plane], float32), Routine([tiles])
-        (tile,) = routine.position
-        start = routine.index(tile // self.block * self.positions * self.plane + tile % self.block * self.pitch)
-        self._transform_input(routine, tile, buffer, start)
+        buffer = Buffer([ceildiv(tiles, self.block), self.positions, self.plane], float32)
+
+        def loops() -> Routine:
+            (tile,) = (routine := Routine([tiles])).position
+            start = routine.index(tile // self.block * self.positions * self.plane + tile % self.block * self.pitch)
+            self._transform_input(routine, tile, buffer, start)
+            return routine
+
+        routine = built_once(loops, self.outline(), buffer)
         self.context.dispatch(routine, [buffer], "winograd input", cycles=buffer.numel // 2)
         return buffer
 

@@ -62,6 +62,12 @@ class Planar(MatchedKernel):
             )
             self._image = lambda n, channel, *at: copy.at([n, *at, channel])
 
+    def outline(self) -> tuple[Any, ...]:
+        """Once it is prepared: all that its loops take from the convolution, for `built_once`."""
+        window, (axes, position) = self.window, loop_variables(self.window.image.shape)
+        settings = window.filters.shape, window.stride, window.padding, window.dilation, window.groups
+        return self.product.axes, axes, self._image(*position), *settings
+
     def pixel(self, batch: Size, channel: Size, row: Size, column: Size, frame_tap: Size = 0) -> Scalar:
         place = (self._frame(batch, frame_tap), row, column)[-self.axes :]
         return self._image(batch // self.frames, channel, *place).to(dtypes.float32)

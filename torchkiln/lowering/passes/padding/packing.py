@@ -6,10 +6,11 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from torchkiln.lowering.ir.attention import Attention
 from torchkiln.lowering.ir.dtypes import int32
-from torchkiln.lowering.ir.index import Size, Symbol, Var, sole_atom
+from torchkiln.lowering.ir.index import Symbol, Var, sole_atom
 from torchkiln.lowering.ir.known import axes_of
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.products import Contraction
@@ -21,6 +22,8 @@ from torchkiln.lowering.ir.tensor import Computed, Node, Tensor, size_from, tens
 from torchkiln.lowering.passes.graph import Graph, redefine
 from torchkiln.lowering.passes.padding.demand import Demand
 from torchkiln.lowering.passes.padding.tokens import TokenAxes
+
+_Item = TypeVar("_Item")
 
 
 def _is_by_token(tensor: Computed, axes: TokenAxes) -> bool:
@@ -132,7 +135,7 @@ class Packing:
 
     def _from_rows(self, tensor: Computed, axes: TokenAxes) -> Computed:
         row, on_tokens = Var(self.count), self.tokens.standing_in(tensor, axes)
-        variables = [row, *(tensor.axes[axis] for axis in _others(range(tensor.rank), axes))]
+        variables = [row, *_others(tensor.axes, axes)]
         shape = [self.count, *_others(tensor.shape, axes)]
         if isinstance(tensor, Contraction):
             left, column = self._in_row(on_tokens(tensor.left), row), variables.index(tensor.axes[tensor.column])
@@ -161,8 +164,8 @@ class Packing:
         return Contraction(tensor.shape, tensor.axes, [row], left, right, tensor.column)
 
 
-def _others(sizes: Sequence[Size], axes: TokenAxes) -> list[Size]:
-    return [size for axis, size in enumerate(sizes) if axis not in (axes.sequence, axes.token)]
+def _others(items: Sequence[_Item], axes: TokenAxes) -> list[_Item]:
+    return [item for axis, item in enumerate(items) if axis not in (axes.sequence, axes.token)]
 
 
 def _move_to_the_start(roots: Sequence[Node], graph: Graph, block: Block) -> None:
