@@ -191,3 +191,44 @@ def test_a_training_step_skips_padding(attend, end, shape):
 def test_a_step_whose_loss_reads_the_padding_computes_it():
     calls = [{"ids": torch.randint(50, (3, 70)), "mask": mask} for mask in masks(3, 70)]
     step_skips_padding(Trained(fused, lambda x, mask: x.mean(1)), calls)
+
+
+def labelled(mask, task):
+    ids = torch.randint(1, 50, mask.shape) * mask
+    labels = torch.randint(2, mask.shape[:1]) if task == "SequenceClassification" else ids.masked_fill(mask == 0, -100)
+    return {"input_ids": ids, "attention_mask": mask, "labels": labels}
+
+
+@pytest.mark.parametrize(
+    "family, task, attention",
+    [
+        ("llama", "CausalLM", "sdpa"),
+        pytest.param("bert", "SequenceClassification", "eager", marks=pytest.mark.long),
+        pytest.param("bert", "MaskedLM", "sdpa", marks=pytest.mark.long),
+        pytest.param("gpt2", "SequenceClassification", "sdpa", marks=pytest.mark.long),
+        pytest.param("t5", "Seq2SeqLM", "eager", marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the export holds only")
+def test_steps_of_transformers_at_any_batch_and_length(family, task, attention):
+    settings = {"vocab_size": 2100, "pad_token_id": 0, "use_cache": False, "decoder_start_token_id": 0, **SIZES}
+    if family == "t5":  # Rounding can move an input of ReLU across zero, where its gradient jumps, in eager too.
+        settings |= {"feed_forward_proj": "gated-gelu", "num_decoder_layers": 2, "d_ff": 256}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, attn_implementation=attention).eval()
+    calls = [labelled(mask, task) for shape in ((4, 70), (2, 9)) for mask in masks(*shape)]
+    shapes = {name: dict.fromkeys(range(each.dim()), AUTO) for name, each in calls[0].items()}
+    assert step_skips_padding(model, calls, dynamic_shapes=shapes)
+
+
+def test_dropout_draws_the_same_numbers_with_and_without_the_padding():
+    def dropping(q, k, v, mask):
+        return F.dropout(F.scaled_dot_product_attention(q, k, v, mask.bool(), dropout_p=0.2), 0.3)
+
+    model, call = Trained(dropping, mean), (torch.randint(50, (4, 40)), masks(4, 40)[0])
+    exported = aot.export_training(model, *call, optimizer=torch.optim.SGD(model.parameters()), evaluate=False)
+    skipping, whole = (torchkiln.load(exported.compile(tuned=tuned)) for tuned in (True, False))
+    skipping.manual_seed(1)
+    whole.manual_seed(1)
+    assert "list of tokens" in [kernel.kind for kernel in skipping.artifact.metadata.kernels["gradients"]]
+    torch.testing.assert_close(skipping.gradients(*call), whole.gradients(*call), atol=2e-5, rtol=1e-3)
