@@ -51,6 +51,9 @@ class Settings:
         self.prepared.add((model, engine))
         return job
 
+    def captioned(self, table: str) -> str:
+        return f"{table}\n\n{report.machine(self.threads)}"
+
     def race(self, model: str, entrants: dict[str, tuple[str, int]]) -> dict[str, Result]:
         """`entrants` gives each label an engine and its threads."""
         ready, results = {}, {label: Result() for label in entrants}
@@ -88,7 +91,7 @@ def _pairs(settings: Settings, models: Sequence[str], entrants: dict[str, tuple[
         first, second = settings.race(model, entrants).values()
         ratio = f"{first.median / second.median:.2f}" if first.median and second.median else ""
         rows.append([model, report.milliseconds(first), report.milliseconds(second), ratio])
-    return report.table(["Median ms", *entrants, "ratio"], rows)
+    return settings.captioned(report.table(["Median ms", *entrants, "ratio"], rows))
 
 
 def _dynamic(settings: Settings) -> str:
@@ -111,7 +114,7 @@ def _ways_in(settings: Settings) -> str:
     entrants = {engine: (engine, settings.threads) for engine in engines}
     results = {model: settings.race(model, entrants) for model in settings.models or ["resnet18", "minilm"]}
     rows = [[model, *map(report.milliseconds, row.values())] for model, row in results.items()]
-    return f"{report.table(['Median ms', *engines], rows)}\n\n{report.machine(settings.threads)}"
+    return settings.captioned(report.table(["Median ms", *engines], rows))
 
 
 def _scaling(settings: Settings) -> str:
@@ -128,13 +131,13 @@ def _scaling(settings: Settings) -> str:
     rows.append(
         scaling.row("smollm2-135m, int4, token 512", step, scaling.decode_arguments(512, decoders.CACHE_LENGTH))
     )
-    return report.table(scaling.HEADER, rows)
+    return settings.captioned(report.table(scaling.HEADER, rows))
 
 
 def _calls(settings: Settings) -> str:
     from benchmarks import calls
 
-    return calls.measure()
+    return settings.captioned(calls.measure())
 
 
 def _embeddings(settings: Settings) -> str:
@@ -152,16 +155,15 @@ def _costs(settings: Settings) -> str:
         sizes = (cost["weight_bytes"], (folder / "static.vmfb").stat().st_size, cost["peak_bytes"])
         times = (f"{cost['export_seconds']:.1f}", f"{cost['compile_seconds']:.1f}", f"{load:.0f}")
         rows.append([model, *times, *(f"{size / 1e6:.0f}" for size in sizes)])
-    return report.table(
-        ["Model", "export s", "compile s", "load ms", "weights MB", "artifact MB", "peak memory MB"], rows
-    )
+    header = ["Model", "export s", "compile s", "load ms", "weights MB", "artifact MB", "peak memory MB"]
+    return settings.captioned(report.table(header, rows))
 
 
 def _overheads(settings: Settings) -> str:
     from benchmarks import overheads
 
     with step("Measuring overheads"):
-        return overheads.measure()
+        return settings.captioned(overheads.measure())
 
 
 def _quantized(settings: Settings) -> str:

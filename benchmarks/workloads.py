@@ -228,7 +228,6 @@ HELD_OUT: dict[str, Callable[[], Workload]] = {
     "mobilevit_s": partial(_timm, "mobilevit_s", 1, 256),
     "distilbert_8x37": partial(_text, "DistilBertModel", 37, 8),
     "llama_77": partial(_text, "LlamaForCausalLM", 77, **_SMALL_LLAMA),
-    "whisper_encoder": _whisper_encoder,
     "wav2vec2": _wav2vec2,
 }
 
@@ -242,7 +241,7 @@ OTHER_KINDS: dict[str, Callable[[], Workload]] = {
     "graph_network": _graph_network,
 }
 
-# The sizes that services run.
+# The sizes that services run. The last two are kept out of tuning.
 SERVICES: dict[str, Callable[[], Workload]] = {
     "reranker_16x128_half": partial(_padded, "BertForSequenceClassification", 16, 128, 4, **_MINILM),
     "reranker_16x128_full": partial(_padded, "BertForSequenceClassification", 16, 128, 128, **_MINILM),
@@ -252,6 +251,8 @@ SERVICES: dict[str, Callable[[], Workload]] = {
     "resnet18_16": partial(_torchvision, "resnet18", 16),
     "mobilenet_v3_640": partial(_torchvision, "mobilenet_v3_large", 1, (640, 640)),
     "image_decoder": _image_decoder,
+    "roberta_6x320_half": partial(_padded, "RobertaForSequenceClassification", 6, 320, 10, num_hidden_layers=4),
+    "mnasnet_12": partial(_torchvision, "mnasnet1_0", 12),
 }
 
 _SMOLLM2 = _SMALL_LLAMA | {"vocab_size": 49152, "num_hidden_layers": 30, "tie_word_embeddings": True}
