@@ -178,6 +178,14 @@ def test_indexed_writes_leave_arguments_and_each_other_alone():
     assert_matches_eager(written, torch.randn(6, 4), rows, dynamic_shapes=shapes, more_args=more, portable=True)
 
 
+def test_a_selection_with_dynamic_strides_beside_a_product():
+    def selected(a, b, table):
+        return a @ b + table[:, 2]
+
+    args = torch.randn(3, 5, 6), torch.randn(3, 6, 7), torch.randn(3, 4, 5, 7)
+    assert_right(saved(selected, *args, dynamic_shapes=({1: AUTO}, None, {1: AUTO, 2: AUTO})), selected, *args)
+
+
 @pytest.mark.parametrize("stage", ["linalg", "torch"])
 def test_state_and_external_weights_in_iree_run_module(tmp_path, stage):
     class Counter(nn.Module):
@@ -237,6 +245,22 @@ def test_the_torch_stage_has_stock_ops_for_a_training_steps_attention(masked):
         return torch.func.vjp(attend, q, k, v)[1](gradient)
 
     args = *torch.randn(2, 1, 2, 5, 16), *torch.randn(2, 1, 1, 7, 16), *[torch.ones(5, 7).tril(-1).bool()] * masked
+    assert_right(saved(ours, *args, stage="torch", verify=False), eager, *args)
+
+
+def test_the_torch_stage_has_stock_ops_for_a_fused_loss():
+    def ours(gradient, *operands):
+        fused = torch.ops.torchkiln
+        return fused.vocabulary_loss(*operands, -100), *fused.vocabulary_gradients(gradient, *operands, -100)
+
+    def eager(gradient, hidden, weight, bias, labels):
+        def losses(*layer):
+            return F.cross_entropy(F.linear(*layer), labels, reduction="none")
+
+        result, backward = torch.func.vjp(losses, hidden, weight, bias)
+        return result, *backward(gradient)
+
+    args = torch.randn(4), torch.randn(4, 8), torch.randn(11, 8), torch.randn(11), torch.tensor([3, -100, 0, 10])
     assert_right(saved(ours, *args, stage="torch", verify=False), eager, *args)
 
 

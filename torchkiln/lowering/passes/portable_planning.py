@@ -36,6 +36,7 @@ class PortablePlanner(Planner):
         self._ownership.protect(plan.block, state=plan.replaced_state)
         cleanup.isolate_from_products(plan.block)
         cleanup.isolate_sliced_widenings(plan.block)
+        cleanup.isolate_selections(plan.block)
         cleanup.isolate_shared_rows(plan.block)
         return plan
 

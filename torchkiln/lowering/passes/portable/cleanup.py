@@ -60,6 +60,21 @@ def isolate_sliced_widenings(block: Steps) -> None:
             step.is_isolated |= any(load.dtype.bits < step.buffer.dtype.bits for load in step.mapped)
 
 
+def isolate_selections(block: Steps) -> None:
+    """Keeps a slice that picks one place of an inner axis out of its readers, if that axis has a dynamic stride.
+
+    A reader may give the slice another axis of size 1. IREE tells the two apart only by fixed strides, and otherwise
+    drops the wrong one and reads other elements.
+    """
+    for step in block.steps:
+        for inner in step.inner_blocks():
+            isolate_selections(inner)
+        if isinstance(step, Slice):
+            sizes, whole = step.buffer.dims, step.operands[0].dims
+            picked = (axis for axis, size in enumerate(sizes) if size == 1 and product(sizes[:axis]) != 1)
+            step.is_isolated |= any(not isinstance(product(whole[axis + 1 :]), int) for axis in picked)
+
+
 def isolate_shared_rows(block: Steps) -> None:
     """Keeps a tensor that a long reduction and something else both read, as in a layer norm, out of the reduction.
 
