@@ -8,7 +8,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from torchkiln.frontend.stock_dialect.numbers import kind_of, make, value_of
+from torchkiln.frontend.stock_dialect import vocabulary_loss
+from torchkiln.frontend.stock_dialect.numbers import kind_of, make, sizes_of, value_of
 
 _FLOAT32 = 6  # as the dialect numbers dtypes
 
@@ -25,9 +26,9 @@ def equal_results(op: ir.Operation) -> list[ir.Value] | None:
         case "torchkiln.attention_gradients":
             return _attention_gradients(*operands)
         case "torchkiln.vocabulary_loss":
-            return _vocabulary_loss(types[0], *operands)[1:2]
+            return [vocabulary_loss.losses(*operands)]
         case "torchkiln.vocabulary_gradients":
-            return _vocabulary_gradients(types, *operands)
+            return vocabulary_loss.gradients(*operands)
         case "aten._assert_scalar" if kind_of(operands[0]) == "bool":
             _assert(*operands)
             return []
@@ -49,9 +50,9 @@ def equal_results(op: ir.Operation) -> list[ir.Value] | None:
             return [make("torch.aten.grid_sampler", types[0], *operands)]
         case "aten.sort.stable":
             return list(ir.Operation.create("torch.aten.sort", types, [operands[0], *operands[2:]]).results)
-        case "aten.squeeze.dims" if rank := len(_sizes(operands[0])):
+        case "aten.squeeze.dims" if rank := len(sizes_of(operands[0])):
             axes = (_number(axis) % rank for axis in operands[1].owner.operands)
-            ones = [value_of(axis) for axis in axes if _sizes(operands[0])[axis] == "1"]
+            ones = [value_of(axis) for axis in axes if sizes_of(operands[0])[axis] == "1"]
             return [make("torch.prims.squeeze", types[0], operands[0], _list("int", ones))]
         case "aten._prelu_kernel":
             is_positive = make("torch.aten.gt.Scalar", _flags_like(operands[0]), operands[0], value_of(0))
@@ -60,17 +61,13 @@ def equal_results(op: ir.Operation) -> list[ir.Value] | None:
         case "aten._native_batch_norm_legit_no_training" if not any(list(each.uses) for each in op.results[1:]):
             settings = value_of(False), *operands[5:], value_of(False)
             return [make("torch.aten.batch_norm", types[0], *operands[:5], *settings)] * len(types)
-        case "aten.index_copy" | "aten.index_add" if _sizes(operands[0]) and _sizes(operands[2]):
+        case "aten.index_copy" | "aten.index_add" if sizes_of(operands[0]) and sizes_of(operands[2]):
             return [_index_put(*operands)]
     return None
 
 
-def _sizes(tensor: ir.Value) -> list[str]:
-    return [size for size in str(tensor.type).partition("[")[2].partition("]")[0].split(",") if size]
-
-
 def _flags_like(tensor: ir.Value) -> str:
-    return f"vtensor<[{','.join(_sizes(tensor))}],i1>"
+    return f"vtensor<[{','.join(sizes_of(tensor))}],i1>"
 
 
 def _number(constant: ir.Value) -> int:
@@ -84,7 +81,7 @@ def _list(kind: str, items: Sequence[ir.Value]) -> ir.Value:
 def _index_put(
     x: ir.Value, axis: ir.Value, index: ir.Value, source: ir.Value, alpha: ir.Value | None = None
 ) -> ir.Value:
-    indices = [*[make("torch.constant.none", "none")] * (_number(axis) % len(_sizes(x))), index]
+    indices = [*[make("torch.constant.none", "none")] * (_number(axis) % len(sizes_of(x))), index]
     source = source if alpha is None else make("torch.aten.mul.Scalar", source.type, source, alpha)
     operands = x, _list("optional<vtensor>", indices), source, value_of(alpha is not None)
     return make("torch.aten.index_put", x.type, *operands)
@@ -94,8 +91,8 @@ def _attention_gradients(
     gradient: ir.Value, query: ir.Value, key: ir.Value, value: ir.Value, *options: ir.Value
 ) -> list[ir.Value]:
     mask, causal, scale = options
-    batch, heads, queries, features = _sizes(query)
-    key_heads, keys = _sizes(key)[1:3]
+    batch, heads, queries, features = sizes_of(query)
+    key_heads, keys = sizes_of(key)[1:3]
     none = make("torch.constant.none", "none")
 
     def aten(name: str, last_sizes: Sequence[str], *operands: Any) -> ir.Value:
@@ -103,10 +100,10 @@ def _attention_gradients(
         return make(f"torch.aten.{name}", f"vtensor<[{sizes}],f32>", *map(value_of, operands))
 
     def turned(x: ir.Value) -> ir.Value:
-        return aten("transpose.int", _sizes(x)[:1:-1], x, 2, 3)
+        return aten("transpose.int", sizes_of(x)[:1:-1], x, 2, 3)
 
     def product(a: ir.Value, b: ir.Value) -> ir.Value:
-        return aten("matmul", (_sizes(a)[2], _sizes(b)[3]), a, b)
+        return aten("matmul", (sizes_of(a)[2], sizes_of(b)[3]), a, b)
 
     if (group := int(heads) // int(key_heads)) > 1:
         key, value = (aten("repeat_interleave.self_int", (keys, features), x, group, 1, none) for x in (key, value))
@@ -122,28 +119,6 @@ def _attention_gradients(
     of_scores = aten("_softmax_backward_data", pairs, product(gradient, turned(value)), weights, 3, _FLOAT32)
     of_scores = aten("mul.Scalar", pairs, of_scores, scale)
     return [product(of_scores, key), product(turned(of_scores), query), product(turned(weights), gradient)]
-
-
-def _vocabulary_loss(of_rows: ir.Type, hidden: ir.Value, weight: ir.Value, *rest: ir.Value) -> list[ir.Value]:
-    """The logarithms of the shares, each row's loss, and the total weight."""
-    (bias, labels, ignored), none = rest, make("torch.constant.none", "none")
-    logits = make("torch.aten.linear", f"vtensor<[{_sizes(hidden)[0]},{_sizes(weight)[0]}],f32>", hidden, weight, bias)
-    logs = make("torch.aten._log_softmax", logits.type, logits, value_of(1), value_of(False))
-    types, operands = [of_rows, ir.Type.parse("!torch.vtensor<[],f32>")], [logs, labels, none, value_of(0), ignored]
-    return [logs, *ir.Operation.create("torch.aten.nll_loss_forward", types, operands).results]
-
-
-def _vocabulary_gradients(types: Sequence[ir.Type], gradient: ir.Value, *operands: ir.Value) -> list[ir.Value]:
-    (hidden, weight, _, labels, ignored), none = operands, make("torch.constant.none", "none")
-    logs, _, total = _vocabulary_loss(gradient.type, *operands)
-    of_logs = make("torch.aten.nll_loss_backward", logs.type, gradient, logs, labels, none, value_of(0), ignored, total)
-    slopes = make("torch.aten._log_softmax_backward_data", logs.type, of_logs, logs, value_of(1), value_of(_FLOAT32))
-    turned = make("torch.aten.t", f"vtensor<[{','.join(_sizes(slopes)[::-1])}],f32>", slopes)
-    return [
-        make("torch.aten.mm", types[0], slopes, weight),
-        make("torch.aten.mm", types[1], turned, hidden),
-        make("torch.aten.sum.dim_IntList", types[2], slopes, _list("int", [value_of(0)]), value_of(False), none),
-    ]
 
 
 def _assert(holds: ir.Value, message: ir.Value) -> None:

@@ -103,3 +103,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": _sqrt,
     "negate": lambda value: make("torch.aten.__not__", "bool", value_of(value)),
 }
+
+
+def sizes_of(tensor: ir.Value) -> list[str]:
+    return [size for size in str(tensor.type).partition("[")[2].partition("]")[0].split(",") if size]
