@@ -114,7 +114,7 @@ def time_calls(call: Call, seconds: float) -> list[float]:
     call()  # Another engine has had the caches.
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
+    while not times or time.perf_counter() < deadline:
         start = time.perf_counter()
         call()
         times.append((time.perf_counter() - start) * 1e3)
