@@ -30,6 +30,7 @@ class Blocks(nn.Module):
 def gradients_and_bytes(model, x):
     exported = aot.export_training(model, x, optimizer=SGD(model.parameters()), evaluate=False)
     trainer = torchkiln.load(exported.compile(), threads=1)
+    trainer.manual_seed(0)
     allocator = trainer._session.device.allocator
     allocator.trim()  # so that it has nothing to use again
     before = allocator.statistics["device_bytes_allocated"]

@@ -80,3 +80,26 @@ def test_a_training_step_copies_the_backward_pass_too(copies, layer, count):
         optimizer.step()
         torch.testing.assert_close(trainer.step(x), loss.detach())
     torch.testing.assert_close(trainer.state_dict(), dict(model.state_dict()), atol=1e-5, rtol=1e-4)
+
+
+def test_each_copy_of_a_layer_draws_its_own_dropout_and_its_gradient_has_that_mask(copies):
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4000))
+
+        def forward(self, x):
+            return nn.functional.dropout((x * self.weight).neg().neg().abs().relu(), 0.5)
+
+    class Summed(Stack):
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x)
+            return x.sum()
+
+    model, x = Summed(*(Dropping() for _ in range(4))), torch.ones(4000)
+    exported = aot.export_training(model, x, optimizer=torch.optim.SGD(model.parameters()), evaluate=False)
+    loss, gradients = torchkiln.load(exported.compile()).gradients(x)
+    assert len(copies) == 4
+    assert 180 < loss / 16 < 320  # One in 16 is kept, which is 250 with a deviation of 15.
+    assert [gradient.sum() for gradient in gradients.values()] == [loss] * 4
