@@ -75,7 +75,10 @@ def compile_to_llvm(
             run_passes(invocation, host_passes.TO_STREAM)
             rewrite_host_code(module)
             run_passes(invocation, host_passes.TO_SOURCES)
-            kernels.lower_stubs(invocation) if kernels else lower_our_kernels(invocation)
+            if kernels:
+                kernels.lower_stubs(invocation)
+            else:
+                lower_our_kernels(invocation)
         else:
             _run_standard_pipeline(invocation, module, stages, rewrite_host_code)
     return invocation, module, kernels

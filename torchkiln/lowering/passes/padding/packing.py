@@ -54,8 +54,8 @@ def choose_packed(demand: Demand) -> dict[Computed, TokenAxes]:
         if axes := next((each for each in choices if _is_by_token(node, each)), None):
             packed[node] = axes
         elif isinstance(node, Contraction) and node.shape[-1] == length and choices:
-            is_of_keys = any(each.token == node.rank - 1 for each in choices) or node.shape[-2:] == (length, length)
-            of_pairs.update([node] * is_of_keys)
+            if any(each.token == node.rank - 1 for each in choices) or node.shape[-2:] == (length, length):
+                of_pairs.add(node)
     return packed
 
 

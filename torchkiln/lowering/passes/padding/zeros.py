@@ -29,10 +29,10 @@ class Zeros:
         # For each tensor and axes: it is zero at a token unless one of these holds.
         self.unless: dict[Tensor, dict[TokenAxes, Conditions]] = defaultdict(dict)
         self._known: dict[Scalar, Conditions | None] = {}
-        for node in masks.sources.graph.nodes:
-            for axes in self.tokens.candidates(node.shape) if isinstance(node, Tensor) else ():
-                if isinstance(node, Tensor) and (found := self._of_tensor(node, axes)) is not None:
-                    self.unless[node][axes] = found
+        for tensor in (node for node in masks.sources.graph.nodes if isinstance(node, Tensor)):
+            for axes in self.tokens.candidates(tensor.shape):
+                if (found := self._of_tensor(tensor, axes)) is not None:
+                    self.unless[tensor][axes] = found
 
     def _of_tensor(self, tensor: Tensor, axes: TokenAxes) -> Conditions | None:
         if isinstance(tensor, AttentionGradients):
@@ -40,10 +40,10 @@ class Zeros:
             return joined(self.of_gradient(tensor), self.masks.seen_by_attention(tensor.forward)) if is_usual else None
         if isinstance(tensor, Softmax):
             return self.masks.seen_by_softmax(tensor, axes)
+        if isinstance(tensor, Attention):
+            return None
         if isinstance(tensor, Computed):
-            return (
-                None if isinstance(tensor, Attention) else self.of(self.tokens.standing_in(tensor, axes)(tensor.body))
-            )
+            return self.of(self.tokens.standing_in(tensor, axes)(tensor.body))
         form = tensor.producer and tensor.producer.form
         if not isinstance(form, Scattering) or not is_all_zeros(form.destination):
             return None
