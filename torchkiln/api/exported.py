@@ -212,8 +212,10 @@ class ExportOutput:
         if self.check:  # It runs an artifact, whose bits the library shares.
             self.compile(target=target, precision=precision, tuned=tuned)
 
-        def lower(target: Target, share_weights: bool) -> tuple[ir.Module, Metadata]:
-            return self._lower(target, None, precision, tuned, share_weights)
+        def lower(
+            target: Target, take_kernels: lowering.TakeKernels | None, share_weights: bool
+        ) -> tuple[ir.Module, Metadata]:
+            return self._lower(target, None, take_kernels, precision, tuned, share_weights)
 
         library.save_library(folder, name, lower, names, extra_flags, self._external_arrays())
 
@@ -228,9 +230,15 @@ class ExportOutput:
 
     @timed("lower")
     def _lower(
-        self, target: Target, keep_ir: Path | None, precision: str, tuned: bool, share_weights: bool
+        self,
+        target: Target,
+        keep_ir: Path | None,
+        take_kernels: lowering.TakeKernels | None,
+        precision: str,
+        tuned: bool,
+        share_weights: bool,
     ) -> tuple[ir.Module, Metadata]:
-        lowered = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights=share_weights)
+        lowered = self._stages.for_compiler(target, precision, tuned, keep_ir, share_weights, take_kernels)
         add_chains(lowered.module, self.signature)
         metadata = Metadata(
             self.signature,

@@ -11,6 +11,7 @@ from iree.compiler import ir
 
 from torchkiln.common.files import StrPath
 from torchkiln.errors import ArgumentError
+from torchkiln.lowering import TakeKernels
 from torchkiln.runtime_bridge.compiling.targets import resolve_targets
 from torchkiln.runtime_bridge.library.folder import library_name, write_library
 from torchkiln.runtime_bridge.metadata import Metadata, Target
@@ -19,7 +20,7 @@ from torchkiln.runtime_bridge.metadata import Metadata, Target
 def save_library(
     folder: StrPath,
     name: str | None,
-    lower: Callable[[Target, bool], tuple[ir.Module, Metadata]],
+    lower: Callable[[Target, TakeKernels | None, bool], tuple[ir.Module, Metadata]],
     target: str | Sequence[str],
     extra_flags: Sequence[str],
     external: Mapping[str, np.ndarray],
@@ -28,4 +29,4 @@ def save_library(
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ArgumentError(f"a library is saved to the path of a folder, not to {folder!r}")
     name, targets = library_name(Path(folder), name), resolve_targets(target)
-    write_library(Path(folder), name, lambda each: lower(each, len(targets) > 1), targets, extra_flags, external)
+    write_library(Path(folder), name, lambda *given: lower(*given, len(targets) > 1), targets, extra_flags, external)

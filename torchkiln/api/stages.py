@@ -60,6 +60,7 @@ class Stages:
         precision: str = "f32",
         share_weights: bool = False,
         is_saved: bool = True,
+        take_kernels: lowering.TakeKernels | None = None,
     ) -> lowering.Lowered:
         """`is_saved` is False for a module that we compile ourselves."""
         imported = self._imported
@@ -67,7 +68,7 @@ class Stages:
             imported.check_unchanged()
             return lowering.Lowered(imported.module, {}, [])
         cpu = None if stage == "linalg" or target is None else _cpu(target, precision)
-        lowered = lowering.emit(self._new_program(cpu, is_saved), cpu, share_weights=share_weights)
+        lowered = lowering.emit(self._new_program(cpu, is_saved), cpu, share_weights, take_kernels)
         name = ir.StringAttr(imported.module.operation.attributes["sym_name"]).value
         lowered.module.operation.attributes["sym_name"] = ir.StringAttr.get(name, lowered.module.context)
         return lowered
@@ -96,7 +97,13 @@ class Stages:
         return [*self._graphs(_cpu(target, precision)).values()][-1]
 
     def for_compiler(
-        self, target: Target, precision: str, tuned: bool, keep_ir: Path | None, share_weights: bool = False
+        self,
+        target: Target,
+        precision: str,
+        tuned: bool,
+        keep_ir: Path | None,
+        share_weights: bool,
+        take_kernels: lowering.TakeKernels | None,
     ) -> lowering.Lowered:
         """The module that IREE compiles. Every stage on the way is written to the folder `keep_ir`.
 
@@ -118,6 +125,6 @@ class Stages:
             if tuned:
                 keep("linalg", self.emit("linalg").module)
         stage = "tuned" if tuned else "linalg"
-        lowered = self.emit(stage, target, precision, share_weights, is_saved=False)
+        lowered = self.emit(stage, target, precision, share_weights, is_saved=False, take_kernels=take_kernels)
         keep(stage, lowered.module)
         return lowered

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from iree.compiler.ir import Module
+from iree.compiler.ir import Context, Location, Module
 
 from torchkiln.common.cpus import Cpu, cpu_for
 from torchkiln.common.panels import Panels
@@ -19,6 +19,9 @@ from torchkiln.common.timing import timed
 from torchkiln.errors import ArgumentError
 from torchkiln.lowering.conversion import driver
 from torchkiln.lowering.emit.abi import emit_module
+from torchkiln.lowering.emit.commands import module as commands
+from torchkiln.lowering.emit.commands.kernels import Kernels, TakeKernels
+from torchkiln.lowering.emit.host_values import HostValues
 from torchkiln.lowering.emit.records import kernel_records
 from torchkiln.lowering.ir.backend import current_backend
 from torchkiln.lowering.ir.program import Parameter, Program, setting
@@ -29,7 +32,7 @@ from torchkiln.lowering.passes.planning import Constants
 from torchkiln.lowering.passes.printer import printed
 from torchkiln.lowering.registry import supported_ops
 
-__all__ = ["Lowered", "Parameter", "Program", "convert", "cpu_of", "emit", "plan", "supported_ops"]
+__all__ = ["Lowered", "Parameter", "Program", "TakeKernels", "convert", "cpu_of", "emit", "plan", "supported_ops"]
 
 _DEEPEST = 20_000  # frames; expressions are walked recursively
 _process_settings = threading.RLock()  # two threads would undo each other's changes to them
@@ -110,10 +113,23 @@ def _plan(program: Program, cpu: Cpu | None, observe: Observer | None, constants
 
 
 @_on_large_graphs()
-def emit(program: Program, cpu: Cpu | None, observe: Observer | None = None, share_weights: bool = False) -> Lowered:
+def emit(
+    program: Program, cpu: Cpu | None, share_weights: bool = False, take_kernels: TakeKernels | None = None
+) -> Lowered:
+    """With `take_kernels`, a tuned module is only for our own compiler process, which gets its kernels from that."""
     lent = {slot: each for slot, each in program.parameters.items() if each.is_lent and each.read_only}
-    plans = _plan(program, cpu, observe, constants := Constants(share_weights, lent))
-    with timed("emit"):
-        module, hosts = emit_module(program, plans)
+    constants = Constants(share_weights, lent)
+    hosts: Mapping[str, HostValues]
+    if cpu and take_kernels:
+        with Context(), Location.unknown():
+            early = Kernels(take_kernels)
+            constants.on_dispatch = early.of
+            plans = _plan(program, cpu, None, constants)
+            with timed("emit"):
+                module, hosts = commands.emit_module(program, plans, early)
+    else:
+        plans = _plan(program, cpu, None, constants)
+        with timed("emit"):
+            module, hosts = emit_module(program, plans)
     kernels = {name: kernel_records(host) for name, host in hosts.items()} if cpu else {}
     return Lowered(module, kernels, list(constants.panels))

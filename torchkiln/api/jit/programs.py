@@ -25,6 +25,7 @@ from torchkiln.frontend.dynamo_internals import example
 from torchkiln.frontend.isolation import isolated
 from torchkiln.runtime_bridge import trees
 from torchkiln.runtime_bridge.artifact import Artifact
+from torchkiln.runtime_bridge.compiling import driver
 from torchkiln.runtime_bridge.compiling.cache import Cache
 from torchkiln.runtime_bridge.module import LoadedModule
 from torchkiln.runtime_bridge.weights import LentWeights
@@ -183,6 +184,7 @@ class Program:
             variants.append(_Variant(form, artifact))
 
     def _compile(self, forms: list[Form], arguments: Sequence[Any], options: dict[str, Any]) -> tuple[Form, Artifact]:
+        driver.warm_up()
         for form in forms[:-1]:
             try:
                 return form, export_form(self._module, form, arguments, self._holds_weights).compile(**options)

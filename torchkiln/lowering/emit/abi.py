@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
+from torchkiln.common.mlir_names import TUNED
 from torchkiln.common.signature import state_key
-from torchkiln.lowering.emit.arithmetic import Value
 from torchkiln.lowering.emit.builder import (
-    as_int64,
     encoding,
     function,
     index_constant,
@@ -24,8 +23,6 @@ from torchkiln.lowering.emit.host import Globals, Host, load_global, store_globa
 from torchkiln.lowering.emit.portable.host import PortableGlobals
 from torchkiln.lowering.emit.preparation import emit_preparation
 from torchkiln.lowering.emit.state import as_callers_see, emit_state
-from torchkiln.lowering.ir.dtypes import int64
-from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.program import Program
 from torchkiln.lowering.ir.steps import Buffer, Plan, Steps
 
@@ -72,10 +69,8 @@ def _method(host: Host, plan: Plan) -> None:
             (place, axis): one("tensor.dim", ir.IndexType.get(), entry.arguments[place], index_constant(axis))
             for place, axis in reversed(dict.fromkeys(size[:2] for size in method.symbols.values()))
         }
-        for symbol, (place, axis, factor, offset) in method.symbols.items():
-            size = Value(as_int64(sizes[place, axis]))
-            shifted = host.math.apply(Opcode.SUB, int64, size, host.size(offset))
-            host.known[symbol] = host.math.apply(Opcode.DIV, int64, shifted, host.size(factor))
+        for symbol, source in method.symbols.items():
+            host.bind_input_size(symbol, source, sizes[source[:2]])
         for value, outside, inside in zip(entry.arguments, inputs, planned.arguments, strict=True):
             host.known[inside] = host.retyped(value, outside, inside)
         for slot, buffer in plan.state.items():
@@ -93,8 +88,8 @@ def emit_module(program: Program, plans: Sequence[Plan]) -> tuple[ir.Module, dic
         shared = (
             PortableGlobals(program.name, backend.emulates_doubles) if backend.is_portable else Globals(program.name)
         )
-        if not backend.is_portable:  # it has no linalg, which lets our compiler process take a shortcut
-            shared.module.operation.attributes["torchkiln.tuned"] = ir.UnitAttr.get()
+        if not backend.is_portable:
+            shared.module.operation.attributes[TUNED] = ir.UnitAttr.get()
         shared.has_dynamic_sizes = any(_has_dynamic_sizes(plan.block) for plan in plans)
         hosts = {plan.function.name: shared.host(plan.addressed) for plan in plans}
         with ir.InsertionPoint(shared.module.body):

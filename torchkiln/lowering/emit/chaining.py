@@ -8,7 +8,7 @@ from typing import Any
 from iree.compiler import ir
 
 from torchkiln.common.signature import Method, Signature
-from torchkiln.lowering.emit.builder import function, index_constant, make, one, segments, text
+from torchkiln.lowering.emit.builder import index_constant, make, one, segments, text, view_function
 
 
 def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -> list[ir.Value]:
@@ -17,10 +17,7 @@ def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -
 
 def _entry_on_views(name: str, inputs: int, outputs: int) -> ir.Block:
     """Each part was planned alone. Inlined, a write in place might overtake a read of the part before it."""
-    view, unit = ir.Type.parse("!hal.buffer_view"), ir.UnitAttr.get()
-    reflection = ir.DictAttr.get({"iree.abi.declaration": text(f"sync func @{name}")})
-    attributes = {"iree.abi.stub": unit, "iree.reflection": reflection, "noinline": unit}
-    return function(name, [view] * inputs, [view] * outputs, **attributes)
+    return view_function(name, [ir.Type.parse("!hal.buffer_view")] * inputs, outputs)
 
 
 def _dynamic_axes(tensor: ir.Type) -> list[int]:
@@ -31,6 +28,8 @@ def _dynamic_axes(tensor: ir.Type) -> list[int]:
 def _wrap(part: Any) -> int:
     """Gives `part` the entry point that IREE would, but one that other functions can call. Returns its result count."""
     types, name = ir.FunctionType(part.attributes["function_type"].value), part.attributes["sym_name"].value
+    if "iree.abi.stub" in part.attributes:
+        return len(types.results)
     part.attributes["sym_name"], part.attributes["sym_visibility"] = text(f"{name}.body"), text("private")
     index, view_type = ir.IndexType.get(), ir.Type.parse("!hal.buffer_view")
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -54,20 +56,25 @@ _UNBOUNDED_IN_32_BITS = 1 << 28
 class Interface:
     """What a routine takes, and a digest that equal routines on other buffers share."""
 
-    def __init__(self, step: Dispatch, bodies: dict[Routine, Body] | None = None) -> None:
-        """`bodies` keeps what is known of routines, which many steps may share."""
+    def __init__(self, step: Dispatch, bodies: dict[Routine, Body] | None = None, is_command: bool = False) -> None:
+        """`bodies` keeps what is known of routines, which many steps may share.
+
+        A kernel that `is_command` is given all of its memory, each size as two words, and nothing that only steers
+        IREE's scheduler.
+        """
         routine, (first, own) = step.routine, first_of(step.routine)
         bodies = {} if bodies is None else bodies
         body = bodies[first] = bodies.get(first) or Body(first)
+        self.weight, self.is_command = body.weight, is_command
         self.privates = [tensor for tensor in step.touched if isinstance(tensor, Private)]
-        self.inputs = [*step.loaded, *step.waits_for]
-        self.updated = [tensor for tensor, initial in routine.outputs.items() if initial]
-        self.fresh = [tensor for tensor, initial in routine.outputs.items() if not initial]
+        self.inputs = [*step.loaded, *(() if is_command else step.waits_for)]
+        self.updated = [tensor for tensor, initial in routine.outputs.items() if initial or is_command]
+        self.fresh = [tensor for tensor in routine.outputs if tensor not in self.updated]
         if not self.inputs and not self.updated:
             # IREE recomputes a dispatch that takes no buffer instead of copying its result, and then merges the two
             # again, so that an update in place changes both. This one therefore takes a blank output.
             self.updated, self.fresh = self.fresh[:1], self.fresh[1:]
-        self.symbols = [*body.symbols, *([] if step.mark is None else [Symbol(step.mark)])]
+        self.symbols = [*body.symbols, *([] if step.mark is None or is_command else [Symbol(step.mark)])]
         numbers = {own.get(tensor, tensor): number for tensor, number in body.tensors.items()}
         groups = [
             [numbers.get(each, each.dtype) for each in group] for group in (self.inputs, self.updated, self.fresh)
@@ -85,6 +92,7 @@ class Body:
         for part in (*self.symbols, *routine.axes, *routine.shape):
             self._described.append(self._number(part))
         self._described.append(self._body(routine.body))
+        self.weight = len(self._described)  # in proportion to the time that LLVM takes for it
         self.digest = hashlib.sha256(repr(self._described).encode()).hexdigest()
         self.tensors = {part: number for part, number in self._numbers.items() if isinstance(part, Tensor)}
 
@@ -151,19 +159,15 @@ class _Kernel(Expressions):
         return dtypes.uint8 if dtype is dtypes.bool_ else dtype
 
     def emit(self, name: str) -> None:
-        interface, binding, index = self.interface, ir.Type.parse("!stream.binding"), ir.IndexType.get()
-        leading = [*interface.inputs, *interface.updated]
-        types = [binding] * len(leading) + [index] * len(interface.symbols) + [binding] * len(interface.fresh)
-        scheduled = {} if self.is_portable else {"translation_info": ir.Attribute.parse(_NO_PIPELINE)}
-        entry = function(name, types, [], **scheduled)
-        with self.scope(entry):
-            parameters: list[Tensor | Symbol] = [*leading, *interface.symbols, *interface.fresh]
-            for parameter, argument in zip(parameters, entry.arguments, strict=True):
+        interface, index = self.interface, ir.IndexType.get()
+        with self.scope(entry := entry_point(name, interface, self.is_portable)):
+            arguments = iter(entry.arguments)
+            for parameter in (*interface.inputs, *interface.updated, *interface.symbols, *interface.fresh):
                 if isinstance(parameter, Symbol):
-                    self.known[parameter] = Value(as_int64(argument))
-                    continue
-                element = self.math.type(self._in_memory(parameter.dtype))
-                self.memory[parameter] = self._bound(argument, element)
+                    self.known[parameter] = self._given_size(arguments)
+                else:
+                    element = self.math.type(self._in_memory(parameter.dtype))
+                    self.memory[parameter] = self._bound(next(arguments), element)
             for tensor in interface.privates:
                 self.memory[tensor] = self._allocate(tensor)
             workgroup = Var(product(self.routine.shape))
@@ -173,6 +177,13 @@ class _Kernel(Expressions):
                 self.known[axis] = self.size(at)
             self._body(self.routine.body)
             make("func.return")
+
+    def _given_size(self, arguments: Iterator[ir.Value]) -> Value:
+        if not self.interface.is_command:
+            return Value(as_int64(next(arguments)))
+        low, high = (Value(one("arith.extui", self.math.type(dtypes.int64), next(arguments))) for _ in range(2))
+        high = self.math.apply(Opcode.SHL, dtypes.int64, high, self.size(32))
+        return self.math.apply(Opcode.OR, dtypes.int64, low, high)
 
     def _bound(self, binding: ir.Value, element: ir.Type) -> ir.Value:
         shape, index = [ir.ShapedType.get_dynamic_size()], ir.IndexType.get()
@@ -330,16 +341,35 @@ class _Kernel(Expressions):
                 self._region(after, bodies[1])
 
 
-def emit_executable(name: str, routine: Routine, interface: Interface, portable_math: Arithmetic | None) -> None:
-    """An executable and its entry point, both called `name`. Its workload is the number of workgroups."""
-    executable = make("stream.executable", (), (), 1, sym_name=text(name), sym_visibility=text("private"))
-    with ir.InsertionPoint(executable.regions[0].blocks.append()):
-        export = make(
-            "stream.executable.export", (), (), 1, sym_name=text(name), function_ref=ir.FlatSymbolRefAttr.get(name)
-        )
-        count = export.regions[0].blocks.append(ir.IndexType.get())
-        with ir.InsertionPoint(count):
-            make("stream.return", [count.arguments[0], index_constant(1), index_constant(1)])
+def kernel_name(step: Dispatch, number: int) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', step.kind)}_{number}"
+
+
+@contextlib.contextmanager
+def executable(name: str, entry_points: Iterable[str]) -> Iterator[None]:
+    """The caller adds a function for each entry point. Their workload is the number of workgroups."""
+    made = make("stream.executable", (), (), 1, sym_name=text(name), sym_visibility=text("private"))
+    with ir.InsertionPoint(made.regions[0].blocks.append()):
+        for each in entry_points:
+            function_ref = ir.FlatSymbolRefAttr.get(each)
+            export = make("stream.executable.export", (), (), 1, sym_name=text(each), function_ref=function_ref)
+            with ir.InsertionPoint(count := export.regions[0].blocks.append(ir.IndexType.get())):
+                make("stream.return", [count.arguments[0], *[index_constant(1)] * 2])
         with ir.InsertionPoint(make("builtin.module", (), (), 1).regions[0].blocks.append()):
-            _Kernel(routine, interface, portable_math).emit(name)
+            yield
         make("stream.executable.end")
+
+
+def entry_point(name: str, interface: Interface, is_portable: bool = False) -> ir.Block:
+    """A kernel's function, and its empty body."""
+    binding, index = ir.Type.parse("!stream.binding"), ir.IndexType.get()
+    leading = len(interface.inputs) + len(interface.updated)
+    size = [ir.IntegerType.get_signless(32)] * 2 if interface.is_command else [index]
+    types = [binding] * leading + size * len(interface.symbols) + [binding] * len(interface.fresh)
+    return function(name, types, [], **{} if is_portable else {"translation_info": ir.Attribute.parse(_NO_PIPELINE)})
+
+
+def emit_executable(name: str, routine: Routine, interface: Interface, portable_math: Arithmetic | None) -> None:
+    """An executable and its entry point, both called `name`."""
+    with executable(name, [name]):
+        _Kernel(routine, interface, portable_math).emit(name)

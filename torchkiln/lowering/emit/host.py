@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,26 +11,23 @@ import numpy as np
 from iree.compiler import ir
 
 from torchkiln.common import withheld
-from torchkiln.common.mlir_names import resource_name
+from torchkiln.common.mlir_names import TUNED, resource_name
 from torchkiln.lowering.emit.arithmetic import Arithmetic, Value
-from torchkiln.lowering.emit.builder import as_index, integer, location, make, one, segments, tensor_type, text
-from torchkiln.lowering.emit.executables import Body, Interface, emit_executable
-from torchkiln.lowering.emit.expressions import Expressions
-from torchkiln.lowering.ir import dtypes
-from torchkiln.lowering.ir.index import Size, Symbol, map_atoms, product
-from torchkiln.lowering.ir.opcodes import Opcode
+from torchkiln.lowering.emit.builder import location, make, one, segments, tensor_type, text
+from torchkiln.lowering.emit.executables import Body, Interface, emit_executable, kernel_name
+from torchkiln.lowering.emit.host_values import HostValues
+from torchkiln.lowering.ir.index import product
 from torchkiln.lowering.ir.program import Parameter
 from torchkiln.lowering.ir.routine import Routine
 from torchkiln.lowering.ir.scalar import Scalar
 from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import Tensor
-from torchkiln.lowering.ir.workgroups import WORKERS
 
+_SMALLEST_WITHHELD = 64 << 10  # bytes
 _GLANCE = 4096  # bytes that are enough to tell most tensors from zeros
-_OUT_OF_RANGE = 11  # IREE's status code
 
 
-def _is_zeros(array: np.ndarray) -> bool:
+def is_zeros(array: np.ndarray) -> bool:
     """Such as a cache, or Adam's moments."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return not data[:_GLANCE].any() and not data.any()
@@ -39,7 +35,7 @@ def _is_zeros(array: np.ndarray) -> bool:
 
 def elements_of(name: str, array: np.ndarray, tensor: ir.RankedTensorType, may_be_zeros: bool) -> ir.Attribute:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    if may_be_zeros and _is_zeros(array):
+    if may_be_zeros and is_zeros(array):
         kind = ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr
         return ir.DenseElementsAttr.get_splat(tensor, kind.get(tensor.element_type, 0))
     return ir.DenseResourceElementsAttr.get_from_buffer(data, name, tensor, array.itemsize)
@@ -72,8 +68,8 @@ class Globals:
     ) -> dict[str, ir.Attribute]:
         """A large one may go around the compiler, unless IREE's own code generator may want to read it."""
         size = math.prod(tensor.shape) * -(-tensor.element_type.width // 8)
-        may_wait = "torchkiln.tuned" in self.module.operation.attributes and not (mutable and _is_zeros(make_array()))
-        if may_wait and (place := withheld.withhold(make_array, size)):
+        may_wait = TUNED in self.module.operation.attributes and not (mutable and is_zeros(make_array()))
+        if may_wait and size >= _SMALLEST_WITHHELD and (place := withheld.withhold([(0, size, make_array)], size)):
             return {withheld.ATTRIBUTE: ir.DenseI64ArrayAttr.get(place)}
         return {"initial_value": elements_of(name, make_array(), tensor, may_be_zeros=mutable)} if size else {}
 
@@ -111,20 +107,11 @@ class Globals:
 
     def executable(self, step: Dispatch, interface: Interface) -> str:
         if interface.digest not in self._executables:
-            name = f"{re.sub(r'[^A-Za-z0-9]+', '_', step.kind)}_{len(self._executables)}"
+            name = kernel_name(step, len(self._executables))
             self._executables[interface.digest] = name
             with ir.InsertionPoint.at_block_begin(self.module.body):
                 emit_executable(name, step.routine, interface, self.portable_math)
         return self._executables[interface.digest]
-
-
-def _room(buffer: Buffer) -> list[Size]:
-    return [map_atoms(size, lambda atom: atom.at_most if isinstance(atom, Symbol) else None) for size in buffer.dims]
-
-
-def failure_text(kind: str, message: str) -> str:
-    """The message of a failed check, marked so that our runtime finds it in IREE's."""
-    return f"torchkiln:{kind}:{message}:torchkiln"
 
 
 def load_global(name: str, tensor: ir.Type) -> ir.Value:
@@ -135,22 +122,18 @@ def store_global(name: str, value: ir.Value) -> None:
     make("util.global.store", [value], **{"global": ir.FlatSymbolRefAttr.get(name)})
 
 
-class Host(Expressions):
-    """Emits one function's body. `dispatched` lists each dispatch with its entry point."""
+class Host(HostValues):
+    """Emits one function's body."""
 
     def __init__(self, shared: Globals, addressed: Callable[[Scalar], Scalar] = lambda value: value) -> None:
-        super().__init__(Arithmetic())
-        self.shared, self.addressed = shared, addressed
-        self.dispatched: list[tuple[Dispatch, str]] = []
-
-    def index(self, size: Size) -> ir.Value:
-        return self._remembered(("as index", size), lambda _: Value(as_index(self.size(size).ir))).ir
+        super().__init__(addressed)
+        self.shared = shared
 
     def type_of(self, buffer: Buffer) -> ir.RankedTensorType:
-        return tensor_type(_room(buffer), buffer.dtype)
+        return tensor_type(buffer.room, buffer.dtype)
 
     def dynamic_dims(self, buffers: Sequence[Any]) -> list[ir.Value]:
-        return [self.index(size) for buffer in buffers for size in _room(buffer) if not isinstance(size, int)]
+        return [self.index(size) for buffer in buffers for size in buffer.room if not isinstance(size, int)]
 
     def empty(self, buffer: Buffer) -> ir.Value:
         return one("tensor.empty", self.type_of(buffer), *self.dynamic_dims([buffer]))
@@ -165,22 +148,7 @@ class Host(Expressions):
             self.known[buffer] = self.empty(buffer) if 0 in buffer.dims else self.shared.constant(buffer)
         return self.known[buffer]
 
-    def symbol(self, symbol: Symbol) -> Value:
-        if symbol is WORKERS:
-            device = one("hal.devices.get", ir.Type.parse("!hal.device"), self.index(0))
-            types = [self.math.type(dtypes.bool_), self.math.type(dtypes.int64)]
-            query = {"category": text("hal.dispatch"), "key": text("concurrency"), "default_value": integer(1)}
-            return Value(make("hal.device.query", [device], types, **query).results[1])
-        if isinstance(symbol.read_from, Tensor):
-            return self(self.addressed(Tensor._element(symbol.read_from, ())))
-        assert symbol.formula is not None
-        # A size is never negative, though its formula may be when the tensor is empty.
-        return self.math.apply(Opcode.MAX, dtypes.int64, self.size(symbol.formula), self.size(0))
-
-    def load(self, value: Scalar) -> Value:
-        if not isinstance(buffer := value.detail, Buffer):
-            return self(self.addressed(value))
-        assert buffer.numel == 1, "the host reads only single values"
+    def read(self, buffer: Buffer) -> Value:
         origin = [self.index(0)] * len(buffer.dims)
         return Value(one("tensor.extract", self.math.type(buffer.dtype), self.tensor(buffer), *origin))
 
@@ -247,13 +215,7 @@ class Host(Expressions):
 
     @step.register
     def _verify(self, step: Verify) -> None:
-        # Unlike cf.assert, this survives every optimization level.
-        for number, (kind, message) in enumerate(step.failures, 1):
-            failing, _ = make("scf.if", [self(step.code.eq(number)).ir], [], 2).regions
-            with self.scope(failing.blocks.append()):
-                status = self.math.constant(_OUT_OF_RANGE, dtypes.int32).ir
-                make("util.status.check_ok", [status], message=text(failure_text(kind, message)))
-                make("scf.yield")
+        self.check(step)
 
     def _results_as(self, block: Steps, arguments: Sequence[ir.Value], wanted: Sequence[Buffer]) -> list[ir.Value]:
         results = zip(self.run(block, arguments), block.results, wanted, strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchkiln.common.signature import KernelRecord
-from torchkiln.lowering.emit.host import Host
+from torchkiln.lowering.emit.host_values import HostValues
 from torchkiln.lowering.ir.index import Applied, Atom, Size, Symbol, estimate, ordered_terms, total
 from torchkiln.lowering.ir.opcodes import Opcode
 from torchkiln.lowering.ir.steps import Dispatch
@@ -37,7 +37,7 @@ def _traffic(step: Dispatch) -> Size:
     return total(count * buffer.dtype.bytes for count, buffer in zip(counts, buffers, strict=True))
 
 
-def kernel_records(host: Host) -> list[KernelRecord]:
+def kernel_records(host: HostValues) -> list[KernelRecord]:
     return [
         KernelRecord(
             name,

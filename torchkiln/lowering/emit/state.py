@@ -11,6 +11,7 @@ from iree.compiler import ir
 from torchkiln.common.signature import SLOTS_PER_ACCESSOR, state_key
 from torchkiln.lowering.emit.builder import encoding, function, make, one, segments, tensor_type
 from torchkiln.lowering.emit.host import Host, load_global, store_global
+from torchkiln.lowering.emit.host_values import HostValues
 from torchkiln.lowering.ir.dtypes import DType
 from torchkiln.lowering.ir.program import Program
 from torchkiln.lowering.ir.steps import Buffer
@@ -22,7 +23,7 @@ def as_callers_see(buffer: Buffer, dtype: DType) -> Buffer:
     return Buffer(buffer.dims[:-1], dtype) if dtype.is_complex else buffer
 
 
-def _switch(host: Host, entry: ir.Block, slots: Sequence[int], case: Callable[[int], list[ir.Value]]) -> None:
+def switch(host: HostValues, entry: ir.Block, slots: Sequence[int], case: Callable[[int], list[ir.Value]]) -> None:
     """In blocks of the function itself: IREE does not see a store inside an scf op when it merges equal globals."""
     blocks = [entry.region.blocks.append() for _ in slots]
     for slot, block in zip(slots, blocks, strict=True):
@@ -67,6 +68,6 @@ def emit_state(host: Host, program: Program) -> None:
     for group, members in itertools.groupby(buffers, lambda slot: slot // SLOTS_PER_ACCESSOR):
         slots = list(members)
         with host.scope(getter := function(f"state$read.{group}", [number], [view])):
-            _switch(host, getter, slots, read)
+            switch(host, getter, slots, read)
         with host.scope(setter := function(f"state$write.{group}", [number, view], [])):
-            _switch(host, setter, slots, write)
+            switch(host, setter, slots, write)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from torchkiln.lowering.ir.dtypes import DType
-from torchkiln.lowering.ir.index import Size, Var, flatten, named, product
+from torchkiln.lowering.ir.index import Size, Symbol, Var, flatten, map_atoms, named, product
 from torchkiln.lowering.ir.program import Function, Parameter
 from torchkiln.lowering.ir.repeats import first_of
 from torchkiln.lowering.ir.rewrite import loads_in
@@ -30,6 +30,15 @@ class Buffer(Tensor):
         self.data = data  # a constant's bytes, made only when they are written out
         self.name = name  # a constant's name in the model
         self.parameter: Parameter | None = None  # of a constant that is given at load
+
+    @functools.cached_property
+    def room(self) -> list[Size]:
+        """The sizes that it gets memory for. One that data decides may have a limit, which no data changes."""
+        return [map_atoms(size, lambda atom: atom.at_most if isinstance(atom, Symbol) else None) for size in self.dims]
+
+    @functools.cached_property
+    def bytes(self) -> Size:
+        return product(self.room) * self.dtype.bytes
 
     @property
     def is_constant(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from torchkiln.common.panels import Panels
@@ -14,7 +14,7 @@ from torchkiln.lowering.ir.program import Block, Branch, Check, Function, Parame
 from torchkiln.lowering.ir.rewrite import Rewriter, has_loop, loads_in
 from torchkiln.lowering.ir.routine import SUMS_IN_REGISTERS, Private, Routine, map_values
 from torchkiln.lowering.ir.scalar import Scalar, loop_variables, node
-from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Layout, Plan, Step, Steps, Verify
+from torchkiln.lowering.ir.steps import Blank, Buffer, Control, Dispatch, Layout, Plan, Step, Steps, Verify
 from torchkiln.lowering.ir.tensor import NOWHERE, Computed, Constant, Node, Tensor, tensor_of
 from torchkiln.lowering.passes.fusion import Fusion
 
@@ -30,6 +30,7 @@ class Constants:
     packed: dict[Tensor, Hashable] = field(default_factory=dict)  # how each was first packed
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     derived: dict[Hashable, object] = field(default_factory=dict)
+    on_dispatch: Callable[[Dispatch], object] = lambda _: None  # is shown each as soon as its kernel is settled
 
 
 class Planner(abc.ABC):

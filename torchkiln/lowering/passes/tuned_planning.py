@@ -124,6 +124,7 @@ class TunedPlanner(Planner, KernelContext):
         cycles: Size = 0,
     ) -> Dispatch:
         self.steps.append(step := self._dispatch(routine, outputs, kind, flops, dtype, cycles))
+        self.constants.on_dispatch(step)
         return step
 
     def _dispatch(

@@ -16,10 +16,11 @@ from iree.compiler import version as compiler_version
 
 from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
+from torchkiln.common.mlir_names import TUNED
 from torchkiln.common.timing import timed
 from torchkiln.common.withheld import Withheld, withholding
 from torchkiln.runtime_bridge.artifact import Artifact
-from torchkiln.runtime_bridge.compiling import denormals, phases
+from torchkiln.runtime_bridge.compiling import denormals, phases, processes
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
 from torchkiln.runtime_bridge.compiling.processes import Worker
 from torchkiln.runtime_bridge.files import bundle, seal
@@ -29,9 +30,17 @@ IREE_VERSION: str = compiler_version.VERSION
 
 _METADATA_FUNCTION = "torchkiln$metadata"  # IREE's tools pass over a name with a "$"
 
+# With this, the lowering may send its kernels ahead in batches, and give host code that needs few of IREE's passes.
+TakeKernels = Callable[[ir.Module], None]
+Lowered = tuple[ir.Module, Metadata]
+
+
+def warm_up() -> None:
+    processes.warm_up(phases.__name__)
+
 
 def compile_targets(
-    lower: Callable[[Target, Path | None], tuple[ir.Module, Metadata]],
+    lower: Callable[[Target, Path | None, TakeKernels | None], Lowered],
     targets: Sequence[Target],
     extra_flags: Sequence[str],
     stages: Path | None,
@@ -39,16 +48,17 @@ def compile_targets(
 ) -> Artifact:
     """An ordinary artifact for one target, and a bundle for several, each with a folder of its own in `stages`."""
     if len(targets) == 1:
-        return compile_module(functools.partial(lower, targets[0], stages), extra_flags, stages, cache)
+        return compile_module(functools.partial(lower, targets[0], stages), targets[0], extra_flags, stages, cache)
     flags, modules = [bundle.SEPARATE_CONSTANTS_FLAG, *extra_flags], []
     for target in targets:
         own = stages and stages / re.sub(r"[^\w+-]", "_", target.name)
-        modules.append(compile_module(functools.partial(lower, target, own), flags, own, cache).map_memory())
+        modules.append(compile_module(functools.partial(lower, target, own), target, flags, own, cache).map_memory())
     return Artifact(bundle.join(modules), "the compiled model")
 
 
 def compile_module(
-    lower: Callable[[], tuple[ir.Module, Metadata]],
+    lower: Callable[[TakeKernels | None], Lowered],
+    target: Target,
     extra_flags: Sequence[str] = (),
     stages: Path | None = None,
     cache: bool = False,
@@ -57,14 +67,17 @@ def compile_module(
 
     With `cache`, the machine code of kernels is taken from the disk cache and added to it.
     """
-    with work_folder() as folder, Worker(phases.__name__, folder, cache) as worker:
+    arguments = [str(stages or "-"), *compiler_flags(target, extra_flags)]
+    with work_folder() as folder:
         source, output = folder / "input.mlirbc", folder / "output.vmfb"
-        with withholding() if stages is None else contextlib.nullcontext(Withheld()) as withheld:
-            module, metadata = lower()
-        _add_metadata(module, metadata)
-        write_input(module, metadata.target, extra_flags, source)
-        del module  # with the constants that it holds, before the compiler makes its own copy
-        log = worker.run(source, output, [str(stages or "-"), *compiler_flags(metadata.target, extra_flags)])
+        with Worker(phases.__name__, source, output, arguments, cache) as worker:
+            with withholding() if stages is None else contextlib.nullcontext(Withheld()) as withheld:
+                # What is shown, or steered by a flag, should go through IREE's whole pipeline.
+                module, metadata = lower(None if stages or extra_flags else worker.take_kernels)
+            _add_metadata(module, metadata)
+            write_input(module, target, source)
+            del module  # with the constants that it holds, before the compiler makes its own copy
+            log = worker.finish()
         if extra_flags:  # they may ask for something to be printed
             sys.stderr.write(log)
         with timed("pack and write weights"):
@@ -93,12 +106,10 @@ def _add_metadata(module: ir.Module, metadata: Metadata) -> None:
 
 
 @timed("hand over")
-def write_input(module: ir.Module, target: Target, extra_flags: Sequence[str], path: Path) -> None:
+def write_input(module: ir.Module, target: Target, path: Path) -> None:
     """Our own kernels keep denormal numbers. The worker is told how to make IREE's do so too."""
     attributes, switches = module.operation.attributes, DENORMAL_SWITCHES.get(target.architecture)
-    if extra_flags:
-        attributes[phases.HAS_USERS_FLAGS] = ir.UnitAttr.get(module.context)
-    if switches and phases.TUNED not in attributes:
+    if switches and TUNED not in attributes:
         with module.context:
             texts = switches.keep, switches.flush, switches.clobbered
             attributes[denormals.SWITCHES] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, texts)))

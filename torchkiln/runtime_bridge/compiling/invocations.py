@@ -12,6 +12,7 @@ from iree.compiler import api
 from iree.compiler.api import ctypes_dl
 
 LINK = "iree-hal-prune-executables, iree-llvmcpu-link-executables{target=llvm-cpu}"  # all executables into one
+TO_SOURCES = "iree-hal-materialize-interfaces"
 
 # IREE's code generator runs some sixty passes on each kernel, of which code in the vector dialect needs these few.
 _TO_LLVM = """

@@ -69,7 +69,7 @@ def _compiled() -> tuple[Artifact, tuple[int, int]]:
     signature = Signature((Method("main", {"x": tree}, 1, (spec,), tree, (spec,)),))
     text = _KERNEL.replace("TILE", "x".join(map(str, tile))).replace("STEPS", str(_STEPS))
     module = ir.Module.parse(text, ir.Context())
-    return driver.compile_module(lambda: (module, Metadata(signature, target, driver.IREE_VERSION))), tile
+    return driver.compile_module(lambda _: (module, Metadata(signature, target, driver.IREE_VERSION)), target), tile
 
 
 def measure_peak(threads: int) -> float:

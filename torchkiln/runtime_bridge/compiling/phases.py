@@ -14,14 +14,12 @@ from typing import Any
 from iree.compiler import api, ir
 
 from torchkiln.common import withheld
+from torchkiln.common.mlir_names import ALLOCATED
 from torchkiln.runtime_bridge.compiling import denormals, host_passes, synchronous
-from torchkiln.runtime_bridge.compiling.invocations import lower_our_kernels, parse, run_passes, run_phases
-from torchkiln.runtime_bridge.compiling.ops import children, name_of
+from torchkiln.runtime_bridge.compiling.invocations import parse, run_phases
+from torchkiln.runtime_bridge.compiling.ops import children
 from torchkiln.runtime_bridge.compiling.separate_kernels import SeparateKernels
 from torchkiln.runtime_bridge.compiling.settings import Settings, announce
-
-TUNED = "torchkiln.tuned"  # on a module that has only our own kernels
-HAS_USERS_FLAGS = "torchkiln.has_users_flags"
 
 _PHASES = ("start", "flow", "stream", "executable-targets")
 _KEPT_PHASES = {
@@ -40,14 +38,16 @@ def _keep(module: Any, phase: str, stages: str) -> None:
 
 def _put_in_blanks(module: Any) -> None:
     """Private pages that are only read take no memory."""
-    for op in children(module, "util.global"):
+    in_initializers = children(module, "util.initializer", "util.buffer.constant")
+    for op in [*children(module, "util.global"), *in_initializers]:
         if withheld.ATTRIBUTE in op.attributes:
             number, size = op.attributes[withheld.ATTRIBUTE]
             blank = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
             blank.write(withheld.marker(number))
-            tensor = op.attributes["type"].value
-            value = ir.DenseResourceElementsAttr.get_from_buffer(blank, name_of(op), tensor, 64, context=module.context)
-            op.attributes["initial_value"] = value
+            is_global = op.name == "util.global"
+            tensor = op.attributes["type"].value if is_global else ir.Type.parse(f"tensor<{size}xi8>")
+            value = ir.DenseResourceElementsAttr.get_from_buffer(blank, f"blank{number}", tensor, 64)
+            op.attributes["initial_value" if is_global else "value"] = value
             del op.attributes[withheld.ATTRIBUTE]
 
 
@@ -55,38 +55,28 @@ def compile_to_llvm(
     settings: Settings, source: str, stages: str, flags: Sequence[str], rewrite_host_code: Callable[[Any], None]
 ) -> tuple[Any, Any, SeparateKernels | None]:
     """IREE's invocation, its module at the phase "executable-targets", and the kernels whose objects it still needs."""
-    announce("read")
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     context = session.context
-    context.enable_multithreading(False)  # until the process has forked
+    context.enable_multithreading(False)  # which a forked process could not go on with
+    kernels = SeparateKernels(session, settings, flags)
+    announce("read")
     invocation = session.invocation()
     invocation.enable_console_diagnostics()
     parse(invocation, source)
     module = invocation.export_module()
-    is_short = _is_short(module, stages)
-    kernels = SeparateKernels.start(session, module, settings, flags) if is_short else None
-    context.enable_multithreading(settings.cores > 1 and not any("print-ir" in f or "threading" in f for f in flags))
-    announce("plan memory and lower")
-    _put_in_blanks(module)
+    if not kernels.count:
+        context.enable_multithreading(
+            settings.cores > 1 and not any("print-ir" in f or "threading" in f for f in flags)
+        )
+    announce("host code")
     with context:
-        if is_short:
-            run_phases(invocation, module, "start", "preprocessing")
-            run_passes(invocation, host_passes.TO_STREAM)
-            rewrite_host_code(module)
-            run_passes(invocation, host_passes.TO_SOURCES)
-            if kernels:
-                kernels.lower_stubs(invocation)
-            else:
-                lower_our_kernels(invocation)
+        _put_in_blanks(module)
+        if ALLOCATED in module.attributes:
+            host_passes.to_targets(invocation, module, rewrite_host_code)
         else:
             _run_standard_pipeline(invocation, module, stages, rewrite_host_code)
-    return invocation, module, kernels
-
-
-def _is_short(module: Any, stages: str) -> bool:
-    """Whether our own lists of passes will do. What is shown, or steered by a flag, should be IREE's whole pipeline."""
-    return TUNED in module.attributes and stages == "-" and HAS_USERS_FLAGS not in module.attributes
+    return invocation, module, kernels if kernels.count else None
 
 
 def _run_standard_pipeline(invocation: Any, module: Any, stages: str, rewrite_host_code: Callable[[Any], None]) -> None:
@@ -101,13 +91,13 @@ def _run_standard_pipeline(invocation: Any, module: Any, stages: str, rewrite_ho
 
 def main(settings: Settings, source: str, destination: str, stages: str, *flags: str) -> None:
     invocation, module, kernels = compile_to_llvm(settings, source, stages, flags, synchronous.rewrite_host_code)
-    if kernels:
-        kernels.attach_objects()
-    announce("link" if kernels else "machine code")
-    if _is_short(module, stages):
+    if ALLOCATED in module.attributes:
         with module.context:
-            host_passes.to_bytecode(invocation, module)
+            host_passes.to_bytecode(
+                invocation, module, kernels.attach_objects if kernels else lambda _: announce("machine code")
+            )
     else:
+        announce("machine code")
         run_phases(invocation, module, "executable-targets", "end")
     _keep(module, "end", stages)
     announce("write")

@@ -19,10 +19,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from iree.compiler import ir
+
 from torchkiln.common.timing import timed
 from torchkiln.errors import CompileError
 from torchkiln.runtime_bridge.compiling.cache import Cache
-from torchkiln.runtime_bridge.compiling.settings import ENDED, IDLE_SECONDS, PHASE, Settings
+from torchkiln.runtime_bridge.compiling.settings import ENDED, IDLE_SECONDS, PHASE, Settings, batch_file
 from torchkiln.runtime_bridge.cpu import default_threads
 
 _WORKER = Path(__file__).with_name("worker.py")
@@ -31,30 +33,62 @@ _WORTH_COLLECTING_BYTES = 64 << 20
 _idle: dict[tuple[str, ...], tuple[subprocess.Popen[bytes], float]] = {}  # by command and path, with since when
 
 
-class Worker:
-    """The process that runs `main` of the module `program`. It starts at once, so as to be warm when it is needed."""
+def _take_process(program: str) -> tuple[tuple[str, ...], subprocess.Popen[bytes]]:
+    """An idle one if there is one, and its key in `_idle`."""
+    command = [sys.executable, "-P", str(_WORKER), program]
+    paths = os.pathsep.join(filter(None, map(str, sys.path)))  # The compiler may be on one that this process has added.
+    process, since = _idle.pop(kind := (*command, paths), (None, 0.0))
+    if process and (process.poll() is not None or time.monotonic() - since > IDLE_SECONDS / 2):
+        _end(process)
+        process = None
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return kind, process or subprocess.Popen(command, env=os.environ | {"PYTHONPATH": paths}, **pipes)
 
-    def __init__(self, program: str, folder: Path, cache: bool) -> None:
-        self._command, self._folder = [sys.executable, "-P", str(_WORKER), program], folder.absolute()
+
+def _put_back(kind: tuple[str, ...], process: subprocess.Popen[bytes]) -> None:
+    if _idle.setdefault(kind, entry := (process, time.monotonic())) is not entry:
+        _end(process)
+
+
+def warm_up(program: str) -> None:
+    """Starts the process for a compile that is about to come."""
+    if not any(program in kind for kind in list(_idle)):
+        _put_back(*_take_process(program))
+
+
+class Worker:
+    """Has a process run `main` of the module `program`, on a `source` that is still to be written."""
+
+    def __init__(self, program: str, source: Path, output: Path, arguments: Sequence[str], cache: bool) -> None:
+        self._source, self._names, self._batches = source, [source.name, output.name, *arguments], 0
         self._cache = Cache() if cache and Cache().capacity > 0 else None
-        # The compiler may be on a path that only this process has added.
-        paths = os.pathsep.join(filter(None, map(str, sys.path)))
-        self._kind = *self._command, paths
-        process, since = _idle.pop(self._kind, (None, 0.0))
-        if process and (process.poll() is not None or time.monotonic() - since > IDLE_SECONDS / 2):
-            _end(process)
-            process = None
-        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        self._process: Any = process or subprocess.Popen(self._command, env=os.environ | {"PYTHONPATH": paths}, **pipes)
-        self._send("")  # It now waits for as long as the lowering takes.
+        self._process: Any
+        self._kind, self._process = _take_process(program)
+        folder = str(source.parent.absolute())
+        request = {
+            "arguments": [str(source), str(output), *arguments],
+            "directory": os.getcwd(),
+            "environment": os.environ | {"TMPDIR": folder},
+            **dataclasses.asdict(
+                Settings(default_threads(), str(self._cache.kernel_folder) if self._cache else None, folder)
+            ),
+        }
+        self._send(json.dumps(request))
 
     def __enter__(self) -> Worker:
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        entry = self._process, time.monotonic()
-        if failure or _idle.setdefault(self._kind, entry) is not entry:
+        if failure:
             _end(self._process)
+        else:
+            _put_back(self._kind, self._process)
+
+    def take_kernels(self, batch: ir.Module) -> None:
+        with open(self._source.with_name(batch_file(self._batches)), "wb") as file:
+            batch.operation.write_bytecode(file)
+        self._batches += 1
+        self._send("kernels")
 
     def _send(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # Its status says why it has ended.
@@ -76,17 +110,14 @@ class Worker:
         return self._process.wait(), "".join(lines)
 
     @timed("IREE")
-    def run(self, source: Path, output: Path, arguments: Sequence[str]) -> str:
-        """Has it compile a module's bytecode, and returns what it logged."""
-        if source.stat().st_size > _WORTH_COLLECTING_BYTES:
+    def finish(self) -> str:
+        """Tells it that the source is written, and returns what it has logged."""
+        if self._source.stat().st_size > _WORTH_COLLECTING_BYTES:
             gc.collect()
-        settings = Settings(default_threads(), str(self._cache.kernel_folder) if self._cache else None)
-        surroundings = {"directory": os.getcwd(), "environment": os.environ | {"TMPDIR": str(self._folder)}}
-        request = {"arguments": [str(source), str(output), *arguments], **surroundings, **dataclasses.asdict(settings)}
-        self._send(json.dumps(request))
+        self._send("")
         status, log = self._outcome()
         if status:
-            raise _failure(source, [*self._command, source.name, output.name, *arguments], status, log)
+            raise _failure(self._source, [*self._kind[:-1], *self._names], status, log)
         if self._cache:
             self._cache.evict_kernels()
         return log
@@ -117,7 +148,8 @@ if hasattr(os, "register_at_fork"):
 
 def _failure(source: Path, command: list[str], status: int, log: str) -> CompileError:
     folder = Path(tempfile.mkdtemp(prefix="torchkiln-reproducer-"))
-    shutil.move(source, folder)
+    for path in (source, *source.parent.glob(batch_file("*"))):
+        shutil.move(path, folder)
     (folder / "compile.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(command)} </dev/null\n')
     (folder / "log.txt").write_text(log)
     outcome = f"crashed ({signal.strsignal(-status)})" if status < 0 else "failed"

@@ -1,19 +1,18 @@
-"""Compiles our own kernels apart from the host code: on all cores while IREE plans the memory, or not at all if cached.
+"""Compiles our own kernels apart from the host code, in batches that arrive while the model is still being lowered.
 
-IREE would write each buffer's offset into the kernel that uses it, so a kernel's code would depend on the whole model.
-Instead it gets a stub for each kernel, which works out the addresses and calls the real one. That comes from an object
-file, and depends only on its own text.
+The host code has a stub for each kernel, which calls the real one in an object file. A kernel's machine code depends
+only on its own text, so it may come from the cache.
 """
 
 from __future__ import annotations
 
 import hashlib
 import os
+import pickle
 import re
-import tempfile
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,57 +22,49 @@ from iree.compiler import ir, version
 from torchkiln.runtime_bridge.compiling import elf, invocations, kernel_cache, stubs
 from torchkiln.runtime_bridge.compiling.kernel_cache import Group
 from torchkiln.runtime_bridge.compiling.ops import children, name_of
-from torchkiln.runtime_bridge.compiling.settings import Settings, announce
+from torchkiln.runtime_bridge.compiling.settings import Settings, announce, batch_file
 
-_WORTH_A_PROCESS = 150_000  # characters of kernels, which take LLVM about as long as a process and its object cost
+_NUMBER_BYTES = 4
 _ONLY_FOR_LINKING = re.compile(
     r"--iree-(llvmcpu-(link-embedded|link-static|static-library)|hal-executable-debug|stream-)"
 )
 _LINKING_IN_A_TARGET = re.compile(r'(link_embedded|link_static|static_library_output) = ("[^"]*"|\w+), ')
-_TO_SOURCES = "strip-debuginfo, iree-stream-pack-dispatch-operands, iree-hal-materialize-interfaces"
 _LOCAL_MEMORY = "workgroup_local_memory"
 
 
 @dataclass(frozen=True)
-class _Kernel:
-    executable: Any
-    name: str
-    key: str
-    size: int
+class _Batch:
+    keys: dict[str, str]  # by the kernels' names
+    groups: list[Group]
+    was_cached: bool
 
 
-def _kernels(module: Any, flags: Sequence[str]) -> Iterator[_Kernel]:
-    """A key covers the kernel's text without its name and locations, and all that turns the text into machine code."""
-    common = hashlib.sha256(repr((version.VERSION, version.REVISIONS, flags)).encode())
-    for file in (__file__, invocations.__file__):
-        common.update(Path(file).read_bytes())
-    for executable in children(module, "stream.executable"):
-        (function,) = children(executable, "builtin.module", "func.func")
-        text = function.get_asm(binary=True, use_local_scope=True, assume_verified=True)
-        digest, name = common.copy(), name_of(function)
-        digest.update(text.replace(name.encode(), b"", 1))
-        yield _Kernel(executable, name, digest.hexdigest(), len(text))
+def _common_key(flags: Sequence[str]) -> bytes:
+    """Covers all that turns a kernel's text into machine code."""
+    flags = [flag for flag in flags if not _ONLY_FOR_LINKING.match(flag)]
+    sources = (Path(file).read_bytes() for file in (__file__, invocations.__file__))
+    return hashlib.sha256(repr((version.VERSION, version.REVISIONS, flags, *sources)).encode()).digest()
 
 
-def _shares(kernels: Sequence[_Kernel], cores: int) -> list[list[_Kernel]]:
-    count = min(cores, len(kernels), 1 + sum(kernel.size for kernel in kernels) // _WORTH_A_PROCESS)
-    shares: list[list[_Kernel]] = [[] for _ in range(count)]
-    for kernel in sorted(kernels, key=lambda kernel: -kernel.size):
-        min(shares, key=lambda share: sum(each.size for each in share)).append(kernel)
-    return shares
+def _key(executable: Any, common: bytes) -> str:
+    (function,) = children(executable, "builtin.module", "func.func")
+    text = function.get_asm(binary=True, use_local_scope=True, assume_verified=True)
+    return hashlib.sha256(common + text.replace(name_of(function).encode(), b"", 1)).hexdigest()
 
 
-def _compile(session: Any, kernels: Sequence[_Kernel], output: Path) -> Group:
+def _compile(session: Any, kernels: Mapping[str, Any], output: Path) -> Group:
+    """`kernels` are executables, by their keys."""
+    names = {key: name_of(executable) for key, executable in kernels.items()}
     module = ir.Operation.create("builtin.module", regions=1, loc=ir.Location.unknown(), ip=False)
     body = module.regions[0].blocks.append()
     invocation = session.invocation()
     invocation.enable_console_diagnostics()
     invocation.import_module(module)
     invocations.run_phases(invocation, module, "start", "preprocessing")  # which gives the empty module its target
-    for kernel in kernels:
-        kernel.executable.attributes["sym_visibility"] = ir.StringAttr.get("public")  # as nothing dispatches it here
-        body.append(kernel.executable)
-    invocations.run_passes(invocation, _TO_SOURCES)
+    for executable in kernels.values():
+        executable.attributes["sym_visibility"] = ir.StringAttr.get("public")  # as nothing dispatches it here
+        body.append(executable)
+    invocations.run_passes(invocation, invocations.TO_SOURCES)
     invocations.lower_our_kernels(invocation)
     invocations.run_passes(invocation, invocations.LINK)
     (variant,) = children(module, "hal.executable", "hal.executable.variant")
@@ -85,90 +76,93 @@ def _compile(session: Any, kernels: Sequence[_Kernel], output: Path) -> Group:
     target = _LINKING_IN_A_TARGET.sub("", str(variant.attributes["target"]))
     variant.attributes["target"] = ir.Attribute.parse(target.replace("{", f"{{{as_object}, ", 1))
     invocations.run_phases(invocation, module, "executable-targets", "hal")
-    return Group(output.read_bytes(), {kernel.key: (kernel.name, local_sizes[kernel.name]) for kernel in kernels})
-
-
-def _work(session: Any, kernels: Sequence[_Kernel], settings: Settings, lifeline: int, answer: int) -> NoReturn:
-    """The life of a forked process. It ends early when `lifeline` closes, as it does when its parent is killed."""
-    try:
-        threading.Thread(target=lambda: os.read(lifeline, 1) or os._exit(1), daemon=True).start()
-        with tempfile.TemporaryDirectory() as folder:
-            group = _compile(session, kernels, Path(folder, "kernels.o"))
-        if settings.kernel_cache:
-            kernel_cache.store(settings.kernel_cache, group)
-        with open(answer, "wb") as pipe:
-            pipe.write(group.to_bytes())
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    return Group(output.read_bytes(), {key: (name, local_sizes[name]) for key, name in names.items()})
 
 
 class SeparateKernels:
-    @classmethod
-    def start(cls, session: Any, module: Any, settings: Settings, flags: Sequence[str]) -> SeparateKernels | None:
-        """Leaves stubs in the module, unless its kernels are so few that IREE is quicker with them in place."""
-        kernels = list(_kernels(module, [flag for flag in flags if not _ONLY_FOR_LINKING.match(flag)]))
-        if sum(kernel.size for kernel in kernels) < _WORTH_A_PROCESS or not hasattr(os, "fork"):
-            return None
-        with module.context:
-            return cls(session, module, settings, kernels)
+    """Forked processes take the batches from a queue, on all cores but one. This one joins them when it has to wait."""
 
-    def __init__(self, session: Any, module: Any, settings: Settings, kernels: Sequence[_Kernel]) -> None:
-        self._module, self._keys = module, {kernel.name: kernel.key for kernel in kernels}
-        distinct = {kernel.key: kernel for kernel in kernels}
-        self._groups = list(kernel_cache.find(settings.kernel_cache, distinct)) if settings.kernel_cache else []
-        cached = {key for group in self._groups for key in group.kernels}
-        self._processes: list[tuple[int, int]] = []
+    def __init__(self, session: Any, settings: Settings, flags: Sequence[str]) -> None:
+        """Returns when the last batch has arrived."""
+        self._session, self._cache, self._common = session, settings.kernel_cache, _common_key(flags)
+        self._folder, self._processes, self.count = Path(settings.folder), list[int](), 0
+        self._queue, filling = os.pipe()
         lifeline, held_open = os.pipe()
-        for share in _shares([kernel for key, kernel in distinct.items() if key not in cached], settings.cores):
-            reading, writing = os.pipe()
-            if not (process := os.fork()):
-                os.close(held_open)
-                _work(session, share, settings, lifeline, writing)
-            os.close(writing)
-            self._processes.append((process, reading))
-        for number, kernel in enumerate(kernels):
-            stubs.replace_body(kernel.executable, number)
+        for self.count, _ in enumerate(settings.batches, 1):
+            os.write(filling, (self.count - 1).to_bytes(_NUMBER_BYTES))
+            if hasattr(os, "fork") and len(self._processes) < settings.cores - 1:
+                if not (process := os.fork()):
+                    os.close(filling)
+                    os.close(held_open)
+                    self._live(lifeline)
+                self._processes.append(process)
+        os.close(filling)
 
-    def _wait(self) -> None:
-        announce("wait for the kernels' machine code" if self._processes else "take all kernels from the cache")
-        for process, reading in self._processes:
-            with open(reading, "rb") as pipe:
-                answer = pipe.read()
+    def _live(self, lifeline: int) -> NoReturn:
+        """The life of a forked process. It ends early when `lifeline` closes, as it does when its parent is killed."""
+        try:
+            threading.Thread(target=lambda: os.read(lifeline, 1) or os._exit(1), daemon=True).start()
+            self._work()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    def _work(self) -> None:
+        while number := os.read(self._queue, _NUMBER_BYTES):
+            path = self._folder / batch_file(int.from_bytes(number))
+            with self._session.context:
+                self._outcome_of(path).write_bytes(pickle.dumps(self._machine_code(path)))
+
+    def _outcome_of(self, batch: Path) -> Path:
+        return batch.with_suffix(".outcome")
+
+    def _machine_code(self, path: Path) -> _Batch:
+        module = ir.Module.parse(path.read_bytes())
+        keyed = [(_key(each, self._common), each) for each in children(module.operation, "stream.executable")]
+        keys = {name_of(executable): key for key, executable in keyed}
+        groups = list(kernel_cache.find(self._cache, keys.values())) if self._cache else []
+        if missing := {key: each for key, each in keyed if not any(key in group.kernels for group in groups)}:
+            groups.append(_compile(self._session, missing, path.with_suffix(".o")))
+            if self._cache:
+                kernel_cache.store(self._cache, groups[-1])
+        return _Batch(keys, groups, was_cached=not missing)
+
+    def _wait(self) -> list[_Batch]:
+        announce("machine code")
+        self._work()
+        for process in self._processes:
             status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
             if status < 0:  # A crash there is reported as one here.
                 os.kill(os.getpid(), -status)
             if status:
                 os._exit(1)
-            self._groups.append(Group.from_bytes(answer))
+        outcomes = (self._outcome_of(self._folder / batch_file(number)) for number in range(self.count))
+        batches = [pickle.loads(path.read_bytes()) for path in outcomes]
+        announce("link cached kernels" if all(batch.was_cached for batch in batches) else "link")
+        return batches
 
-    def lower_stubs(self, invocation: Any) -> None:
-        """Takes the module from IREE's phase "executable-sources" to "executable-targets"."""
-        stubs.fill_in(self._module)
-        invocations.lower_our_kernels(invocation)
-
-    def objects(self, prefix: str = "torchkiln") -> list[bytes]:
+    def objects(self, module: Any, prefix: str = "torchkiln") -> list[bytes]:
         """Makes the stubs call symbols that start with `prefix`, and returns the objects that define them."""
-        self._wait()
-        homes = {key: group for group in self._groups for key in group.kernels}
-        exports: dict[Group, dict[str, str]] = {}
-        with self._module.context:
-            for variant in children(self._module, "hal.executable", "hal.executable.variant"):
-                (export,) = children(variant, "hal.executable.export")
-                key, symbol = self._keys[name_of(export)], f"{prefix}.{name_of(export)}"
-                exports.setdefault(homes[key], {})[symbol], local_size = homes[key].kernels[key]
-                if local_size:
-                    export.attributes[_LOCAL_MEMORY] = ir.IntegerAttr.get(ir.IndexType.get(), local_size)
-                stubs.call(variant, symbol)
-        return [elf.with_exports(group.elf, names) for group, names in exports.items()]
+        batches, exports = self._wait(), dict[bytes, dict[str, str]]()
+        keys = {name: key for batch in batches for name, key in batch.keys.items()}
+        homes = {key: group for batch in batches for group in batch.groups for key in group.kernels}
+        with module.context:
+            for variant in children(module, "hal.executable", "hal.executable.variant"):  # one, or none
+                functions = {name_of(each): each for each in children(variant, "builtin.module", "llvm.func")}
+                for export in children(variant, "hal.executable.export"):
+                    key, symbol = keys[name_of(export)], f"{prefix}.{name_of(export)}"
+                    exports.setdefault(homes[key].elf, {})[symbol], local_size = homes[key].kernels[key]
+                    if local_size:
+                        export.attributes[_LOCAL_MEMORY] = ir.IntegerAttr.get(ir.IndexType.get(), local_size)
+                    stubs.call(functions[name_of(export)], symbol)
+        return [elf.with_exports(code, names) for code, names in exports.items()]
 
-    def attach_objects(self) -> None:
+    def attach_objects(self, module: Any) -> None:
         """Has IREE link the objects with the stubs."""
         parts = [
             f'#hal.executable.object<{{path = "kernels.o", data = dense<"0x{data.hex()}"> : vector<{len(data)}xi8>}}>'
-            for data in self.objects()
+            for data in self.objects(module)
         ]
-        objects = ir.Attribute.parse(f"[{', '.join(parts)}]", self._module.context)
-        for variant in children(self._module, "hal.executable", "hal.executable.variant"):
-            variant.attributes["objects"] = objects  # on each, as IREE drops those that nothing dispatches
+        for variant in children(module, "hal.executable", "hal.executable.variant"):
+            variant.attributes["objects"] = ir.Attribute.parse(f"[{', '.join(parts)}]", module.context)

@@ -11,6 +11,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from torchkiln.common.mlir_names import ZEROS
 from torchkiln.runtime_bridge.compiling.ops import constant, create, host_ops
 
 FRESH_RESULTS = "torchkiln.fresh"  # read by calling.py
@@ -91,7 +92,7 @@ def _make_synchronous(function: Any) -> None:
             with op.location, ir.InsertionPoint(op):
                 if op.name == "stream.resource.alloca":
                     fills = zero_fills(op) if function.name == "util.initializer" else []
-                    (_allocate_zeros if fills else _allocate_directly)(op)
+                    (_allocate_zeros if fills or ZEROS in op.attributes else _allocate_directly)(op)
                     for fill in fills:
                         fill.erase()
                 done = op.results[len(op.results) - 1]

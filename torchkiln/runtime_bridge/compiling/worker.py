@@ -1,21 +1,24 @@
 """The compiler's process. `python worker.py MODULE ARGUMENT...` calls `main(settings, *arguments)` of MODULE.
 
-Without arguments, it imports the compiler once and stays. Each request on its standard input is a blank line and then
-one of JSON. It forks a process that does the work, and prints how that has ended. All leave when the input closes.
+Without arguments, it imports the compiler once and stays. Each request on its standard input is a line of JSON, a
+line for each batch of kernels, and a blank line once the module is written. It forks a process that does the work,
+and prints how that has ended. All leave when the input closes.
 """
 
 from __future__ import annotations
 
+import glob
 import importlib
 import json
 import os
+import queue
 import signal
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NoReturn
 
 
 def _work(main: Callable[..., None], request: dict[str, Any]) -> NoReturn:
@@ -32,20 +35,35 @@ def _work(main: Callable[..., None], request: dict[str, Any]) -> NoReturn:
         os._exit(1)
 
 
+def _batches(requests: BinaryIO) -> Iterator[bytes]:
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in iter(requests.readline, b""):
+            lines.put(line)
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return iter(lines.get, b"\n")
+
+
 def _serve(main: Callable[..., None]) -> None:
     from torchkiln.runtime_bridge.compiling.settings import ENDED, IDLE_SECONDS
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's process, which then ends this one.
-    while sys.stdin.readline():
+    with open(0, "rb", buffering=0) as requests:  # A buffer here would take lines that are for the forked process.
         if not hasattr(os, "fork"):
-            _work(main, json.loads(sys.stdin.readline()))
-        signal.alarm(0)
-        request = json.loads(sys.stdin.readline())
-        if not (process := os.fork()):
-            threading.Thread(target=lambda: os.read(0, 1) or os._exit(1), daemon=True).start()
-            _work(main, request)
-        print(f"\n{ENDED}{os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])}", flush=True)
+            _work(main, json.loads(requests.readline()) | {"batches": _batches(requests)})
         signal.alarm(IDLE_SECONDS)
+        while request := requests.readline():
+            signal.alarm(0)
+            if not (process := os.fork()):
+                _work(main, json.loads(request) | {"batches": _batches(requests)})
+            status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+            print(f"\n{ENDED}{status}", flush=True)
+            if status:  # Some lines of its request may still come.
+                return
+            signal.alarm(IDLE_SECONDS)
 
 
 if __name__ == "__main__":
@@ -54,6 +72,8 @@ if __name__ == "__main__":
     package.__path__ = [os.path.abspath(os.path.join(__file__, "..", "..", ".."))]
     program = importlib.import_module(sys.argv[1])
     if sys.argv[2:]:
-        _work(program.main, {"arguments": sys.argv[2:]})
+        from torchkiln.runtime_bridge.compiling.settings import batch_file
+
+        _work(program.main, {"arguments": sys.argv[2:], "batches": glob.glob(batch_file("*"))})
     _serve(program.main)
     os._exit(0)

@@ -31,7 +31,7 @@ from torchkiln.runtime_bridge.library.weights_file import SIGNATURE, WeightsFile
 from torchkiln.runtime_bridge.metadata import Metadata, Target
 from torchkiln.runtime_bridge.tensors import as_bytes
 
-Lower = Callable[[Target], tuple[ir.Module, Metadata]]
+Lower = Callable[[Target, driver.TakeKernels | None], driver.Lowered]
 
 _RUNTIME = Path(__file__).with_name("c")
 _NOTICE = "Written by torchkiln, which replaces this file when the library is saved again."
@@ -59,14 +59,14 @@ def library_name(folder: Path, name: str | None) -> str:
 
 def _compile(lower: Lower, target: Target, flags: Sequence[str], output: Path, names: Sequence[str]) -> Metadata:
     source = output.with_suffix(".mlirbc")
-    with Worker(worker.__name__, output.parent, cache=True) as process:
+    with Worker(worker.__name__, source, output, [*names, *compiler_flags(target, flags)], cache=True) as process:
         with withholding() as withheld:
-            module, metadata = lower(target)
+            module, metadata = lower(target, None if flags else process.take_kernels)
         if GENERATOR in metadata.extras:
             module.operation.attributes[STATE_IS_A_CACHE] = ir.UnitAttr.get(module.context)
-        driver.write_input(module, target, flags, source)
+        driver.write_input(module, target, source)
         del module  # with the constants that it holds, before the compiler makes its own copy
-        process.run(source, output, [*names, *compiler_flags(target, flags)])
+        process.finish()
     source.unlink()
     if (output / worker.CONSTANTS).exists():
         withheld.fill_in(output / worker.CONSTANTS)

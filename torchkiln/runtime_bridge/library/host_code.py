@@ -14,9 +14,9 @@ from typing import Any
 
 from iree.compiler import ir
 
+from torchkiln.common.mlir_names import ZEROS
 from torchkiln.runtime_bridge.library import c_text, flow, numbers
 
-ZEROS = "torchkiln.zeros"  # on an allocation whose clearing has been taken out
 PIECE = "torchkiln.piece"  # on a constant: its name in the archive of constants
 STATE_IS_A_CACHE = "torchkiln.state_is_a_cache"  # on a module whose failed calls need not restore what they wrote
 

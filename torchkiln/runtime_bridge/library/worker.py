@@ -15,12 +15,13 @@ from pathlib import Path
 
 from iree.compiler import _mlir_libs, ir
 
+from torchkiln.common.mlir_names import ZEROS
 from torchkiln.runtime_bridge.compiling.invocations import LINK, run_passes, run_phases
 from torchkiln.runtime_bridge.compiling.ops import children, host_ops, name_of
 from torchkiln.runtime_bridge.compiling.phases import compile_to_llvm
 from torchkiln.runtime_bridge.compiling.settings import Settings, announce
 from torchkiln.runtime_bridge.compiling.synchronous import zero_fills
-from torchkiln.runtime_bridge.library.host_code import PIECE, ZEROS, Kernel, Program
+from torchkiln.runtime_bridge.library.host_code import PIECE, Kernel, Program
 
 OBJECT, CONSTANTS, HOST_CODE = "kernels.o", "constants.irpa", "host.json"
 
@@ -101,12 +102,12 @@ def _join(objects: list[bytes], symbol: str) -> None:
 
 def main(settings: Settings, source: str, output: str, symbol: str, prefix: str, *flags: str) -> None:
     os.makedirs(output, exist_ok=True)
-    source = os.path.abspath(source)
+    source, settings = os.path.abspath(source), dataclasses.replace(settings, folder=os.path.abspath(settings.folder))
     os.chdir(output)  # A pipeline's text has no way to quote a path.
     static = ["--iree-llvmcpu-link-embedded=false", "--iree-llvmcpu-link-static"]
     static += [f"--iree-llvmcpu-static-library-output-path={OBJECT}", "--iree-hal-executable-debug-level=0"]
     invocation, module, kernels = compile_to_llvm(settings, source, "-", [*flags, *static], _skip_clearing)
-    objects = kernels.objects(symbol) if kernels else []
+    objects = kernels.objects(module, symbol) if kernels else []
     announce("write C")
     run_passes(invocation, f"{LINK}, {_LOWER_HOST}")
     with module.context:

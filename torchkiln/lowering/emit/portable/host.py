@@ -20,7 +20,8 @@ from torchkiln.lowering.emit.builder import (
     tensor_type,
     text,
 )
-from torchkiln.lowering.emit.host import Globals, Host, elements_of, failure_text, load_global
+from torchkiln.lowering.emit.host import Globals, Host, elements_of, load_global
+from torchkiln.lowering.emit.host_values import failure_text
 from torchkiln.lowering.emit.portable import linalg, soft_doubles, steps
 from torchkiln.lowering.emit.portable.arithmetic import PortableArithmetic
 from torchkiln.lowering.ir.dtypes import bool_, float64, int32, int64, uint64
