@@ -50,7 +50,7 @@ def _compile(model, **options):
 def test_machine_code_is_cached_across_weights_and_models(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHKILN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TORCHKILN_CACHE_MB", "16")
-    compiled, cached = "wait for the kernels' machine code", "take all kernels from the cache"
+    compiled, cached = "link\n", "link cached kernels"
     assert compiled in _compile(Layers(3))[2]
     entries = list((tmp_path / "cache" / "kernels").iterdir())
     exported, artifact, phases = _compile(Layers(5))
