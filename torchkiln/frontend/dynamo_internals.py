@@ -207,6 +207,11 @@ def is_weight(placeholder: Node) -> bool:
     return bool(is_marked) or isinstance(example(placeholder), torch.nn.Parameter)
 
 
+def source_of(placeholder: Node) -> Any:
+    """Where Dynamo has found the input. None in a graph from AOTAutograd."""
+    return getattr(placeholder.meta.get("grapharg"), "source", None)
+
+
 def is_float_argument(placeholder: Node) -> bool:
     """Dynamo passes a float that varies as a tensor."""
     return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))

@@ -30,6 +30,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.export import ExportedProgram
 from torch.export._trace import _ignore_backend_decomps
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
@@ -145,6 +146,16 @@ def eager_ops() -> Iterator[None]:
     """Within a fake tensor's dispatch, ops on real tensors run as if nothing were being traced."""
     with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher(), torch._C.DisableTorchFunction():
         yield
+
+
+def module_without_code(root: Any, graph: torch.fx.Graph) -> torch.fx.GraphModule:
+    """Its Python code is written only when it is first called, or by `with_code`."""
+    return _LazyGraphModule(root, graph)
+
+
+def with_code(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    _LazyGraphModule.force_recompile(module)
+    return module
 
 
 def is_view(tensor: torch.Tensor) -> bool:

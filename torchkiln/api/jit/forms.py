@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import operator
@@ -21,9 +22,11 @@ from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
+from torchkiln.frontend import torch_internals
 from torchkiln.frontend.capture.examples import tune_for_given_sizes
 from torchkiln.frontend.capture.exporting import capture_program
-from torchkiln.frontend.dynamo_internals import example, is_float_argument
+from torchkiln.frontend.capture.plain_graphs import capture_plain
+from torchkiln.frontend.dynamo_internals import example, is_float_argument, source_of
 from torchkiln.frontend.tracing import blocks
 from torchkiln.runtime_bridge.shapes import bind_sizes, check_layouts
 
@@ -104,27 +107,46 @@ def export_form(module: GraphModule, form: Form, arguments: Sequence[Any], with_
     inputs = form.inputs(arguments)
     assert inputs is not None
     failure: Exception | None = None
-    attempts = [(restated, *each) for each in _attempts(inputs, shapes, _has_tangled_sizes(module))]
-    if (shorter := blocks.outlined(restated)) is not None:  # A refusal from within a block would not name its line.
-        attempts.insert(0, (shorter, *attempts[0][1:]))
-    for graph, examples, axes in attempts:
+    tries = list(_attempts(inputs, shapes, _has_tangled_sizes(module)))
+    attempts = [functools.partial(_exported, restated, *each) for each in tries]
+    # These go first for their speed. What they refuse is tried again, as only the others name the line at fault.
+    if (shorter := blocks.outlined(restated)) is not None:
+        attempts.insert(0, functools.partial(_exported, shorter, *tries[0]))
+    if not any(node.meta.get("unbacked_bindings") for node in module.graph.nodes):
+        sources = [*(source_of(placeholders[at]) for at in form.tensors), *[None] * len(form.carried)]
+        attempts.insert(0, functools.partial(_plain, shorter or restated, *tries[0], sources))
+    for attempt in attempts:
         try:
             with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-                # Dynamo has seen all that the model does, and guards it, so there is nothing to prove.
-                program = capture_program(graph, examples, None, axes, strict=False, verify=False)
+                if (program := attempt()) is None:
+                    continue
                 tune_for_given_sizes(program, _typical(inputs))
                 exported = _imported(program, lends=not with_weights)
         except (ExportError, UnsupportedError) as error:
-            _log.debug("no export with the free axes %s", axes, exc_info=True)
+            _log.debug("no export with the free axes %s", attempt.args[2], exc_info=True)
             failure = error
             continue
         except (AssertionError, NotImplementedError) as error:  # A pattern needs a size to be fixed, most often.
-            _log.debug("no export with the free axes %s", axes, exc_info=True)
+            _log.debug("no export with the free axes %s", attempt.args[2], exc_info=True)
             failure = ExportError(f"the graph cannot be lowered: {error}")
             continue
         if takes(exported.signature.methods[0], inputs):
             return exported
     raise failure or ExportError("no export of the graph takes the arguments that it was traced with")
+
+
+def _exported(module: GraphModule, examples: tuple[torch.Tensor, ...], free: list[list[int]]) -> ExportedProgram | None:
+    """Dynamo has seen all that the model does, and guards it, so there is nothing to prove."""
+    axes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) or None for each in free) if any(free) else None
+    return capture_program(torch_internals.with_code(module), examples, None, axes, strict=False, verify=False)
+
+
+def _plain(*arguments: Any) -> ExportedProgram | None:
+    try:
+        return capture_plain(*arguments)
+    except Exception:  # torch.export will take it, or explain why not.
+        _log.debug("the graph is not plain", exc_info=True)
+        return None
 
 
 def _imported(program: ExportedProgram, lends: bool) -> ExportOutput:
@@ -158,7 +180,7 @@ def _over_tensors(module: GraphModule, form: Form, arguments: Sequence[Any], sha
         if node.op != "placeholder" and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {key: value for key, value in node.meta.items() if key in _KEPT_META}
-    restated = GraphModule(held, graph).eval()
+    restated = torch_internals.module_without_code(held, graph).eval()
     for name, _ in list(restated.named_buffers()):  # Only weights are left out of the artifact.
         owner, _, own_name = name.rpartition(".")
         is_weight = name in map(weight_name, form.weights)
@@ -178,7 +200,7 @@ def _has_tangled_sizes(module: GraphModule) -> bool:
 
 def _attempts(
     inputs: list[torch.Tensor], shapes: list[Any], only_batch: bool
-) -> Iterator[tuple[tuple[torch.Tensor, ...], Any]]:
+) -> Iterator[tuple[tuple[torch.Tensor, ...], list[list[int]]]]:
     """Examples and their free axes: all that Dynamo has left free, all but each tensor's last, its first, and none."""
     choices = [inputs]
     with contextlib.suppress(TypeError):  # A size has a symbol that no other size is equal to.
@@ -191,8 +213,7 @@ def _attempts(
         ]
         if free not in tried and (any(free) or examples is inputs):
             tried.append(free)
-            axes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) or None for each in free)
-            yield tuple(examples), axes if any(free) else None
+            yield tuple(examples), free
 
 
 def _without_ones(inputs: list[torch.Tensor], shapes: list[Any]) -> list[torch.Tensor]:

@@ -130,7 +130,9 @@ def _computing(
     for node in graph.find_nodes(op="placeholder"):
         if not node.users:
             graph.erase_node(node)
-    return GraphModule(module, graph), [at for at, node in enumerate(inputs) if getattr(node, "users", None)]
+    return torch_internals.module_without_code(module, graph), [
+        at for at, node in enumerate(inputs) if getattr(node, "users", None)
+    ]
 
 
 class CompiledGraph:

@@ -115,7 +115,7 @@ def outlined(module: GraphModule) -> GraphModule | None:
             block = blocks[key] = blocks.get(key) or _Block(nodes, operands, results)
             call = graph.call_function(_caller(block), tuple(copies[each] for each in operands))
             copies.update((each, graph.call_function(operator.getitem, (call, at))) for at, each in enumerate(results))
-    return GraphModule(module, graph).eval()
+    return torch_internals.module_without_code(module, graph).eval()
 
 
 def _caller(block: _Block) -> Any:

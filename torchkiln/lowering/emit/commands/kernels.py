@@ -14,7 +14,7 @@ from torchkiln.lowering.ir.steps import Dispatch
 
 TakeKernels = Callable[[ir.Module], None]
 
-_BATCH_WEIGHT = 3000
+_BATCH_WEIGHT = 1800  # which takes LLVM about a quarter of a second
 _STUBS = "kernels"
 
 
