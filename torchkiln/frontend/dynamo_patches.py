@@ -32,7 +32,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.functions import Mod, PythonMod
 
 from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
-from torchkiln.frontend.dynamo_repeats import Repeats
+from torchkiln.frontend.dynamo_repeats import Repeats, value_at
 from torchkiln.frontend.tracing.locations import is_own_file
 
 MASKS = "transformers.masking_utils"
@@ -82,6 +82,7 @@ def applied(options: TraceOptions, on_break: Callable[[BaseException], None]) ->
         mock.patch.object(translator, "log_graph_break", lambda _tx, _code, reason, exc: on_break(exc)),
         mock.patch.object(tensor_variables.log, "disabled", True),
         mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None),  # It tokenizes whole files, for a log.
+        mock.patch.object(guards, "get_verbose_code_part", lambda code, _: code),  # It quotes a line for each guard.
         torch_patches.quiet_failures(),
         warnings.catch_warnings(action="ignore"),
         # A trace draws nothing that counts, and a rewind after it would repeat other threads' numbers.
@@ -331,7 +332,7 @@ def _guard_code(original: Any, function: Any, tx: Any, *args: Any, **kwargs: Any
     """Dynamo takes for granted that a class keeps its methods."""
     if (source := function.get_source()) is not None:
         with contextlib.suppress(Exception):  # Some sources name no object outside the trace.
-            if tx.output.resolve_source_value(source) is function.fn:
+            if value_at(source, tx.output) is function.fn:
                 guards.install_guard(source.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
     return original(function, tx, *args, **kwargs)
 

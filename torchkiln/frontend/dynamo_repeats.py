@@ -221,6 +221,12 @@ class Repeats:
             guards.install_guard(source.make_guard(add(functools.partial(operator.is_, module))))
 
 
+def value_at(source: Any, output: Any) -> Any:
+    """As `resolve_source_value`, which would walk from the frame's variables again each time."""
+    known = vars(output).setdefault("_torchkiln_values", {})
+    return source.get_value({"G": output.root_tx.f_globals, "L": output.root_tx.f_locals}, {}, known)
+
+
 def _outlives_a_block(variable: Any) -> bool:
     return variable.is_tensor() or not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
 
@@ -287,7 +293,7 @@ def _own_weights(call: _Call, twins: Twins, block: Any, output: Any) -> dict[Nod
         if not is_fixed or not is_within or node in call.arguments or torch_internals.version(_example(node)):
             raise _Unique
         source = argument.source.clone(lambda each: block.source if each == root else each)
-        if "dict.keys(" in source.name or output.resolve_source_value(source) is not weight:
+        if "dict.keys(" in source.name or value_at(source, output) is not weight:
             raise _Unique
         found[node] = source, weight
     return {node: found[node] for node in operands if node in found}

@@ -73,4 +73,4 @@ class BareProgram(ExportedProgram):
         self._graph_module = module_without_code({}, graph)
         self._graph_signature = ExportGraphSignature(inputs, outputs)
         self._module_call_graph = [ModuleCallEntry("", ModuleCallSignature([], [], *nestings, names))]
-        self._state_dict, self._constants, self._range_constraints = weights, {}, {}
+        self._state_dict, self._constants, self._range_constraints, self._guards_code = weights, {}, {}, []

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchkiln.frontend import quick_shapes, torch_internals
+from torchkiln.frontend import quick_shapes, quick_views, torch_internals
 from torchkiln.frontend.torch_internals import FakeTensor, FakeTensorMode, OpOverload, schema, storage_id
 
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -26,7 +27,12 @@ class _Irregular(Exception):
 class _Result(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]  # shape, strides and offset
-    room: Any  # the elements of its own memory; None for a view of the first operand
+    is_view: bool  # of the first operand
+
+    def made(self, mode: FakeTensorMode, first_operand: Any) -> FakeTensor:
+        if self.is_view:
+            return torch_internals.fake_view(first_operand, self.geometry)
+        return torch_internals.fake_tensor(mode, *self.geometry[:2], self.dtype)
 
 
 def result_of(mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usual: Callable[[bool], Any]) -> Any:
@@ -38,16 +44,25 @@ def result_of(mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usua
         key = False
     if key and (found := known.get(key)):
         kind, results = found
-        made = [torch_internals.fake_view(mode, args[0], *each) for each in results]
+        made = [each.made(mode, args[0]) for each in results]
         return kind(made) if kind else made[0]
     is_new = bool(key) and key not in known
-    result = quick_shapes.result_of_op(op, args, kwargs) if getattr(args[0], "fake_mode", None) is mode else None
-    result = usual(not is_new) if result is None else result
+    result = None
+    if getattr(args[0], "fake_mode", None) is mode:
+        result = (quick_views.view_of if op.is_view or op is _UNSAFE_VIEW else quick_shapes.result_of_op)(
+            op, args, kwargs
+        )
+    result = usual(not is_new and not _is_a_step_of_a_view(op)) if result is None else result
     if is_new:
         kind, known[key] = type(result) if type(result) in (tuple, list) else None, None
         with contextlib.suppress(_Irregular):
             known[key] = kind, _results(result if kind else [result], mode, args, kwargs)
     return result
+
+
+def _is_a_step_of_a_view(op: OpOverload) -> bool:
+    """PyTorch takes longer to put one of these in its cache than to work it out."""
+    return op.is_view and (op.namespace == "prims" or op is torch.ops.aten.as_strided.default)
 
 
 @functools.cache
@@ -83,12 +98,14 @@ def _results(tensors: Any, mode: FakeTensorMode, args: Any, kwargs: Any) -> list
         _described(each, mode)
         geometry = each.shape, each.stride(), each.storage_offset()
         if storage_id(each) not in taken:
+            if quick_shapes.expression(each.storage_offset()) != 0:
+                raise _Irregular
             taken.add(storage_id(each))
-            results.append(_Result(each.dtype, geometry, each.untyped_storage().nbytes() // each.itemsize))
+            results.append(_Result(each.dtype, geometry, is_view=False))
         elif operands[0] is args[0] and storage_id(each) == storage_id(args[0]) and each.dtype == args[0].dtype:
             if any(storage_id(each) == storage_id(other) for other in operands[1:]):
                 raise _Irregular
-            results.append(_Result(each.dtype, geometry, None))
+            results.append(_Result(each.dtype, geometry, is_view=True))
         else:
             raise _Irregular
     return results

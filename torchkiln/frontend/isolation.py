@@ -34,7 +34,7 @@ _private = _Private()
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
+def isolated(runs_users_code: bool = True) -> Iterator[None]:
     """Within it, no other thread exports, and this thread's use of the random generators leaves no trace."""
     if _private.generator is not None:
         yield
@@ -43,7 +43,8 @@ def isolated() -> Iterator[None]:
         stack.callback(vars(_private).clear)
         _private.generator, _private.others = torch.default_generator.clone_state(), _copies()
         stack.enter_context(torch_patches.default_generator_chosen_by(lambda: _private.generator))
-        _redirect_everywhere(_redirected_functions(), stack)
+        if runs_users_code:
+            _redirect_everywhere(_redirected_functions(), stack)
         yield
 
 

@@ -6,7 +6,7 @@ A call that is not plainly well-formed is left to PyTorch.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,30 +77,34 @@ def _is_plain(tensor: Tensor) -> bool:
     step: Any = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
         if (
-            _expression(stride) != step
+            expression(stride) != step
             or (isinstance(size, torch.SymInt) and size.node.hint is None)
-            or _expression(size) == 0
+            or expression(size) == 0
         ):
             return False
-        step = step * _expression(size)
+        step = step * expression(size)
     return True
 
 
-def _expression(size: Any) -> Any:
+def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else size
 
 
-def _empty(like: Any, shape: list[Any], dtype: torch.dtype | None = None) -> Tensor:
+def row_major_strides(shape: Sequence[Any]) -> list[Any]:
     strides: list[Any] = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
         strides[axis] = strides[axis + 1] * shape[axis + 1]
-    return fake_tensor(like.fake_mode, shape, strides, dtype or like.dtype)
+    return strides
+
+
+def _empty(like: Any, shape: list[Any], dtype: torch.dtype | None = None) -> Tensor:
+    return fake_tensor(like.fake_mode, shape, row_major_strides(shape), dtype or like.dtype)
 
 
 def _pointwise(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Eager gives the dtype, and tests the other arguments, on tensors of one element."""
     for other in (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)):
-        sizes = zip(map(_expression, reversed(other.shape)), map(_expression, reversed(x.shape)))
+        sizes = zip(map(expression, reversed(other.shape)), map(expression, reversed(x.shape)))
         if other.dim() > x.dim() or any(size != 1 and size != whole for size, whole in sizes):
             return None
 
@@ -132,7 +136,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
 
 
 def _same(first: Any, second: Any) -> bool:
-    return list(map(_expression, first)) == list(map(_expression, second))
+    return list(map(expression, first)) == list(map(expression, second))
 
 
 def _batch_norm(

@@ -130,11 +130,9 @@ def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dty
     return _made_quietly(mode, lambda: torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
 
 
-def fake_view(mode: FakeTensorMode, base: Any, dtype: torch.dtype, geometry: Any, room: Any) -> FakeTensor:
-    """Of `base`, or of new memory if that is to have `room` for so many elements."""
-    return _made_quietly(
-        mode, lambda: (base if room is None else torch.empty(room, dtype=dtype, device="meta")).as_strided(*geometry)
-    )
+def fake_view(base: Any, geometry: Any) -> FakeTensor:
+    """`geometry` is its sizes, strides and offset."""
+    return _made_quietly(base.fake_mode, lambda: base.as_strided(*geometry))
 
 
 def guards_are_kept(mode: FakeTensorMode) -> bool:

@@ -135,6 +135,11 @@ def without_layout_records() -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def registering_quickly() -> contextlib.AbstractContextManager[Any]:
+    """To note the line that registers an op's shapes, PyTorch looks through all loaded modules, for 0.1 s."""
+    return patched(torch._library.utils, "get_source", lambda _: "torchkiln")
+
+
 masked_select_shapes = fake_impls.masked_select  # PyTorch's rule, which ours corrects
 
 

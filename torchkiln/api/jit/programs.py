@@ -165,7 +165,7 @@ class Program:
                     variants.append(stored)
                     return
         known = len(variants)
-        with isolated():
+        with isolated(runs_users_code=self._key is None):
             if len(variants) > known:  # Another thread was compiling this graph.
                 return
             with settings.compiling(self._reason or ("other sizes or numbers" if known else None)):

@@ -19,7 +19,7 @@ from torchkiln.frontend import export_internals, torch_internals, torch_patches
 from torchkiln.frontend.capture.examples import distinct
 from torchkiln.frontend.isolation import isolated
 from torchkiln.frontend.torch_internals import FakeTensor, FakeTensorMode, OpOverload
-from torchkiln.frontend.tracing.graph import map_leaves
+from torchkiln.frontend.tracing.graph import fingerprint, map_leaves
 from torchkiln.frontend.tracing.registry import our_composites
 
 aten = torch.ops.aten
@@ -31,11 +31,17 @@ class NotPlain(Exception):
     """The graph needs torch.export."""
 
 
+def _geometry(tensor: Tensor) -> Any:
+    return fingerprint((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()), id)
+
+
 class _Recorder(export_internals.AboveAutograd):
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
         self.graph, self.stack_trace, self._shape_env = Graph(), "", fake_mode.shape_env
-        self._nodes: dict[int, Node] = {}  # by the id of each tensor, which the node keeps alive
+        self._nodes: dict[int, Node] = {}  # by the id of each tensor
+        self._latest_on: dict[int, Node] = {}  # by storage
+        self._alive: list[Tensor] = []
 
     def bind(self, node: Node, value: Any) -> Node:
         node.meta.update(val=value, stack_trace=self.stack_trace)
@@ -45,13 +51,20 @@ class _Recorder(export_internals.AboveAutograd):
         elif isinstance(value, Tensor):
             if type(value) is not FakeTensor or value.layout is not torch.strided:
                 raise NotPlain(f"{node.target} gives a {type(value).__name__}")
-            self._nodes[id(value)] = node
+            self._nodes[id(value)] = self._latest_on[torch_internals.storage_id(value)] = node
+            self._alive.append(value)
         return node
 
     def node_of(self, leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and id(leaf) not in self._nodes:
-            raise NotPlain("a tensor comes from outside")
-        return self._nodes[id(leaf)] if isinstance(leaf, Tensor) else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if (node := self._nodes.get(id(leaf))) is None:  # Functions such as `arange` return a twin of the op's result.
+            node = self._latest_on.pop(torch_internals.storage_id(leaf), None)
+            if node is None or _geometry(node.meta["val"]) != _geometry(leaf):
+                raise NotPlain("a tensor comes from outside")
+            self._nodes[id(leaf)] = node
+            self._alive.append(leaf)
+        return node
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

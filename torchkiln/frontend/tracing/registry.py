@@ -81,5 +81,6 @@ def _overloads(op: Any) -> list[Any]:
 
 @functools.cache
 def _load_modules() -> None:
-    for module in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
-        importlib.import_module(f"{_PACKAGE}.{module.name}")
+    with torch_patches.registering_quickly():
+        for module in pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__):
+            importlib.import_module(f"{_PACKAGE}.{module.name}")

@@ -68,9 +68,9 @@ def to_text(expression: Any, names: dict[Any, str]) -> str:
     if expression is sympy.true or expression is sympy.false:
         return str(bool(expression))
     if expression.is_Symbol:
-        return names.get(expression) or str(expression)
+        return names.get(expression) or expression.name
     if expression.is_Integer:
-        return str(expression) if expression >= 0 else f"({expression})"
+        return str(expression.p) if expression.p >= 0 else f"({expression.p})"
     if expression.is_Number:
         return f"({float(expression)!r})".replace("inf", "1e999")
     if kind == "Piecewise":
@@ -131,7 +131,7 @@ class Symbols:
         self.least = dict(self._assumptions.least)
         self.branches_when_small = set(self.least)
         self.not_empty = self._assumptions.not_empty
-        self._names = self._users_names()
+        self._names, self._texts = self._users_names(), dict[Any, str]()
 
     def _users_names(self) -> dict[Any, Any]:
         """The names of torch.export.Dim objects, so that error messages can use them."""
@@ -155,7 +155,9 @@ class Symbols:
         return expression
 
     def text(self, expression: Any) -> str:
-        return to_text(expression, self._names)
+        if expression not in self._texts:
+            self._texts[expression] = to_text(expression, self._names)
+        return self._texts[expression]
 
     def size(self, size: Any) -> Size:
         if isinstance(size, int):

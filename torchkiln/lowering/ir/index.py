@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from torchkiln.lowering.ir.opcodes import Opcode
@@ -114,17 +114,24 @@ class Applied(Atom):
 Monomial = tuple[Atom, ...]
 
 
-def _serial(atom: Atom) -> int:
-    return atom.serial
+_serial = operator.attrgetter("serial")
 
 
 class Index:
-    __slots__ = ("_hash", "terms", "variables")
+    __slots__ = ("_atoms", "_hash", "_interval", "_ordered", "terms", "variables")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
-        self.variables: frozenset[Variable] = _NO_VARIABLES.union(*[a.variables for m in terms for a in m])
+        self.terms, variables = terms, _NO_VARIABLES
+        for monomial in terms:
+            for atom in monomial:
+                if atom.variables:
+                    variables = variables | atom.variables if variables else atom.variables
+        self.variables: frozenset[Variable] = variables
+        # Each of these is worked out when it is first needed.
         self._hash = 0
+        self._ordered: list[tuple[Monomial, int]] | None = None
+        self._atoms: list[Atom] | None = None
+        self._interval: tuple[float, float] | None = None
 
     def __hash__(self) -> int:
         self._hash = self._hash or hash(frozenset(self.terms.items()))
@@ -143,9 +150,12 @@ class Index:
         return " + ".join("*".join([str(factor), *map(name, monomial)]) for monomial, factor in ordered_terms(self))
 
     def __add__(self, other: Size) -> Size:
-        if isinstance(other, int) and other == 0:
-            return self
-        return total([self, other]) if isinstance(other, (int, Index)) else NotImplemented
+        if not isinstance(other, (int, Index)):
+            return NotImplemented
+        terms = self.terms.copy()
+        for monomial, factor in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+        return self if other == 0 else _polynomial(terms)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
@@ -196,21 +206,34 @@ def terms_of(size: Size) -> Mapping[Monomial, int]:
     return size.terms if isinstance(size, Index) else {(): size} if size else {}
 
 
-def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
-    return sorted(terms_of(size).items(), key=lambda term: [atom.serial for atom in term[0]] or [math.inf])
+def _rank(term: tuple[Monomial, int]) -> list[float]:
+    return [*map(_serial, term[0])] or [math.inf]
+
+
+def ordered_terms(size: Size) -> Sequence[tuple[Monomial, int]]:
+    if not isinstance(size, Index):
+        return [((), size)] if size else []
+    if size._ordered is None:
+        size._ordered = sorted(size.terms.items(), key=_rank) if len(size.terms) > 1 else [*size.terms.items()]
+    return size._ordered
 
 
 def variables_of(size: Size) -> frozenset[Variable]:
     return size.variables if isinstance(size, Index) else _NO_VARIABLES
 
 
-def atoms_of(size: Size) -> Iterator[Atom]:
+def atoms_of(size: Size) -> Sequence[Atom]:
     """Every atom, those inside divisions included."""
-    for monomial, _ in ordered_terms(size):
-        for atom in monomial:
-            yield atom
-            for operand in atom.operands:
-                yield from atoms_of(operand)
+    if not isinstance(size, Index):
+        return ()
+    if size._atoms is None:
+        size._atoms = []
+        for monomial, _ in ordered_terms(size):
+            for atom in monomial:
+                size._atoms.append(atom)
+                for operand in atom.operands:
+                    size._atoms += atoms_of(operand)
+    return size._atoms
 
 
 def sole_atom(size: Size) -> Atom | None:
@@ -221,8 +244,9 @@ def sole_atom(size: Size) -> Atom | None:
     return None
 
 
-def _polynomial(terms: Mapping[Monomial, int]) -> Size:
-    kept = {monomial: factor for monomial, factor in terms.items() if factor}
+def _polynomial(terms: dict[Monomial, int]) -> Size:
+    """It may keep `terms`."""
+    kept = terms if all(terms.values()) else {monomial: factor for monomial, factor in terms.items() if factor}
     return Index(kept) if any(kept) else kept.get((), 0)
 
 
@@ -244,14 +268,20 @@ def interned(kind: Callable[..., Any], *parts: Any) -> Any:
 
 def interval(size: Size) -> tuple[float, float]:
     """Numeric bounds, inclusive."""
-    low: float = 0
-    high: float = 0
-    for monomial, factor in terms_of(size).items():
-        corners: list[float] = [factor]
-        for atom in monomial:
-            corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in atom.interval()]
-        low, high = low + min(corners), high + max(corners)
-    return low, high
+    if not isinstance(size, Index):
+        return size, size
+    if size._interval is None:
+        low: float = 0
+        high: float = 0
+        for monomial, factor in size.terms.items():
+            least: float = factor
+            most: float = factor
+            for atom in monomial:
+                corners = [a * b if a and b else 0 for b in atom.interval() for a in (least, most)]
+                least, most = min(corners), max(corners)
+            low, high = low + least, high + most
+        size._interval = low, high
+    return size._interval
 
 
 def never_negative(size: Size) -> bool:
@@ -369,22 +399,23 @@ def map_atoms(size: Size, replace: Callable[[Atom], Size | None]) -> Size:
     if isinstance(size, int):
         return size
 
-    def visit(atom: Atom) -> Size | None:
+    changed: dict[Atom, Size] = {}
+    for atom in dict.fromkeys(itertools.chain.from_iterable(size.terms)):
         new = replace(atom)
         if new is None and isinstance(atom, Applied):
-            operands = tuple(map_atoms(operand, replace) for operand in atom.operands)
-            return None if operands == atom.operands else APPLY[atom.op](*operands)
-        return new
-
-    changed = {
-        atom: new for atom in dict.fromkeys(a for m in size.terms for a in m) if (new := visit(atom)) is not None
-    }
+            operands = map_atoms(atom.operands[0], replace), map_atoms(atom.operands[1], replace)
+            new = None if operands == atom.operands else APPLY[atom.op](*operands)
+        if new is not None:
+            changed[atom] = new
     if not changed:
         return size
     terms: dict[Monomial, int] = {}
     for monomial, factor in size.terms.items():
-        new_terms: Mapping[Monomial, int] = {monomial: 1}
-        if any(atom in changed for atom in monomial):
+        if changed.keys().isdisjoint(monomial):
+            new_terms: Mapping[Monomial, int] = {monomial: 1}
+        elif len(monomial) == 1:
+            new_terms = terms_of(changed[monomial[0]])
+        else:
             new_terms = terms_of(product(changed[atom] if atom in changed else atom.index for atom in monomial))
         for term, multiple in new_terms.items():
             terms[term] = terms.get(term, 0) + multiple * factor

@@ -27,11 +27,11 @@ from torchkiln.lowering.ir.index import (
     atoms_of,
     interned,
     never_negative,
-    variables_of,
 )
 from torchkiln.lowering.ir.opcodes import Opcode
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Scalar] = weakref.WeakValueDictionary()
+_NOTHING = frozenset[Variable]()
 
 
 class Local(Variable):
@@ -177,9 +177,13 @@ def node(
     if made is None:
         made = _interned[key] = Scalar()
         made.op, made.dtype, made.args, made.sizes, made.detail, made.binds = op, dtype, args, sizes, detail, binds
-        made.below = [*args, *(atom.value for size in sizes for atom in atoms_of(size) if isinstance(atom, Data))]
-        own = frozenset[Variable]([detail] if isinstance(detail, Local) else [])
-        made.variables = own.union(*(arg.variables for arg in args), *map(variables_of, sizes)).difference(binds)
+        made.below, variables = list(args), frozenset[Variable]([detail]) if isinstance(detail, Local) else _NOTHING
+        for part in (*args, *sizes):
+            if not isinstance(part, int) and not part.variables <= variables:
+                variables = variables | part.variables if variables else part.variables
+        for size in sizes:
+            made.below += [atom.value for atom in atoms_of(size) if isinstance(atom, Data)]
+        made.variables = variables.difference(binds) if binds else variables
     return made
 
 

@@ -71,6 +71,8 @@ if __name__ == "__main__":
     package = sys.modules["torchkiln"] = types.ModuleType("torchkiln")
     package.__path__ = [os.path.abspath(os.path.join(__file__, "..", "..", ".."))]
     program = importlib.import_module(sys.argv[1])
+    # Otherwise each forked process would import Python classes for the dialects that it meets, and use none of them.
+    importlib.import_module("iree.compiler.dialects._ods_common")._cext.globals.dialect_search_modules = []
     if sys.argv[2:]:
         from torchkiln.runtime_bridge.compiling.settings import batch_file
 
