@@ -21,6 +21,9 @@ ATTRIBUTE = "torchkiln.withheld"  # an array of the constant's number and its by
 
 Part = tuple[int, int, Callable[[], "np.ndarray"]]  # its offset, its size, and what makes its bytes
 
+# An artifact's compiler writes no more than this of a module's one block of weights. The rest is added behind it.
+LONGEST_BLANK = 1 << 20
+
 _MARKER = bytes.fromhex("f7c19a3be05d84a6d2ff1b6c93e8407dba25c8f1")  # which is no text, and no likely number
 _NUMBER_BYTES = 4
 
@@ -32,6 +35,7 @@ def marker(number: int) -> bytes:
 class Withheld:
     def __init__(self) -> None:
         self.constants: list[Sequence[Part]] = []
+        self.sizes: list[int] = []
 
     def fill_in(self, path: Path) -> None:
         """Replaces the blanks in the compiler's output. It has dropped those that nothing reads."""
@@ -66,4 +70,5 @@ def withhold(parts: Sequence[Part], size: int) -> list[int] | None:
     if (withheld := _current.get()) is None:
         return None
     withheld.constants.append(parts)
+    withheld.sizes.append(size)
     return [len(withheld.constants) - 1, size]

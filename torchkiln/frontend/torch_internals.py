@@ -127,7 +127,18 @@ def _made_quietly(mode: FakeTensorMode, make: Callable[[], torch.Tensor]) -> Fak
 
 
 def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dtype) -> FakeTensor:
-    return _made_quietly(mode, lambda: torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+    """Symbolic sizes make a new one slow to lay out, so later ones are clones, with storage of their own."""
+    firsts = vars(mode).setdefault("_torchkiln_layouts", {})
+    key = dtype, *[size if type(size) is int else (size.node.expr,) for size in (*shape, *strides)]
+
+    def make() -> torch.Tensor:
+        if key not in firsts:
+            firsts[key] = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        return firsts[key]._lazy_clone()
+
+    if torch.SymInt not in map(type, (*shape, *strides)):
+        return _made_quietly(mode, lambda: torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
+    return _made_quietly(mode, make)
 
 
 def fake_view(base: Any, geometry: Any) -> FakeTensor:

@@ -35,7 +35,7 @@ def _layout(tensor: torch.Tensor) -> Any:
 class Sandbox:
     def __init__(self, *roots: Any) -> None:
         self._roots = roots
-        self.before = Snapshot(*roots)
+        self.before = self._latest = Snapshot(*roots)
         self.sources = list(foreign_sources(self.before))
         self._seed = torch.get_rng_state()
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, bool, torch.Tensor | None]] = {}
@@ -52,7 +52,9 @@ class Sandbox:
             self._storages.add(storage_id(tensor))
 
     def now(self) -> Snapshot:
-        return Snapshot(*self._roots)
+        known = (each for each in dict.fromkeys([self._latest, self.before]) if each.still_holds())
+        self._latest = next(known, None) or Snapshot(*self._roots)
+        return self._latest
 
     def clear_gradients(self) -> None:
         for tensor, _, _, gradient in self._tensors.values():
@@ -74,6 +76,7 @@ class Sandbox:
         try:
             yield
         finally:
+            self._latest = self.before
             self.before.restore()
             for storage, copy in self._copies.values():
                 if storage.nbytes() != copy.nbytes():

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 import types
 import weakref
@@ -26,6 +27,7 @@ _LARGEST_TABLE = 4096  # Larger ones are data, such as a vocabulary. They are re
 _NEAR, _MOST_FAR_PLACES = 4, 2000
 _LARGEST_ARRAY = 1 << 20
 _SEQUENCES = (list, tuple, collections.deque)
+_CONTAINERS = (dict, collections.OrderedDict, set, list)
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _PLAIN_RECORDS = ("types", "argparse", "collections")  # of the standard library, whose other objects hold no model
 _MACHINERY = ("torch.fx", "torch._", "torch.export", "torch.distributed", "numpy", "sympy")
@@ -52,8 +54,10 @@ class _Table:
         return {name: value for name, value in found.items() if value is not _ABSENT}
 
     def is_changed(self) -> bool:
+        if type(self.owner) in _CONTAINERS and self.names is None and not self.saved:
+            return bool(self.owner)
         now = self.read()
-        return now.keys() != self.saved.keys() or any(now[key] is not self.saved[key] for key in now)
+        return now.keys() != self.saved.keys() or not all(map(operator.is_, now.values(), map(self.saved.get, now)))
 
     def write(self, key: Any, value: Any) -> None:
         """Goes round the owner's own rules, as a frozen dataclass has."""
@@ -147,9 +151,7 @@ class Snapshot:
             return
         names = _names_in(value.__code__) if inspect.isfunction(value) else names
         for table, label in _tables_of(value, place.name, names):
-            place.is_searched = True
-            self._tables.append(table)
-            self._by_owner[id(table.owner)] = table
+            self._watch(place, table)
             is_searched = len(table.saved) <= _LARGEST_TABLE and not isinstance(table.owner, set)
             entries: dict[Any, Any] = table.saved if is_searched else {"size": len(table.saved)}
             for key, item in entries.items():
@@ -161,10 +163,23 @@ class Snapshot:
                     self._repeats[name] += 1
                     name += f"'{self._repeats[name]}"
                 self.places[name] = Place(name, item, table if is_searched else None, key, place)
-                if not isinstance(item, (torch.Tensor, *_PLAIN)):
+                if kind in _CONTAINERS and not item:  # as most tables of hooks are
+                    if id(item) not in self._by_owner:
+                        self._watch(self.places[name], _Table(item))
+                elif not isinstance(item, (torch.Tensor, *_PLAIN)):
                     yield self.places[name], depth, names
         for related in _related(value):
             yield Place(place.name, related), depth, names
+
+    def _watch(self, place: Place, table: _Table) -> None:
+        place.is_searched = True
+        self._tables.append(table)
+        self._by_owner[id(table.owner)] = table
+
+    def still_holds(self) -> bool:
+        """Whether a new one would show the same."""
+        are_arrays_same = all(array.tobytes() == copy.tobytes() for array, copy in self._arrays.values())
+        return are_arrays_same and not any(table.is_changed() for table in self._tables)
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: place.value for name, place in self.places.items() if isinstance(place.value, torch.Tensor)}

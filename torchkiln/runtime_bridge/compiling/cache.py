@@ -58,7 +58,8 @@ class Cache:
         with contextlib.suppress(OSError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(self.folder / _entry_name(key, artifact.map_memory()), durable=False) as scratch:
-                scratch.write_bytes(artifact.map_memory())
+                with open(scratch, "rb+") as file:  # After a truncation, ext4 would wait for the disk as it closes.
+                    file.write(artifact.map_memory())
             room = max(self.capacity - self.evict_kernels(), len(artifact))
             _evict(self.folder.glob(f"*{_HEX}*.vmfb"), room, _MAX_ENTRIES)
 

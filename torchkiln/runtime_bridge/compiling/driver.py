@@ -16,9 +16,9 @@ from iree.compiler import version as compiler_version
 
 from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
-from torchkiln.common.mlir_names import TUNED
+from torchkiln.common.mlir_names import ALLOCATED, TUNED
 from torchkiln.common.timing import timed
-from torchkiln.common.withheld import Withheld, withholding
+from torchkiln.common.withheld import LONGEST_BLANK, Withheld, marker, withholding
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import denormals, phases, processes
 from torchkiln.runtime_bridge.compiling.flags import compiler_flags
@@ -75,12 +75,15 @@ def compile_module(
                 # What is shown, or steered by a flag, should go through IREE's whole pipeline.
                 module, metadata = lower(None if stages or extra_flags else worker.take_kernels)
             _add_metadata(module, metadata)
+            is_allocated = ALLOCATED in module.operation.attributes
             write_input(module, target, source)
             del module  # with the constants that it holds, before the compiler makes its own copy
             log = worker.finish()
         if extra_flags:  # they may ask for something to be printed
             sys.stderr.write(log)
         with timed("pack and write weights"):
+            if is_allocated and sum(withheld.sizes) > LONGEST_BLANK:
+                bundle.lengthen_constant(output, marker(0), *withheld.sizes)
             withheld.fill_in(output)
         with timed("checksums"), open(output, "rb+") as file, mmap.mmap(file.fileno(), 0) as data:
             seal.apply(data)

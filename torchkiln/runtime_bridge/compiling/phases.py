@@ -36,12 +36,13 @@ def _keep(module: Any, phase: str, stages: str) -> None:
             module.print(file=file, binary=True, large_elements_limit=64, large_resource_limit=0)
 
 
-def _put_in_blanks(module: Any) -> None:
+def _put_in_blanks(module: Any, may_shorten: bool) -> None:
     """Private pages that are only read take no memory."""
     in_initializers = children(module, "util.initializer", "util.buffer.constant")
     for op in [*children(module, "util.global"), *in_initializers]:
         if withheld.ATTRIBUTE in op.attributes:
             number, size = op.attributes[withheld.ATTRIBUTE]
+            size = min(size, withheld.LONGEST_BLANK) if may_shorten and ALLOCATED in module.attributes else size
             blank = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
             blank.write(withheld.marker(number))
             is_global = op.name == "util.global"
@@ -52,7 +53,12 @@ def _put_in_blanks(module: Any) -> None:
 
 
 def compile_to_llvm(
-    settings: Settings, source: str, stages: str, flags: Sequence[str], rewrite_host_code: Callable[[Any], None]
+    settings: Settings,
+    source: str,
+    stages: str,
+    flags: Sequence[str],
+    rewrite_host_code: Callable[[Any], None],
+    is_artifact: bool = False,
 ) -> tuple[Any, Any, SeparateKernels | None]:
     """IREE's invocation, its module at the phase "executable-targets", and the kernels whose objects it still needs."""
     api._initializeGlobalCL("iree-compile", *flags)
@@ -71,7 +77,7 @@ def compile_to_llvm(
         )
     announce("host code")
     with context:
-        _put_in_blanks(module)
+        _put_in_blanks(module, is_artifact)
         if ALLOCATED in module.attributes:
             host_passes.to_targets(invocation, module, rewrite_host_code)
         else:
@@ -90,7 +96,9 @@ def _run_standard_pipeline(invocation: Any, module: Any, stages: str, rewrite_ho
 
 
 def main(settings: Settings, source: str, destination: str, stages: str, *flags: str) -> None:
-    invocation, module, kernels = compile_to_llvm(settings, source, stages, flags, synchronous.rewrite_host_code)
+    invocation, module, kernels = compile_to_llvm(
+        settings, source, stages, flags, synchronous.rewrite_host_code, is_artifact=True
+    )
     if ALLOCATED in module.attributes:
         with module.context:
             host_passes.to_bytecode(

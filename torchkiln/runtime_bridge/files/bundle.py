@@ -12,7 +12,8 @@ import itertools
 import json
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from torchkiln.runtime_bridge.files import seal
 from torchkiln.runtime_bridge.metadata import FORMAT_VERSION
@@ -66,15 +67,15 @@ class _Module:
     def relocated_size(self) -> int:
         return _aligned(_aligned(self._flatbuffer_end) + _SEGMENT.size * len(self.constants))
 
-    def relocated(self, offsets: Sequence[int]) -> bytearray:
-        """The FlatBuffer, for constants at these offsets from its end.
+    def relocated(self, offsets: Sequence[int], lengths: Mapping[int, int] | None = None) -> bytearray:
+        """The FlatBuffer, for constants at these offsets from its end. Some may get other `lengths`.
 
         New tables are appended, because one whose offset was 0 has no room for another.
         """
         head = bytearray(self._data[: self._flatbuffer_end]).ljust(_aligned(self._flatbuffer_end), b"\0")
         for (pointer, constant), offset in zip(self.constants.items(), offsets, strict=True):
             struct.pack_into("<I", head, pointer, len(head) + _TABLE_START - pointer)
-            head += _SEGMENT.pack(*_VTABLE, _TABLE_START, offset, len(constant))
+            head += _SEGMENT.pack(*_VTABLE, _TABLE_START, offset, (lengths or {}).get(pointer, len(constant)))
         struct.pack_into("<I", head, 0, len(head) - 4)
         return head
 
@@ -94,6 +95,20 @@ def _link(modules: Sequence[_Module]) -> Pieces:
     ends = itertools.accumulate(module.relocated_size for module in modules)
     heads = [module.relocated([at - end for at in own]) for module, own, end in zip(modules, places, ends)]
     return [*heads, *constants]
+
+
+def lengthen_constant(path: Path, beginning: bytes, length: int) -> None:
+    """Moves the module's constant that has this beginning to the end of its file, where it goes on as zeros."""
+    module = _Module(memoryview(path.read_bytes()))
+    (long,) = (pointer for pointer, data in module.constants.items() if data[: len(beginning)] == beginning)
+    order = sorted(module.constants, key=lambda pointer: pointer == long)
+    starts = dict(zip(order, itertools.accumulate((_aligned(len(module.constants[p])) for p in order), initial=0)))
+    with open(path, "rb+") as file:
+        file.write(module.relocated([starts[pointer] for pointer in module.constants], {long: length}))
+        for pointer in order:
+            file.seek(module.relocated_size + starts[pointer])
+            file.write(module.constants[pointer])
+        file.truncate(module.relocated_size + starts[long] + length)
 
 
 def _sealed(pieces: Pieces) -> mmap.mmap:
