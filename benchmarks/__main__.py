@@ -202,6 +202,7 @@ SUITES: dict[str, Callable[[Settings], str]] = {
     "costs": _costs,
     "overheads": _overheads,
     "first-answer": _own_suite("first_answer"),
+    "builds": _own_suite("builds"),
     "layers": _own_suite("layers"),
     "training": _own_suite("training"),
     "generation": _own_suite("generation"),

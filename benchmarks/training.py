@@ -124,9 +124,7 @@ def _in_fresh_processes(*calls: Callable[[], Any]) -> Any:
 def _row(name: str, threads: int, rounds: int, folder: Path) -> list[str]:
     torch.manual_seed(0)
     task, path = TASKS[name](), folder / f"{name}.vmfb"
-    start = time.perf_counter()
     aot.export_training(task.model, kwargs=task.batch, optimizer=task.optimizer).compile(path, cache=False)
-    build = time.perf_counter() - start
     trainer = torchkiln.load(path, threads=threads)
     calls = {"eager": task.eager_step, "ours": partial(trainer.step, **task.batch)}
     for call in [*calls.values()] * 3:
@@ -144,7 +142,6 @@ def _row(name: str, threads: int, rounds: int, folder: Path) -> list[str]:
         name,
         " x ".join(map(str, next(iter(task.batch.values())).shape)),
         *(f"{each:.2f}" for each in (theirs, ours, ours / theirs)),
-        f"{build:.0f}",
         *(f"{each / 1e6:.0f}" for each in peaks),
         f"{trainer.accumulated.nbytes / 1e6:.1f}",
         f"{reduction * 1e3:.1f}",
@@ -161,7 +158,6 @@ def measure(threads: int, rounds: int, names: Sequence[str] = ()) -> str:
         "eager ms",
         "our ms",
         "ratio",
-        "build s",
         "eager MB",
         "our MB",
         "gradients MB",

@@ -181,12 +181,8 @@ class ExportOutput:
         if artifact is None:
             lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
             artifact = driver.compile_targets(lower, resolved, extra_flags, stages, cache)
-            for each in artifact.targets:
-                if check and not cpu.obstacle(each):
-                    with timed("check against eager"):
-                        check(artifact.for_target(each))
-            if key:
-                store.put(key, artifact)
+            approve = functools.partial(_check_each_target, check, artifact)
+            store.put(key, artifact, approve) if key else approve()
         if isinstance(save_to, str | os.PathLike):
             artifact.save(save_to)
         elif save_to is not None:
@@ -284,6 +280,13 @@ class ExportOutput:
             )
 
         return compare(model, program, compiled, weights, method, args, kwargs, tolerance, compile_probe)
+
+
+def _check_each_target(check: Callable[[Artifact], None] | None, artifact: Artifact) -> None:
+    for each in artifact.targets:
+        if check and not cpu.obstacle(each):
+            with timed("check against eager"):
+                check(artifact.for_target(each))
 
 
 def _external_weights(imported: Imported, marks: Marks) -> tuple[ExternalWeight, ...]:

@@ -6,13 +6,12 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from iree.compiler import ir
 
-from torchkiln.errors import ResourceError
+from torchkiln.common.threads import Helpers
 from torchkiln.lowering.registry import find_pattern, supported_ops
 from torchkiln.runtime_bridge.tensors import as_bytes
 
@@ -49,11 +48,6 @@ def uses_foreign_patterns(module: ir.Module | None = None) -> bool:
 
 def cache_key(graph: bytes, tensors: Mapping[str, np.ndarray], options: object) -> str:
     whole = hashlib.sha256(_package_digest() + graph + repr((options, list(tensors))).encode(errors="replace"))
-    try:
-        with ThreadPoolExecutor() as pool:
-            whole.update(
-                b"".join(pool.map(lambda array: hashlib.sha256(as_bytes(array).data).digest(), tensors.values()))
-            )
-    except RuntimeError as error:
-        raise ResourceError(f"cannot hash the weights for the cache: {error}") from None
+    with Helpers("hash the weights for the cache", None) as pool:
+        whole.update(b"".join(pool.map(lambda array: hashlib.sha256(as_bytes(array).data).digest(), tensors.values())))
     return whole.hexdigest()[:40]

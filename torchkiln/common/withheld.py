@@ -2,7 +2,7 @@
 
 Within `withholding`, the lowering gives such a constant's op no value, but the attribute ATTRIBUTE. The compiler
 process puts a blank in its place, which starts with a marker. Afterwards each part of a constant is made, written over
-its blank in the compiler's output, and let go, so that no two of them are in memory at once.
+its blank in the compiler's output, and let go, so that at most two are in memory at once.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ import contextvars
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
+
+from torchkiln.common.threads import Helpers
 
 if TYPE_CHECKING:  # The compiler process does without NumPy.
     import numpy as np
@@ -42,15 +44,31 @@ class Withheld:
         if not self.constants:
             return
         with open(path, "rb+") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as blanks:
-            end = 0
+            end, parts = 0, list[Part]()
             while (start := blanks.find(_MARKER, end)) >= 0:
-                number = blanks[start + len(_MARKER) : start + len(_MARKER) + _NUMBER_BYTES]
-                for offset, size, make in self.constants[int.from_bytes(number, "little")]:
-                    data = make().ravel().view("u1")
-                    assert data.size == size, "a constant's bytes do not fit its type"
-                    file.seek(start + offset)
-                    file.write(data.data)
-                    end = start + offset + size
+                number = int.from_bytes(blanks[start + len(_MARKER) : start + len(marker(0))], "little")
+                parts += [(start + offset, size, make) for offset, size, make in self.constants[number]]
+                end = start + self.sizes[number]
+            _write(file, parts)
+
+
+def _write(file: BinaryIO, parts: Sequence[Part]) -> None:
+    """Each part is written while the next is made."""
+
+    def write(offset: int, data: np.ndarray) -> None:
+        file.seek(offset)
+        file.write(data.data)
+
+    with Helpers("write the weights") as writer:
+        written = None
+        for offset, size, make in parts:
+            data = make().ravel().view("u1")
+            assert data.size == size, "a constant's bytes do not fit its type"
+            if written:
+                written.result()
+            written = writer.submit(write, offset, data)
+        if written:
+            written.result()
 
 
 _current: contextvars.ContextVar[Withheld | None] = contextvars.ContextVar("withheld", default=None)

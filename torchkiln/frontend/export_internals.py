@@ -1,4 +1,4 @@
-"""The private parts of torch.export with which a plain graph is captured without the rest. Tested with torch 2.14."""
+"""The private parts of torch.export with which we capture plain graphs and copy layers. Tested with torch 2.14."""
 
 from __future__ import annotations
 
@@ -16,13 +16,15 @@ from torch._subclasses.schema_check_mode import SchemaCheckMode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
 from torch.export._trace import _ignore_backend_decomps
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
-from torch.fx import Graph
+from torch.fx import Graph, Node, Proxy
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from torchkiln.frontend.torch_internals import (
     FakeTensorMode,
     TorchDispatchMode,
     as_if_exporting,
+    fake_view,
     module_without_code,
     pytree,
 )
@@ -74,3 +76,42 @@ class BareProgram(ExportedProgram):
         self._graph_signature = ExportGraphSignature(inputs, outputs)
         self._module_call_graph = [ModuleCallEntry("", ModuleCallSignature([], [], *nestings, names))]
         self._state_dict, self._constants, self._range_constraints, self._guards_code = weights, {}, {}, []
+
+
+# Within a trace of torch.export's
+
+
+def outermost_tracer() -> Any:
+    """None within the body of a branch or a loop, which has a graph of its own."""
+    tracer = getattr(proxy_tensor.get_proxy_mode(), "tracer", None)
+    return tracer if isinstance(tracer, proxy_tensor._ModuleStackTracer) and tracer.module_stack else None
+
+
+def module_stack(tracer: Any) -> dict[str, tuple[str, str]]:
+    """As a node's metadata has it: the path and the class of each module that is running."""
+    return {key: (path, f"{cls.__module__}.{cls.__qualname__}") for key, (path, cls) in tracer.module_stack.items()}
+
+
+def node_of(tracer: Any, tensor: Tensor) -> Any:
+    """None if the trace has not seen it."""
+    slot = proxy_tensor.get_proxy_slot(tensor, tracer, None)
+    return slot and slot.proxy.node
+
+
+def standing_for(tracer: Any, node: Node, requires_grad: bool) -> Tensor:
+    """A tensor for the traced code to go on with, whose value the node gives."""
+    example = node.meta["val"]
+    tensor = fake_view(example, (example.shape, example.stride(), example.storage_offset()))
+    if requires_grad:
+        with torch.enable_grad():
+            tensor = _Computed.apply(torch.empty((), requires_grad=True), [tensor])
+    proxy_tensor.track_tensor(tensor, Proxy(node, tracer), constant=None, tracer=tracer)
+    return tensor
+
+
+class _Computed(torch.autograd.Function):
+    """Makes a tensor need a gradient without making it a leaf, which nothing could change in place."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, hidden: list[Tensor]) -> Tensor:
+        return hidden[0]

@@ -141,6 +141,11 @@ def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dty
     return _made_quietly(mode, make)
 
 
+def fake_twin(tensor: Any) -> FakeTensor:
+    """It is laid out alike, on storage of its own."""
+    return _made_quietly(tensor.fake_mode, tensor._lazy_clone)
+
+
 def fake_view(base: Any, geometry: Any) -> FakeTensor:
     """`geometry` is its sizes, strides and offset."""
     return _made_quietly(base.fake_mode, lambda: base.as_strided(*geometry))

@@ -25,6 +25,7 @@ from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload
 from torch._subclasses import fake_impls
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as _tensor_record
@@ -133,6 +134,11 @@ def without_layout_records() -> contextlib.AbstractContextManager[Any]:
     return patched(
         proxy_tensor, "_extract_tensor_metadata", functools.partial(_tensor_record, include_contiguity=False)
     )
+
+
+def code_written_once() -> contextlib.AbstractContextManager[Any]:
+    """torch.export writes a graph's Python code again after each of its passes."""
+    return _use_lazy_graph_module(True)
 
 
 def registering_quickly() -> contextlib.AbstractContextManager[Any]:
@@ -254,6 +260,28 @@ def observing_comparisons(observe: Callable[[Callable[..., Any], tuple[Any, ...]
     methods: dict[str, Any] = {name: observed(name, test) for name, test in tests.items()}
     with mock.patch.multiple(torch.SymInt, **methods):
         yield
+
+
+def module_calls_through(call: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """`call` gets PyTorch's way to run a module with its hooks, the module, and the arguments."""
+    original = torch.nn.Module._call_impl
+
+    def call_impl(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        return call(original, module, *args, **kwargs)
+
+    return patched(torch.nn.Module, "_call_impl", call_impl)
+
+
+def module_attributes_noted(note: Callable[[str], None]) -> contextlib.AbstractContextManager[Any]:
+    """`note` gets the name of each attribute that is read from any module."""
+
+    def look_up(module: torch.nn.Module, name: str) -> Any:
+        note(name)
+        return object.__getattribute__(module, name)
+
+    return mock.patch.object(torch.nn.Module, "__getattribute__", look_up)
 
 
 def buffer_assignments_ignored() -> contextlib.AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Collection, Set
 from typing import Any
 
 import torch
@@ -14,14 +14,21 @@ _VALUES = (bool, int, float, complex, str, bytes)
 
 
 class Twins:
-    """Only attributes whose names are `read` count. Of two weights, only the types count."""
+    """Only attributes whose names are `read` count. Of two tensors of the classes in `weights`, only the types do."""
 
-    def __init__(self, first: Module, second: Module, read: Set[str]) -> None:
-        self.first, self.second, self._read = first, second, read
+    def __init__(
+        self,
+        first: Module,
+        second: Module,
+        read: Set[str],
+        weights: Collection[type] = (torch.Tensor, torch.nn.Parameter),
+    ) -> None:
+        self.first, self.second, self._read, self._weight_classes = first, second, read, weights
         self.compare()
 
     def compare(self) -> bool:
         self.counterparts: dict[int, Any] = {}  # by the id of each of the first's parts; one that they share is its own
+        self.weights: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.tables: list[dict[Any, Any]] = []
         self.modules: list[Module] = []
         self.has_lists = False  # or sets, whose changes no version shows
@@ -38,12 +45,14 @@ class Twins:
         if id(a) in self.counterparts:
             return self.counterparts[id(a)] is b
         self.counterparts[id(a)] = b
+        if type(a) in self._weight_classes:
+            self.weights.append((a, b))
         if a is b:
             return True
         if isinstance(a, Module):
             self.modules += a, b
             return self._attributes_alike(vars(a), vars(b))
-        if type(a) in (torch.Tensor, torch.nn.Parameter):
+        if type(a) in self._weight_classes:
             return a.layout is b.layout is torch.strided and _kind(a) == _kind(b) and self._marks(a) == self._marks(b)
         if isinstance(a, dict) and type(a).__module__ in ("builtins", "collections"):
             self.tables += a, b

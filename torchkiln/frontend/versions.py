@@ -29,12 +29,12 @@ class Versions:
         self._classes = set(map(type, self._objects.values()))  # so that no other class gets such an address
         groups = (self._tables, _VERSION), (self._objects, _TYPE)
         self._places = np.array([at // _WORD + word - 1 for group, word in groups for at in group], np.intp)
-        self._seen = self._now()
+        self._seen = self.now()
 
-    def _now(self) -> Any:
+    def now(self) -> Any:
         if _HAS_THAT_LAYOUT:
             return _MEMORY.take(self._places).tobytes()
         return list(map(dict_version, self._tables.values())), list(map(type, self._objects.values()))
 
     def still_hold(self) -> bool:
-        return self._now() == self._seen
+        return self.now() == self._seen

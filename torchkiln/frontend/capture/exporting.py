@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import traceback
 import warnings
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 from torchkiln.common.timing import timed
 from torchkiln.errors import ExportError
 from torchkiln.frontend import torch_internals, torch_patches
-from torchkiln.frontend.capture import changes, containers, examples, failures, ready_programs, vision
+from torchkiln.frontend.capture import changes, containers, examples, failures, ready_programs, repeats, vision
 from torchkiln.frontend.capture.attributes import AttributeState
 from torchkiln.frontend.capture.builtins import SYMBOLIC_BUILTINS
 from torchkiln.frontend.capture.entry import Entry, describe
@@ -76,10 +77,12 @@ def capture_program(
         raise ExportError(f"{lazy[0]} has no shape yet; call the model once before exporting it")
     is_inference = any(each.is_inference() for each in entry.root.parameters())
     with torch.inference_mode() if is_inference else contextlib.nullcontext():
-        if strict:
-            program = _Capture(entry, given, dynamic_shapes, verify, fix_values, gradients, siblings).with_dynamo()
-        if not strict or program is None:
-            program = _Capture(entry, given, dynamic_shapes, verify, fix_values, gradients, siblings).run()
+        capture = functools.partial(_Capture, entry, given, dynamic_shapes, verify, fix_values, gradients, siblings)
+        program = capture().with_dynamo() if strict else None
+        if program is None and verify and (layers := repeats.repeated_members(entry.root)):
+            with contextlib.suppress(ExportError):  # Only a capture of every layer can say what is wrong.
+                program = capture(layers).run()
+        program = program or capture().run()
     parameters = entry.signature.parameters.values()
     program.graph_module.meta[structure.POSITIONAL] = [
         each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD
@@ -97,10 +100,11 @@ class _Capture:
         fix_values: bool,
         gradients: bool,
         siblings: Siblings | None,
+        repeated: set[torch.nn.Module] | None = None,
     ) -> None:
         self._entry, self._given, self._dynamic_shapes = entry, given, dynamic_shapes
         self._verify, self._gradients, self._siblings = verify, gradients, siblings
-        self._may_fix_values = fix_values
+        self._may_fix_values, self._repeated = fix_values, repeated
         self._autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         self._sandbox = Sandbox(entry.root, entry.function)
         self._state = AttributeState(self._sandbox, dict(siblings.state) if siblings else {})
@@ -195,7 +199,13 @@ class _Capture:
     def _trace(self) -> ExportedProgram:
         def forward(*args: Any, **kwargs: Any) -> Any:
             with self._watcher, self._sizes.watching():
-                return self._state.traced(module, lambda: changes.call_packed(self._autocasting(), args, kwargs))
+                return self._state.traced(module, lambda: call(args, kwargs))
+
+        def call(args: Any, kwargs: Any) -> Any:
+            if not self._repeated or self._fixes_values:
+                return changes.call_packed(self._autocasting(), args, kwargs)
+            with repeats.Repeats(self._repeated, self._sandbox.now(), _users_line).copying():
+                return changes.call_packed(self._autocasting(), args, kwargs)
 
         root = self._entry.root
         if isinstance(root, torch.fx.GraphModule) and self._entry.function is root and self._autocast is None:
@@ -237,7 +247,10 @@ class _Capture:
         with self._sandbox.undone(), torch.autocast("cpu", enabled=False), our_composites(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # RNNs refresh this list.
             warnings.filterwarnings("ignore", "While compiling, we found certain side effects")  # The proof decides.
-            with torch_patches.quiet_failures():
+            with (
+                torch_patches.quiet_failures(),
+                contextlib.nullcontext() if strict else torch_patches.code_written_once(),
+            ):
                 return torch.export.export(module, *self._examples, dynamic_shapes=self._shapes, strict=strict)
 
     def _explained(self, error: Exception) -> ExportError:

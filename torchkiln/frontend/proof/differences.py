@@ -14,6 +14,7 @@ from torchkiln.common.arrays import dtype_name
 # Shares of a tensor's largest magnitude: room for sums taken in another order.
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float16": 1e-2, "bfloat16": 5e-2}
 _F32_TOLERANCE = 1e-4
+_PIECE = 1 << 17  # elements that are compared at a time, so that they stay in a cache
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,22 @@ def difference(name: str, actual: Any, expected: Any, tolerance: float | None = 
     is_exact = not (expected.is_floating_point() or expected.is_complex())
     if tolerance is None or is_exact:
         tolerance = 0 if is_exact else usual_tolerance(expected)
-    if not expected.numel() or is_equal(actual, expected):
+    pieces = list(zip(actual.flatten().split(_PIECE), expected.flatten().split(_PIECE), strict=True))
+    error = max((_largest_error(*pair) for pair in pieces if not is_equal(*pair)), default=None)
+    if error is None:
         return Difference(name, 0.0, 0.0, True)
-    wide = torch.complex128 if expected.is_complex() else torch.float64
-    actual, expected = actual.to(wide), expected.to(wide)
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    error = (actual - expected).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item()
-    relative = error / (expected.abs().nan_to_num(0, 0).max().item() or 1)
+    relative = error / (max(_widened(each).abs().nan_to_num(0, 0).max().item() for _, each in pieces) or 1)
     return Difference(name, error, relative, not is_exact and relative <= tolerance)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _largest_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    actual, expected = _widened(actual), _widened(expected)
+    errors = (actual - expected).abs()
+    if math.isfinite(largest := errors.max().item()):
+        return largest
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return errors.masked_fill(same, 0).nan_to_num(math.inf, math.inf).max().item()

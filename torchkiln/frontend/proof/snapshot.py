@@ -10,7 +10,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 
 from torchkiln.frontend import torch_internals
 from torchkiln.frontend.tracing.locations import is_own_file
+from torchkiln.frontend.versions import Versions
 
 # A library's objects are followed this far, which reaches the layers of a cache but not all that a logger knows.
 _LIBRARY_DEPTH = 3
@@ -180,6 +181,23 @@ class Snapshot:
         """Whether a new one would show the same."""
         are_arrays_same = all(array.tobytes() == copy.tobytes() for array, copy in self._arrays.values())
         return are_arrays_same and not any(table.is_changed() for table in self._tables)
+
+    def change_detector(self) -> Callable[[], Any]:
+        """A function whose results are equal if nothing has changed between them. It is far quicker than snapshots."""
+        versions = Versions(table.owner for table in self._tables if isinstance(table.owner, dict))
+        others = [table for table in self._tables if not isinstance(table.owner, dict | tuple)]
+        filled = [table for table in others if table.saved or type(table.owner) not in _CONTAINERS]
+        empty, arrays = (
+            [table.owner for table in others if not table.saved and type(table.owner) in _CONTAINERS],
+            self._arrays.values(),
+        )
+        seen: list[Any] = []  # so that no id is used twice
+
+        def detect() -> Any:
+            seen.append(now := [*(table.read().values() for table in filled), *map(list, filter(None, empty))])
+            return versions.now(), [list(map(id, each)) for each in now], [array.tobytes() for array, _ in arrays]
+
+        return detect
 
     def tensors(self) -> dict[str, torch.Tensor]:
         return {name: place.value for name, place in self.places.items() if isinstance(place.value, torch.Tensor)}

@@ -9,12 +9,14 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 
 from zlib_ng import zlib_ng
 
 from torchkiln.common.files import replacing
+from torchkiln.common.threads import Helpers
 from torchkiln.errors import ArgumentError, ArtifactError
 from torchkiln.runtime_bridge.artifact import Artifact
 from torchkiln.runtime_bridge.compiling import kernel_cache
@@ -52,14 +54,26 @@ class Cache:
                 path.unlink(missing_ok=True)
         return None
 
-    def put(self, key: str, artifact: Artifact) -> None:
+    def put(self, key: str, artifact: Artifact, approve: Callable[[], None] = lambda: None) -> None:
+        """The entry is written while `approve` runs, and appears unless that raises."""
+        verdict: Future[bool] = Future()
+        with Helpers("write to the cache") as writer:
+            writer.submit(self._write, key, artifact, verdict)
+            try:
+                approve()
+                verdict.set_result(True)
+            finally:
+                verdict.cancel()
+
+    def _write(self, key: str, artifact: Artifact, verdict: Future[bool]) -> None:
         if len(artifact) > self.capacity:
             return
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, CancelledError):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with replacing(self.folder / _entry_name(key, artifact.map_memory()), durable=False) as scratch:
                 with open(scratch, "rb+") as file:  # After a truncation, ext4 would wait for the disk as it closes.
                     file.write(artifact.map_memory())
+                verdict.result()
             room = max(self.capacity - self.evict_kernels(), len(artifact))
             _evict(self.folder.glob(f"*{_HEX}*.vmfb"), room, _MAX_ENTRIES)
 
