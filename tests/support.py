@@ -34,12 +34,15 @@ def assert_matches_eager(
     rtol: float | None = None,
     atol: float | None = None,
     portable: bool = False,
+    flags: Sequence[str] = (),
 ) -> Any:
     """Calls the compiled `model` on `args` and then each of `more_args`, comparing results and changed arguments.
 
     With `portable`, the portable linalg is checked as well as the tuned path. Returns the tuned module.
     """
     exported = aot.export(model, args=_copied(args), kwargs=_copied(kwargs), dynamic_shapes=dynamic_shapes)
+    if flags:
+        exported.session.set_flags(*flags)
     for tuned in (False, True) if portable else (True,):
         run = torchkiln.load(exported.compile(tuned=tuned))
         reference = model

@@ -12,6 +12,9 @@ from torchkiln import aot, lowering
 from torchkiln.lowering.ir.steps import Dispatch, Verify
 from torchkiln.lowering.passes.verifier import verify
 
+# With a flag of the user's, it is IREE that orders the dispatches.
+on_both_hosts = pytest.mark.parametrize("flags", [(), ("--iree-opt-level=O1",)], ids=["commands", "tensors"])
+
 
 class NormDeclaredLast(nn.Module):
     def __init__(self):
@@ -26,10 +29,13 @@ def _export_step(model, x):
     return aot.export_training(model, x, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
 
 
-def test_an_update_waits_for_the_gradients_that_read_the_old_weights():
+@on_both_hosts
+def test_an_update_waits_for_the_gradients_that_read_the_old_weights(flags):
     model, x = NormDeclaredLast(), torch.randn(5, 3)
     before = copy.deepcopy(model.state_dict())
-    trainer = torchkiln.load(_export_step(model, x).compile())
+    exported = _export_step(model, x)
+    exported.session.set_flags(*flags)
+    trainer = torchkiln.load(exported.compile())
     trainer.step(x)
     model(x).backward()
     for name, parameter in model.named_parameters():
@@ -54,9 +60,10 @@ class Shuffles(nn.Module):
         return results
 
 
-def test_slots_never_share_memory():
+@on_both_hosts
+def test_slots_never_share_memory(flags):
     calls = [(torch.randn(4, 40), torch.randint(0, 4, (3,))) for _ in range(4)]
-    assert_matches_eager(Shuffles(), *calls[0], more_args=calls[1:], portable=True, atol=1e-4)
+    assert_matches_eager(Shuffles(), *calls[0], more_args=calls[1:], portable=not flags, atol=1e-4, flags=flags)
 
 
 class ReadsThenWrites(nn.Module):
@@ -72,9 +79,10 @@ class ReadsThenWrites(nn.Module):
         return result
 
 
-def test_a_write_waits_for_a_reader_that_it_does_not_follow_from():
+@on_both_hosts
+def test_a_write_waits_for_a_reader_that_it_does_not_follow_from(flags):
     calls = [(torch.randn(5, 6),) for _ in range(3)]
-    assert_matches_eager(ReadsThenWrites(), *calls[0], more_args=calls[1:])
+    assert_matches_eager(ReadsThenWrites(), *calls[0], more_args=calls[1:], flags=flags)
 
 
 @pytest.fixture

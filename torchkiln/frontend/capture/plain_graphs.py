@@ -69,6 +69,8 @@ class _Recorder(export_internals.AboveAutograd):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_modal = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch_internals.is_transforming()
+        if func is aten.detach_.default:  # `torch.tensor` ends in this, and nothing here has a gradient.
+            return args[0]
         if is_modal or not isinstance(func, OpOverload) or _NOT_PLAIN.intersection(func.tags):
             raise NotPlain(func)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):  # from `torch.tensor`
