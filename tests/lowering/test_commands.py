@@ -96,9 +96,16 @@ def test_weights_are_copied_where_plain_iree_cannot_map_them():
     module = bundle._Module(aot.export(model, x).compile().map_memory())
     shifted, offsets = b"", []
     for constant in module.constants.values():
-        offsets.append(len(shifted) + 16)
-        shifted += (bytes(16) + constant).ljust(len(constant) // 64 * 64 + 128, b"\0")
+        is_weights = len(constant) > model.weight.nbytes
+        shifted += bytes(-len(shifted) % 64 + 16 * is_weights)
+        offsets.append(len(shifted))
+        shifted += constant
+    shifted += bytes(64)
     config = rt.Config("local-sync")
     context = rt.SystemContext(config=config)
-    context.add_vm_module(rt.VmModule.copy_buffer(config.vm_instance, bytes(module.relocated(offsets)) + shifted))
+    context.add_vm_module(
+        rt.VmModule.copy_buffer(
+            config.vm_instance, bytes(module.relocated(offsets)).ljust(module.relocated_size, b"\0") + shifted
+        )
+    )
     np.testing.assert_allclose(context.modules.module.main(x.numpy()).to_host(), model(x).detach(), atol=1e-5)

@@ -36,3 +36,15 @@ def give_back_memory() -> None:
     """glibc keeps freed pages that lie below any that are in use, and a build leaves tens of megabytes of them."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """The collector's passes over a large graph would make the time grow faster than the model."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import logging
 import math
 import operator
@@ -29,6 +30,8 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata as _tensor_record
+from torch.utils import _config_module
+from torch.utils._config_module import ConfigModule
 
 
 def in_this_thread(own: Callable[..., Any], others: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,9 +144,33 @@ def code_written_once() -> contextlib.AbstractContextManager[Any]:
     return _use_lazy_graph_module(True)
 
 
-def registering_quickly() -> contextlib.AbstractContextManager[Any]:
-    """To note the line that registers an op's shapes, PyTorch looks through all loaded modules, for 0.1 s."""
-    return patched(torch._library.utils, "get_source", lambda _: "torchkiln")
+@contextlib.contextmanager
+def registering_quickly() -> Iterator[None]:
+    """To note who registers an op's shapes, PyTorch looks through all loaded modules, for 0.1 s."""
+    with (
+        patched(torch._library.utils, "get_source", lambda _: "torchkiln"),
+        patched(inspect, "getmodule", lambda _: None),
+    ):
+        yield
+
+
+def settings_read_quickly() -> contextlib.AbstractContextManager[Any]:
+    """A trace reads PyTorch's settings some 100,000 times, and each read asks for aliases, variables and knobs."""
+    original, unset = ConfigModule.__getattr__, _config_module._UNSET_SENTINEL
+
+    @functools.cache
+    def plain_entry(module: ConfigModule, name: str) -> Any:
+        original(module, name)  # which warns or raises, if it is to
+        entry = module._config[name]
+        is_plain = entry.env_value_force is entry.env_value_default is unset and not (entry.alias or entry.justknob)
+        return entry if is_plain and isinstance(entry.default, bool | int | str | None) else None
+
+    def read(module: ConfigModule, name: str) -> Any:
+        if (entry := plain_entry(module, name)) is None or entry.hide:
+            return original(module, name)
+        return entry.default if (value := entry.user_override.get()) is unset else value
+
+    return mock.patch.object(ConfigModule, "__getattr__", read)
 
 
 masked_select_shapes = fake_impls.masked_select  # PyTorch's rule, which ours corrects

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from iree.compiler.ir import Context, Location, Module
 
+from torchkiln.common import collector
 from torchkiln.common.cpus import Cpu, cpu_for
 from torchkiln.common.panels import Panels
 from torchkiln.common.signature import KernelRecord, Signature
@@ -50,16 +50,13 @@ class Lowered:
 
 @contextlib.contextmanager
 def _on_large_graphs() -> Iterator[None]:
-    with _process_settings:
-        limit, collects = sys.getrecursionlimit(), gc.isenabled()
+    with _process_settings, collector.paused():
+        limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _DEEPEST))
-        gc.disable()  # its passes over a large graph would make the time grow faster than the model
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
-            if collects:
-                gc.enable()
 
 
 def cpu_of(architecture: str, features: frozenset[str], precision: str = "f32") -> Cpu | None:

@@ -56,6 +56,7 @@ def our_shapes() -> Iterator[None]:
         torch_patches.fake_results_from(fake_results.result_of),
         torch_patches.size_arithmetic_remembered(),
         torch_patches.without_layout_records(),
+        torch_patches.settings_read_quickly(),
     ):
         yield
 

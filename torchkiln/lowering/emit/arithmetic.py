@@ -61,10 +61,10 @@ class Arithmetic:
         self._types: dict[tuple[DType, int], ir.Type] = {}
 
     def type(self, dtype: DType, lanes: int = 0) -> ir.Type:
-        if (dtype, lanes) not in self._types:
+        if (known := self._types.get((dtype, lanes))) is None:
             element = element_type(dtypes.int16 if dtype is dtypes.bfloat16 else dtype)
-            self._types[dtype, lanes] = ir.VectorType.get([lanes], element) if lanes else element
-        return self._types[dtype, lanes]
+            known = self._types[dtype, lanes] = ir.VectorType.get([lanes], element) if lanes else element
+        return known
 
     def constant(self, value: Any, dtype: DType, lanes: int = 0) -> Value:
         if dtype is dtypes.bfloat16 or dtype.is_float8:
@@ -90,8 +90,8 @@ class Arithmetic:
         return Value(one("vector.broadcast", self.type(dtype, lanes), value.ir), lanes)
 
     def _op(self, name: str, result: DType, dtype: DType, operands: Sequence[Value], **attributes: Any) -> Value:
-        lanes = max(operand.lanes for operand in operands)
-        alike = [self.widened(operand, dtype, lanes).ir for operand in operands]
+        lanes = max([operand.lanes for operand in operands])
+        alike = [each.ir if each.lanes == lanes else self.widened(each, dtype, lanes).ir for each in operands]
         return Value(one(name, self.type(result, lanes), *alike, **attributes), lanes)
 
     def call(self, name: str, result: DType, operands: Sequence[Value]) -> Value:

@@ -26,7 +26,7 @@ def make(
 
 
 def one(name: str, result: ir.Type, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
-    return ir.Operation.create(name, [result], list(operands), attributes).results[0]
+    return ir.Operation.create(name, [result], list(operands), attributes).result
 
 
 def integer(value: int, bits: int = 64) -> ir.Attribute:

@@ -46,9 +46,9 @@ class Expressions(abc.ABC):
 
     def _remembered(self, key: Any, emit: Callable[[Any], Value]) -> Value:
         for known in self.known.maps:
-            if key in known:
-                return known[key]
-        self.known[key] = made = emit(key)
+            if (made := known.get(key)) is not None:
+                return made
+        made = self.known[key] = emit(key)
         return made
 
     def __call__(self, value: Scalar) -> Value:

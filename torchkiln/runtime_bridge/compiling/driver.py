@@ -14,6 +14,7 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler import version as compiler_version
 
+from torchkiln.common import collector
 from torchkiln.common.cpus import DENORMAL_SWITCHES
 from torchkiln.common.files import system_errors
 from torchkiln.common.mlir_names import ALLOCATED, TUNED
@@ -70,7 +71,7 @@ def compile_module(
     arguments = [str(stages or "-"), *compiler_flags(target, extra_flags)]
     with work_folder() as folder:
         source, output = folder / "input.mlirbc", folder / "output.vmfb"
-        with Worker(phases.__name__, source, output, arguments, cache) as worker:
+        with Worker(phases.__name__, source, output, arguments, cache) as worker, collector.paused():
             with withholding() if stages is None else contextlib.nullcontext(Withheld()) as withheld:
                 # What is shown, or steered by a flag, should go through IREE's whole pipeline.
                 module, metadata = lower(None if stages or extra_flags else worker.take_kernels)

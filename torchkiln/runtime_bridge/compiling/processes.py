@@ -115,6 +115,7 @@ class Worker:
         if self._source.stat().st_size > _WORTH_COLLECTING_BYTES:
             gc.collect()
         self._send("")
+        gc.collect(1)  # what the lowering has left, while there is nothing else to do
         status, log = self._outcome()
         if status:
             raise _failure(self._source, [*self._kind[:-1], *self._names], status, log)
