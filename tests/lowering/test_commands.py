@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from torch.export import Dim
 
-import torchkiln
 from conformance.c_binding import Twins
-from tests.support import assert_matches_eager, assert_same
+from tests.support import assert_matches_eager
 from torchkiln import aot
 from torchkiln.lowering.emit.commands.memory import lay_out
 from torchkiln.lowering.ir import dtypes
@@ -83,12 +82,43 @@ def test_results_and_state_stay_apart_across_branches_loops_and_reads(tmp_path):
         assert all(twins.check("main", *call) for call in calls)
 
 
-def test_state_that_was_read_or_written_is_the_callers_own():
-    run, x = torchkiln.load(aot.export(Tangled(), torch.ones(2, 70)).compile()), torch.ones(2, 70)
-    run.load_state_dict(given := {"a": torch.ones(70), "b": torch.zeros(70), "turns": torch.tensor(2)}, strict=False)
-    read = run.state_dict()
-    run(x)
-    assert_same((given["turns"], read["turns"], run.state_dict()["turns"]), tuple(map(torch.tensor, (2, 2, 3))))
+def _in_plain_iree(data):
+    context = rt.SystemContext(config=(config := rt.Config("local-sync")))
+    context.add_vm_module(rt.VmModule.copy_buffer(config.vm_instance, bytes(data)))
+    return context.modules.module, config.device
+
+
+def test_state_that_plain_iree_has_read_or_written_is_the_callers_own():
+    class Counts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.zeros(70))
+
+        def forward(self, x):
+            self.total += x
+
+    module, device = _in_plain_iree(aot.export(Counts(), torch.ones(70)).compile().map_memory())
+    module["state$write.0"](0, given := rt.asdevicearray(device, np.full(70, 2, np.float32)))
+    read = module["state$read.0"](0)
+    module.main(np.ones(70, np.float32))
+    assert [each.to_host()[-1] for each in (given, read, module["state$read.0"](0))] == [2, 2, 3]
+    with pytest.raises(ValueError, match="mismatch"):
+        module["state$write.0"](0, np.ones(3, np.float32))
+
+
+def test_hundreds_of_slots_change_in_one_batch():
+    class Many(nn.Module):
+        def __init__(self):
+            super().__init__()
+            for number in range(300):
+                self.register_buffer(f"slot{number}", torch.full([3], float(number % 7)))
+
+        def forward(self, x):
+            for buffer in self.buffers():
+                buffer.add_(x)
+            return self.slot299 + self.slot7
+
+    assert_matches_eager(Many(), torch.ones(3), more_args=[(torch.randn(3),)])
 
 
 def test_weights_are_copied_where_plain_iree_cannot_map_them():
@@ -101,11 +131,5 @@ def test_weights_are_copied_where_plain_iree_cannot_map_them():
         offsets.append(len(shifted))
         shifted += constant
     shifted += bytes(64)
-    config = rt.Config("local-sync")
-    context = rt.SystemContext(config=config)
-    context.add_vm_module(
-        rt.VmModule.copy_buffer(
-            config.vm_instance, bytes(module.relocated(offsets)).ljust(module.relocated_size, b"\0") + shifted
-        )
-    )
-    np.testing.assert_allclose(context.modules.module.main(x.numpy()).to_host(), model(x).detach(), atol=1e-5)
+    plain, _ = _in_plain_iree(module.relocated(offsets).ljust(module.relocated_size, b"\0") + shifted)
+    np.testing.assert_allclose(plain.main(x.numpy()).to_host(), model(x).detach(), atol=1e-5)

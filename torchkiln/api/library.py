@@ -29,4 +29,6 @@ def save_library(
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ArgumentError(f"a library is saved to the path of a folder, not to {folder!r}")
     name, targets = library_name(Path(folder), name), resolve_targets(target)
-    write_library(Path(folder), name, lambda *given: lower(*given, len(targets) > 1), targets, extra_flags, external)
+    write_library(
+        Path(folder), name, lambda each, take: lower(each, take, len(targets) > 1), targets, extra_flags, external
+    )

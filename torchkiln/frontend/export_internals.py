@@ -75,7 +75,7 @@ class BareProgram(ExportedProgram):
         self._graph_module = module_without_code({}, graph)
         self._graph_signature = ExportGraphSignature(inputs, outputs)
         self._module_call_graph = [ModuleCallEntry("", ModuleCallSignature([], [], *nestings, names))]
-        self._state_dict, self._constants, self._range_constraints, self._guards_code = weights, {}, {}, []
+        self.__dict__.update(_state_dict=weights, _constants={}, _range_constraints={}, _guards_code=[])
 
 
 # Within a trace of torch.export's

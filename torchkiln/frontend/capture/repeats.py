@@ -36,7 +36,7 @@ class _Unique(Exception):
 
 def repeated_members(root: Module) -> set[Module]:
     """Those in lists that have members of their own, with weights of the same shapes as several others'."""
-    kinds: dict[Hashable, list[Module]] = collections.defaultdict(list)
+    kinds: dict[Any, list[Module]] = collections.defaultdict(list)
     for owner in root.modules():
         for member in owner.children() if isinstance(owner, torch.nn.ModuleList | torch.nn.Sequential) else ():
             if next(member.children(), None) is not None:
@@ -108,7 +108,7 @@ class Repeats:
     def __init__(self, layers: set[Module], objects: Snapshot, find_line: Callable[[], str | None]) -> None:
         self._layers, self._find_line = layers, find_line
         self._changes = objects.change_detector()
-        self._calls: dict[Hashable, list[_Call]] = collections.defaultdict(list)
+        self._calls: dict[Any, list[_Call]] = collections.defaultdict(list)
         self._read = set(torch_internals.MEMBER_TABLES)  # the names of attributes
         self._is_watching_reads = False
 
@@ -158,7 +158,7 @@ class Repeats:
             makers = {id(each): export_internals.node_of(tracer, each) for each in _tensors(result)}
             if is_pure and all(map(_can_be_copied, nodes)) and set(makers.values()).issubset(nodes):
                 stack = export_internals.module_stack(tracer)
-                where = [*stack.values()][-1][0], len(stack), self._find_line()
+                where = _path(stack), len(stack), self._find_line()
                 calls.append(_Call(layer, *where, arguments, operands, nodes, result, makers, surroundings))
         return result
 
@@ -181,10 +181,8 @@ class Repeats:
         values = [each for node in call.nodes for each in _tensors(node.meta.get("val"))]
         with torch_internals.outside_tracing():
             # Each result gets memory of its own. Later passes tell from these values which nodes share memory.
-            fresh = {
-                storage_id(x): torch_internals.fake_twin(x) for x in (node.meta["val"] for node in call.makers.values())
-            }
-            homes = fresh | homes
+            firsts = [node.meta["val"] for node in call.makers.values()]
+            homes = {storage_id(each): torch_internals.fake_twin(each) for each in firsts} | homes
             if any(each.dtype != homes.get(storage_id(each), each).dtype for each in values):
                 raise _Unique
 
@@ -196,15 +194,17 @@ class Repeats:
             for node in call.nodes:
                 copies[node] = copy = tracer.graph.node_copy(node, lambda each: copies.get(each, each))
                 copy.meta["val"] = map_leaves(own, node.meta.get("val"))
-                copy.meta["nn_module_stack"] = stack | _moved(
-                    node.meta["nn_module_stack"], call, [*stack.values()][-1][0]
-                )
+                copy.meta["nn_module_stack"] = stack | _moved(node.meta["nn_module_stack"], call, _path(stack))
                 copy.stack_trace = line if node.stack_trace == call.line else node.stack_trace
             results = {
                 id(each): export_internals.standing_for(tracer, copies[call.makers[id(each)]], each.requires_grad)
                 for each in _tensors(call.result)
             }
         return pytree.tree_map_only(Tensor, lambda each: results[id(each)], call.result)
+
+
+def _path(stack: dict[str, tuple[str, str]]) -> str:
+    return next(reversed(stack.values()))[0]
 
 
 def _moved(stack: dict[str, tuple[str, str]], call: _Call, path: str) -> dict[str, tuple[str, str]]:

@@ -162,7 +162,8 @@ class _Kernel(Expressions):
         interface, index = self.interface, ir.IndexType.get()
         with self.scope(entry := entry_point(name, interface, self.is_portable)):
             arguments = iter(entry.arguments)
-            for parameter in (*interface.inputs, *interface.updated, *interface.symbols, *interface.fresh):
+            parameters: list[Tensor | Symbol] = [*interface.inputs, *interface.updated, *interface.symbols]
+            for parameter in [*parameters, *interface.fresh]:
                 if isinstance(parameter, Symbol):
                     self.known[parameter] = self._given_size(arguments)
                 else:

@@ -71,10 +71,8 @@ def compile_to_llvm(
     invocation.enable_console_diagnostics()
     parse(invocation, source)
     module = invocation.export_module()
-    if not kernels.count:
-        context.enable_multithreading(
-            settings.cores > 1 and not any("print-ir" in f or "threading" in f for f in flags)
-        )
+    shows_passes = any("print-ir" in flag or "threading" in flag for flag in flags)
+    context.enable_multithreading(settings.cores > 1 and not (kernels.count or shows_passes))
     announce("host code")
     with context:
         _put_in_blanks(module, is_artifact)
@@ -100,10 +98,9 @@ def main(settings: Settings, source: str, destination: str, stages: str, *flags:
         settings, source, stages, flags, synchronous.rewrite_host_code, is_artifact=True
     )
     if ALLOCATED in module.attributes:
+        finish_kernels = kernels.attach_objects if kernels else lambda _: announce("machine code")
         with module.context:
-            host_passes.to_bytecode(
-                invocation, module, kernels.attach_objects if kernels else lambda _: announce("machine code")
-            )
+            host_passes.to_bytecode(invocation, module, finish_kernels)
     else:
         announce("machine code")
         run_phases(invocation, module, "executable-targets", "end")

@@ -11,9 +11,10 @@ from iree.compiler import ir
 from torchkiln.common import withheld
 from torchkiln.common.signature import state_key
 from torchkiln.lowering.emit.builder import make, one, segments, text
-from torchkiln.lowering.emit.commands.host import CommandHost, resource_type, timepoint_type
+from torchkiln.lowering.emit.commands.host import CommandHost
 from torchkiln.lowering.emit.commands.memory import ALIGNMENT, Lifetime, Memory, Place, lay_out
 from torchkiln.lowering.emit.commands.schedule import Copy
+from torchkiln.lowering.emit.commands.writer import resource_type, timepoint_type
 from torchkiln.lowering.emit.host import is_zeros, store_global
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.index import fixed

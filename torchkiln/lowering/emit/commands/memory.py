@@ -90,7 +90,7 @@ def lay_out(lifetime: Lifetime, needed: Mapping[Buffer, range], name: str = "") 
     for buffer, times in needed.items():
         unit, count = _in_units(buffer.bytes)
         by_unit[unit].append((buffer, count, times))
-    memory, places = Memory(lifetime, 0, name), {}
+    memory, places = Memory(lifetime, 0, name), dict[Buffer, Place]()
     for unit, requests in by_unit.items():
         gaps = _Gaps()
         places |= {buffer: Place(memory, memory.size + start * unit) for buffer, start in _starts(requests, gaps)}

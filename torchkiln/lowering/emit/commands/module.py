@@ -1,32 +1,25 @@
-"""The module's boundary: a function on buffer views for each method, and the accessors of the state."""
+"""The module's boundary: a function on buffer views for each method."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from iree.compiler import ir
 
 from torchkiln.common.mlir_names import ALLOCATED, TUNED
-from torchkiln.common.signature import SLOTS_PER_ACCESSOR
-from torchkiln.lowering.emit.builder import encoding, make, needs_encoding, one, tensor_type, text, view_function
+from torchkiln.lowering.emit.builder import encoding, make, needs_encoding, tensor_type, view_function
+from torchkiln.lowering.emit.commands.accessors import emit_accessors
 from torchkiln.lowering.emit.commands.held import Held, may_change, state_buffers
 from torchkiln.lowering.emit.commands.host import CommandHost
 from torchkiln.lowering.emit.commands.kernels import Kernels
 from torchkiln.lowering.emit.commands.memory import Memory, Place
 from torchkiln.lowering.emit.commands.trimming import Needs
+from torchkiln.lowering.emit.commands.views import checked_shape, exported, view_type
 from torchkiln.lowering.emit.host import store_global
-from torchkiln.lowering.emit.state import as_callers_see, switch
-from torchkiln.lowering.ir import dtypes
+from torchkiln.lowering.emit.state import as_callers_see
 from torchkiln.lowering.ir.program import Program
 from torchkiln.lowering.ir.steps import Buffer, Dispatch, Plan, Steps
 from torchkiln.lowering.ir.tensor import Tensor
-
-_ROW_MAJOR = 1  # IREE's number for that encoding
-
-
-def _view_type() -> ir.Type:
-    return ir.Type.parse("!hal.buffer_view")
 
 
 def _declared(kind: str, buffers: Sequence[Buffer]) -> str:
@@ -39,69 +32,24 @@ def _declared(kind: str, buffers: Sequence[Buffer]) -> str:
     return f"({', '.join(f'%{kind}{number}: {described(buffer)}' for number, buffer in enumerate(buffers))})"
 
 
-def _checked_shape(host: CommandHost, view: ir.Value, buffer: Buffer, name: str) -> list[ir.Value]:
-    """Refuses a view of another dtype or rank, or with other fixed sizes."""
-    index, word = ir.IndexType.get(), host.math.type(dtypes.int32)
-    shape = [
-        host.index(size)
-        if isinstance(size, int)
-        else one("hal.buffer_view.dim", index, view, index=ir.IntegerAttr.get(index, axis))
-        for axis, size in enumerate(buffer.dims)
-    ]
-    element = ir.TypeAttr.get(encoding(buffer.dims, buffer.dtype).value.element_type)
-    layout = host.math.constant(_ROW_MAJOR, dtypes.int32).ir
-    make(
-        "hal.buffer_view.assert",
-        [view, one("hal.element_type", word, type=element), layout, *shape],
-        message=text(name),
-    )
-    return shape
-
-
-def _exported(host: CommandHost, place: Place, seen: Buffer) -> ir.Value:
-    resource, size = host.resource(place.memory), host.index(seen.bytes)
-    if place.memory.size != seen.bytes:
-        whole, offset = host.index(place.memory.size), host.index(place.offset)
-        resource = one("stream.resource.subview", resource.type, resource, whole, offset, size)
-    operands = resource, *host.dynamic_dims(seen), size
-    return one("stream.tensor.export", _view_type(), *operands, source_encoding=encoding(seen.dims, seen.dtype))
-
-
 def _method(host: CommandHost, plan: Plan, state: Mapping[int, Place]) -> None:
     method, block = plan.function, plan.block
     inputs = list(map(as_callers_see, block.arguments, method.argument_dtypes))
     outputs = list(map(as_callers_see, block.results, method.result_dtypes))
     declaration = f"{_declared('input', inputs)} -> {_declared('output', outputs)}"
-    entry = view_function(method.name, [_view_type()] * len(inputs), len(outputs), declaration)
+    entry = view_function(method.name, [view_type()] * len(inputs), len(outputs), declaration)
     with host.scope(entry):
-        shapes = [_checked_shape(host, *pair, f"input{at}") for at, pair in enumerate(zip(entry.arguments, inputs))]
+        shapes = [checked_shape(host, *pair, f"input{at}") for at, pair in enumerate(zip(entry.arguments, inputs))]
         for symbol, source in method.symbols.items():
             host.bind_input_size(symbol, source, shapes[source.argument][source.axis])
         for view, buffer in zip(entry.arguments, block.arguments, strict=True):
             host.known[buffer] = Place(Memory("external", buffer.bytes, view=view))
         places = host.run(block, exported=len(outputs))
-        views = [_exported(host, *pair) for pair in zip(places, outputs)]
+        views = [exported(host, *pair) for pair in zip(places, outputs)]
         new_state = [host.resource(place.memory) for place in places[len(outputs) :]]
         for slot, resource in zip(method.state_written, new_state, strict=True):
             store_global(state[slot].memory.name, resource)
         make("func.return", views)
-
-
-def _accessors(host: CommandHost, places: Mapping[int, Place], seen: Mapping[int, Buffer]) -> None:
-    """They copy nothing: the reader gets a view of the state itself, and the writer gives its buffer away."""
-    number = host.math.type(dtypes.int32)
-
-    def write(slot: int) -> list[ir.Value]:
-        store_global(places[slot].memory.name, given)
-        return []
-
-    for group, members in itertools.groupby(places, lambda slot: slot // SLOTS_PER_ACCESSOR):
-        slots = list(members)
-        with host.scope(getter := view_function(f"state$read.{group}", [number], 1)):
-            switch(host, getter, slots, lambda slot: [_exported(host, places[slot], seen[slot])])
-        with host.scope(setter := view_function(f"state$write.{group}", [number, _view_type()], 0)):
-            given = host.resource(Memory("variable", 0, view=setter.arguments[1]))
-            switch(host, setter, slots, write)
 
 
 def _dispatches(block: Steps) -> Iterator[Dispatch]:
@@ -136,5 +84,5 @@ def emit_module(program: Program, plans: Sequence[Plan], kernels: Kernels) -> tu
         for plan in plans:
             _method(hosts[plan.function.name], plan, changing)
         seen = {slot: as_callers_see(state[slot], program.state[slot].dtype) for slot in changing}
-        _accessors(CommandHost(at_load, {}), changing, seen)
+        emit_accessors(CommandHost(at_load, {}), changing, seen)
     return module, hosts

@@ -87,3 +87,11 @@ class Schedule:
             read |= reads
             written |= writes
         return waves[::-1]
+
+    def times_needed(self, waves: Sequence[Batch]) -> dict[Buffer, range]:
+        """From the first wave that touches each buffer's memory to the last."""
+        needed: dict[Buffer, range] = {}
+        for time, wave in enumerate(waves):
+            for buffer in (self.owner(each) for command in wave for each in (*command.reads, *command.writes)):
+                needed[buffer] = range(needed[buffer].start if buffer in needed else time, time + 1)
+        return needed
