@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import math
 import pickle
 import random
 import threading
@@ -224,6 +225,19 @@ def test_a_picture_that_is_padded_to_windows_is_freed_only_once_it_changes(compi
     model = Windows(4, 3).eval()
     fast = torchkiln.optimize(model)
     for shape, expected in [((2, 5, 7), 1), ((3, 5, 7), 0), ((2, 9, 11), 1), ((4, 13, 15), 0)]:
+        assert_alike(fast, model, torch.randn(shape))
+        assert compiles() == expected, shape
+
+
+def test_a_picture_that_is_rounded_up_to_patches_gets_a_program_for_each_size(compiles):
+    class Patches(nn.Linear):
+        def forward(self, x):
+            rows, columns = (math.ceil(size / 2) for size in x.shape[2:])
+            x = nn.functional.interpolate(x, (2 * rows, 2 * columns)).reshape(-1, rows, 2, columns, 2)
+            return super().forward(x.transpose(2, 3).reshape(-1, rows * columns, 4))
+
+    fast = torchkiln.optimize(model := Patches(4, 3).eval())
+    for shape, expected in [((2, 3, 5, 7), 1), ((4, 3, 5, 7), 0), ((2, 3, 9, 12), 1), ((3, 3, 9, 12), 0)]:
         assert_alike(fast, model, torch.randn(shape))
         assert compiles() == expected, shape
 

@@ -51,10 +51,10 @@ def _parse(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
-def symbols_in(size: int | str) -> set[str]:
-    if isinstance(size, int):
-        return set()
-    return {node.id for node in ast.walk(_parse(size)) if isinstance(node, ast.Name)} - FUNCTIONS.keys()
+@functools.lru_cache(maxsize=4096)
+def symbols_in(size: int | str) -> frozenset[str]:
+    nodes = () if isinstance(size, int) else ast.walk(_parse(size))
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name)).difference(FUNCTIONS)
 
 
 def evaluate(

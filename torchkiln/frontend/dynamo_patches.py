@@ -29,9 +29,8 @@ from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._sympy.functions import Mod, PythonMod
 
-from torchkiln.frontend import quick_shapes, torch_internals, torch_patches
+from torchkiln.frontend import quick_shapes, torch_internals, torch_patches, windows
 from torchkiln.frontend.dynamo_repeats import Repeats, value_at
 from torchkiln.frontend.tracing.locations import is_own_file
 
@@ -160,17 +159,11 @@ class _Sizes:
         value = original(node, tx, *args, **kwargs)
         if self._has_windows or not isinstance(value, torch_internals.FakeTensor):
             return value
-        if any(isinstance(size, torch.SymInt) and _counts_windows(size.node.expr) for size in value.shape):
+        if any(isinstance(size, torch.SymInt) and windows.is_counted_in(size.node.expr) for size in value.shape):
             self._has_windows = True
             tx.speculation_log.clear()
             raise exc.RestartAnalysis(restart_reason="a picture is padded to windows")
         return value
-
-
-@functools.lru_cache(1024)
-def _counts_windows(size: sympy.Expr) -> bool:
-    """Whether it depends on the remainders of two different sizes."""
-    return len({frozenset(each.free_symbols) for each in size.atoms(Mod, PythonMod)}) > 1
 
 
 def _never_empty(original: Any, *args: Any, **kwargs: Any) -> Any:

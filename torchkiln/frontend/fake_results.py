@@ -48,7 +48,8 @@ def result_of(mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usua
         return kind(made) if kind else made[0]
     is_new = bool(key) and key not in known
     result = None
-    if getattr(args[0], "fake_mode", None) is mode:
+    first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
+    if getattr(first, "fake_mode", None) is mode:
         result = (quick_views.view_of if op.is_view or op is _UNSAFE_VIEW else quick_shapes.result_of_op)(
             op, args, kwargs
         )

@@ -32,6 +32,8 @@ def result_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
 
 def result_of_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, ...] | None:
     """For an op below autograd and autocast."""
+    if op in _FOR_OTHER_OPERANDS:
+        return _FOR_OTHER_OPERANDS[op](*args, **kwargs)
     rule = _rule_for(op)
     return None if rule is None else _applied(rule, args, kwargs)
 
@@ -70,20 +72,33 @@ def is_ordinary(tensor: Any) -> bool:
     return tensor.constant is None and not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized)
 
 
+def _has_elements(tensor: Tensor) -> bool:
+    """Whether the example has some, in a number that does not depend on data."""
+    return is_ordinary(tensor) and all(size if type(size) is int else size.node.hint for size in tensor.shape)
+
+
 def _is_plain(tensor: Tensor) -> bool:
     """Dense and row-major, as the result then is."""
-    if not is_ordinary(tensor):
-        return False
+    return _has_elements(tensor) and is_row_major(*(tuple(map(expression, x)) for x in (tensor.shape, tensor.stride())))
+
+
+@functools.lru_cache(4096)
+def is_row_major(sizes: tuple[Any, ...], strides: tuple[Any, ...]) -> bool:
+    """Of expressions. PyTorch writes a size as `max(1, size)` in a stride, which differs only for an empty tensor."""
     step: Any = 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
-        if (
-            expression(stride) != step
-            or (isinstance(size, torch.SymInt) and size.node.hint is None)
-            or expression(size) == 0
-        ):
+    for size, stride in zip(reversed(sizes), reversed(strides)):
+        if stride != step and (type(stride) is int or stride.replace(_is_at_least_one, _without_limit) != step):
             return False
-        step = step * expression(size)
+        step = step * size
     return True
+
+
+def _is_at_least_one(part: Any) -> bool:
+    return type(part).__name__ == "Max" and len(part.args) == 2 and 1 in part.args
+
+
+def _without_limit(part: Any) -> Any:
+    return next(each for each in part.args if each != 1)
 
 
 def expression(size: Any) -> Any:
@@ -101,12 +116,17 @@ def _empty(like: Any, shape: list[Any], dtype: torch.dtype | None = None) -> Ten
     return fake_tensor(like.fake_mode, shape, row_major_strides(shape), dtype or like.dtype)
 
 
+def _spreads_to(whole: Tensor, part: Tensor) -> bool:
+    sizes = zip(map(expression, reversed(part.shape)), map(expression, reversed(whole.shape)))
+    return part.dim() <= whole.dim() and all(size in (1, full) for size, full in sizes)
+
+
 def _pointwise(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """Eager gives the dtype, and tests the other arguments, on tensors of one element."""
-    for other in (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)):
-        sizes = zip(map(expression, reversed(other.shape)), map(expression, reversed(x.shape)))
-        if other.dim() > x.dim() or any(size != 1 and size != whole for size, whole in sizes):
-            return None
+    operands = [each for each in (x, *args, *kwargs.values()) if isinstance(each, Tensor)]
+    candidates = operands[:1] if schema(op).is_mutable else operands
+    if (whole := next((one for one in candidates if all(_spreads_to(one, each) for each in operands)), None)) is None:
+        return None
 
     def small(given: Any) -> Any:
         return torch.ones(1, dtype=given.dtype) if isinstance(given, Tensor) else given
@@ -116,7 +136,7 @@ def _pointwise(op: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Tensor |
             dtype = op(small(x), *map(small, args), **{name: small(each) for name, each in kwargs.items()}).dtype
     except (RuntimeError, ValueError):
         return None
-    return x if schema(op).is_mutable else _empty(x, list(x.shape), dtype)
+    return x if schema(op).is_mutable else _empty(x, list(whole.shape), dtype)
 
 
 def _elementwise(x: Tensor, inplace: bool = False, approximate: str = "none") -> Tensor:
@@ -234,7 +254,34 @@ def _any_convolution(x: Tensor, *rest: Any) -> Tensor | None:
     return None if is_transposed or x.dim() < 3 else _convolution(x.dim() - 2)(x, *operands, groups)
 
 
+def _summed(x: Tensor, axes: Any = None, keepdim: bool = False) -> Tensor | None:
+    reduced = {axis % x.dim() for axis in axes or () if -x.dim() <= axis < x.dim()}
+    if not reduced or len(reduced) < len(axes):
+        return None
+    return _empty(x, [1 if n in reduced else size for n, size in enumerate(x.shape) if keepdim or n not in reduced])
+
+
+def _concatenated(parts: Sequence[Tensor], axis: int = 0) -> Tensor | None:
+    if not parts or not all(map(_is_plain, parts)) or not -parts[0].dim() <= axis < parts[0].dim():
+        return None
+    first, axis = parts[0], axis % parts[0].dim()
+    others = [[*each.shape[:axis], *each.shape[axis + 1 :], each.dim()] for each in parts]
+    if not all(each.dtype == first.dtype and _same(sizes, others[0]) for each, sizes in zip(parts, others)):
+        return None
+    return _empty(first, [*first.shape[:axis], sum(each.shape[axis] for each in parts), *first.shape[axis + 1 :]])
+
+
+def _made_row_major(x: Tensor, memory_format: Any = None) -> Tensor | None:
+    return _empty(x, list(x.shape)) if memory_format is torch.contiguous_format and _has_elements(x) else None
+
+
+# These take a list of tensors, or a tensor of any layout.
+_FOR_OTHER_OPERANDS: dict[Any, Callable[..., Any]] = {
+    aten.cat.default: _concatenated,
+    aten.clone.default: _made_row_major,
+}
 _OP_RULES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((aten.mean.dim, aten.sum.dim_IntList), _summed),
     aten.linear.default: _linear,
     aten.layer_norm.default: lambda x, *rest: _layer_norm(x, *rest[:3]),
     aten.native_layer_norm.default: _native_layer_norm,

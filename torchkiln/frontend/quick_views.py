@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchkiln.frontend import torch_internals
-from torchkiln.frontend.quick_shapes import expression, is_ordinary, row_major_strides
+from torchkiln.frontend.quick_shapes import expression, is_ordinary, is_row_major, row_major_strides
 from torchkiln.frontend.torch_internals import OpOverload
 
 aten = torch.ops.aten
@@ -102,7 +102,7 @@ def _slice(x: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: A
 
 
 def _view(x: Tensor, sizes: Sequence[Any]) -> Geometry | None:
-    if list(map(expression, x.stride())) != list(map(expression, row_major_strides(x.shape))):
+    if not is_row_major(tuple(map(expression, x.shape)), tuple(map(expression, x.stride()))):
         return None
     shape, count = list(sizes), math.prod(x.shape)
     free = [axis for axis, size in enumerate(shape) if type(size) is int and size == -1]

@@ -37,7 +37,7 @@ from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
-from torch.utils._sympy.functions import IsNonOverlappingAndDenseIndicator
+from torch.utils._sympy.functions import CeilToInt, IsNonOverlappingAndDenseIndicator, Mod, PythonMod
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -301,6 +301,8 @@ def running_autograd_number() -> int | None:
 
 
 # Symbolic sizes
+
+REMAINDERS, CEILINGS = (Mod, PythonMod), (CeilToInt,)
 
 
 def fake_mode_of(program: ExportedProgram) -> FakeTensorMode | None:

@@ -22,7 +22,7 @@ from torchkiln.api import parameters
 from torchkiln.api.exported import ExportOutput
 from torchkiln.common.signature import Method
 from torchkiln.errors import ArgumentError, ExportError, UnsupportedError
-from torchkiln.frontend import torch_internals
+from torchkiln.frontend import torch_internals, windows
 from torchkiln.frontend.capture.examples import tune_for_given_sizes
 from torchkiln.frontend.capture.exporting import capture_program
 from torchkiln.frontend.capture.plain_graphs import capture_plain
@@ -34,7 +34,6 @@ _log = logging.getLogger(__name__)
 
 # The least batch and length that kernels for tokens are tuned for. A first call is often one short text.
 _TYPICAL_TOKENS = (8, 64)
-_MOST_OPS_IN_A_SIZE = 40
 _KEPT_META = "stack_trace", blocks.COPY_OF
 
 
@@ -193,9 +192,8 @@ def _is_held(node: Node) -> bool:
 
 
 def _has_tangled_sizes(module: GraphModule) -> bool:
-    """Padding to windows and cutting into them, as Swin does, gives sizes on which SymPy spends many minutes."""
     sizes = {_symbolic(size) for node in module.graph.nodes for size in getattr(example(node), "shape", ())}
-    return any(sympy.count_ops(size) > _MOST_OPS_IN_A_SIZE for size in sizes - {None})
+    return any(map(windows.is_tangled, sizes - {None}))
 
 
 def _attempts(

@@ -6,6 +6,7 @@ distinct op is tried at the smaller sizes. Where it would fail or give another s
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -69,9 +70,14 @@ def _may_differ(node: OpCall) -> bool:
     return node.op.overloadpacket not in _UNIFORM and not (torch.Tag.pointwise in node.op.tags or is_pointwise(node.op))
 
 
+@functools.lru_cache(1024)
+def _value(size: int | str, *sizes: tuple[str, int]) -> int:
+    return evaluate(size, dict(sizes))
+
+
 def _holds(node: OpCall, symbols: Symbols, sizes: dict[str, int], device: str) -> bool:
     def shape(value: TensorValue) -> tuple[int, ...]:
-        return tuple(evaluate(size, sizes) for size in symbols.shape(value))
+        return tuple(_value(size, *sizes.items()) for size in symbols.shape(value))
 
     def concrete(leaf: Any) -> Any:
         if isinstance(leaf, TensorValue):

@@ -45,7 +45,7 @@ def difference(name: str, actual: Any, expected: Any, tolerance: float | None = 
         is_same = type(actual) is type(expected) and actual == expected
         return Difference(name, 0.0, 0.0, True) if is_same else Difference(name, math.inf, math.inf, False)
     actual, expected = (
-        torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else torch.as_tensor(x).detach()
+        torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else torch.as_tensor(x).detach().to_dense()
         for x in (actual, expected)
     )
     if actual.shape != expected.shape or actual.dtype != expected.dtype:

@@ -1,4 +1,4 @@
-"""Our own rules for views without data, against eager at other sizes than the example's."""
+"""Our own rules for results without data, against eager at other sizes than the example's."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 import sympy
 import torch
 
-from torchkiln.frontend import export_internals, quick_views
+from torchkiln.frontend import export_internals, quick_shapes, quick_views
 
 aten = torch.ops.aten
 
@@ -59,3 +59,21 @@ def test_a_rule_agrees_with_eager_wherever_it_answers(seed):
                 assert torch.equal(real, real.as_strided(*concrete(geometry))), (op, arguments)
                 answered.add(op)
     assert len(answered) == 7
+
+
+@pytest.mark.parametrize(
+    "op, arguments",
+    [
+        (aten.cat.default, lambda x, column: [[x, column.expand(-1, 2, -1).contiguous(), x], -2]),
+        (aten.mul.Tensor, lambda x, column: [column, x]),
+        (aten.mean.dim, lambda x, column: [x, [-1, 0], True]),
+        (aten.sum.dim_IntList, lambda x, column: [x, [1]]),
+    ],
+)
+def test_a_new_tensor_is_laid_out_as_eagers(op, arguments):
+    x, mode = torch.empty(3, 4, 5), export_internals.new_fake_mode()
+    fake = export_internals.fake_input(mode, "x", x, (0, 2), None)
+    with mode:
+        given = arguments(fake, fake.new_empty(fake.shape[0], 1, fake.shape[2]))
+    ours, eagers = quick_shapes.result_of_op(op, given, {}), op(*arguments(x, torch.empty(3, 1, 5)))
+    assert [*map(int, ours.shape + ours.stride())] == [*eagers.shape, *eagers.stride()]
