@@ -69,7 +69,7 @@ def measure(threads: int, rounds: int, names: Sequence[str]) -> str:
         medians = np.median([(*turn, sum(turn)) for turn in (_turn(name, threads) for _ in range(count))], axis=0)
         rows.append([name, *(f"{seconds:.1f}" for seconds in medians)])
     table = report.table(["Seconds", "export", "compile", "in all"], rows)
-    return f"{table}\n\nMedians of {count} turns. {report.machine(threads)}"
+    return f"{table}\n\nTurns of each: {count}. {report.machine(threads)}"
 
 
 if __name__ == "__main__":
