@@ -149,7 +149,7 @@ def registering_quickly() -> Iterator[None]:
     """To note who registers an op's shapes, PyTorch looks through all loaded modules, for 0.1 s."""
     with (
         patched(torch._library.utils, "get_source", lambda _: "torchkiln"),
-        patched(inspect, "getmodule", lambda _: None),
+        patched(inspect, "getmodule", lambda *_: None),
     ):
         yield
 
@@ -306,7 +306,7 @@ def module_attributes_noted(note: Callable[[str], None]) -> contextlib.AbstractC
 
     def look_up(module: torch.nn.Module, name: str) -> Any:
         note(name)
-        return object.__getattribute__(module, name)
+        return super(torch.nn.Module, module).__getattribute__(name)
 
     return mock.patch.object(torch.nn.Module, "__getattribute__", look_up)
 

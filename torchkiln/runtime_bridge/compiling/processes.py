@@ -53,7 +53,8 @@ def _put_back(kind: tuple[str, ...], process: subprocess.Popen[bytes]) -> None:
 def warm_up(program: str) -> None:
     """Starts the process for a compile that is about to come."""
     if not any(program in kind for kind in list(_idle)):
-        _put_back(*_take_process(program))
+        with contextlib.suppress(OSError):  # the compile then fails alike, and says why
+            _put_back(*_take_process(program))
 
 
 class Worker:
