@@ -182,7 +182,10 @@ class ExportOutput:
             lower = functools.partial(self._lower, precision=precision, tuned=tuned, share_weights=len(resolved) > 1)
             artifact = driver.compile_targets(lower, resolved, extra_flags, stages, cache)
             approve = functools.partial(_check_each_target, check, artifact)
-            store.put(key, artifact, approve) if key else approve()
+            if key:
+                store.put(key, artifact, approve)
+            else:
+                approve()
         if isinstance(save_to, str | os.PathLike):
             artifact.save(save_to)
         elif save_to is not None:

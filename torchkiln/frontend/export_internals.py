@@ -25,6 +25,7 @@ from torchkiln.frontend.torch_internals import (
     TorchDispatchMode,
     as_if_exporting,
     fake_view,
+    geometry_of,
     module_without_code,
     pytree,
 )
@@ -101,7 +102,7 @@ def node_of(tracer: Any, tensor: Tensor) -> Any:
 def standing_for(tracer: Any, node: Node, requires_grad: bool) -> Tensor:
     """A tensor for the traced code to go on with, whose value the node gives."""
     example = node.meta["val"]
-    tensor = fake_view(example, (example.shape, example.stride(), example.storage_offset()))
+    tensor = fake_view(example, geometry_of(example))
     if requires_grad:
         with torch.enable_grad():
             tensor = _Computed.apply(torch.empty((), requires_grad=True), [tensor])

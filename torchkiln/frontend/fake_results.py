@@ -50,9 +50,8 @@ def result_of(mode: FakeTensorMode, op: OpOverload, args: Any, kwargs: Any, usua
     result = None
     first = args[0][0] if isinstance(args[0], list) and args[0] else args[0]
     if getattr(first, "fake_mode", None) is mode:
-        result = (quick_views.view_of if op.is_view or op is _UNSAFE_VIEW else quick_shapes.result_of_op)(
-            op, args, kwargs
-        )
+        quick_rule = quick_views.view_of if op.is_view or op is _UNSAFE_VIEW else quick_shapes.result_of_op
+        result = quick_rule(op, args, kwargs)
     result = usual(not is_new and not _is_a_step_of_a_view(op)) if result is None else result
     if is_new:
         kind, known[key] = type(result) if type(result) in (tuple, list) else None, None
@@ -97,7 +96,7 @@ def _results(tensors: Any, mode: FakeTensorMode, args: Any, kwargs: Any) -> list
         if not isinstance(each, FakeTensor) or any(each is operand for operand in operands) or each.requires_grad:
             raise _Irregular
         _described(each, mode)
-        geometry = each.shape, each.stride(), each.storage_offset()
+        geometry = torch_internals.geometry_of(each)
         if storage_id(each) not in taken:
             if quick_shapes.expression(each.storage_offset()) != 0:
                 raise _Irregular

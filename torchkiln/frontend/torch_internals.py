@@ -128,17 +128,18 @@ def _made_quietly(mode: FakeTensorMode, make: Callable[[], torch.Tensor]) -> Fak
 
 def fake_tensor(mode: FakeTensorMode, shape: Any, strides: Any, dtype: torch.dtype) -> FakeTensor:
     """Symbolic sizes make a new one slow to lay out, so later ones are clones, with storage of their own."""
-    firsts = vars(mode).setdefault("_torchkiln_layouts", {})
-    key = dtype, *[size if type(size) is int else (size.node.expr,) for size in (*shape, *strides)]
 
-    def make() -> torch.Tensor:
+    def new() -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+    def clone() -> torch.Tensor:
+        firsts = vars(mode).setdefault("_torchkiln_layouts", {})
+        key = dtype, *[size if type(size) is int else (size.node.expr,) for size in (*shape, *strides)]
         if key not in firsts:
-            firsts[key] = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            firsts[key] = new()
         return firsts[key]._lazy_clone()
 
-    if torch.SymInt not in map(type, (*shape, *strides)):
-        return _made_quietly(mode, lambda: torch.empty_strided(shape, strides, dtype=dtype, device="meta"))
-    return _made_quietly(mode, make)
+    return _made_quietly(mode, clone if torch.SymInt in map(type, (*shape, *strides)) else new)
 
 
 def fake_twin(tensor: Any) -> FakeTensor:
@@ -146,8 +147,11 @@ def fake_twin(tensor: Any) -> FakeTensor:
     return _made_quietly(tensor.fake_mode, tensor._lazy_clone)
 
 
+def geometry_of(tensor: torch.Tensor) -> tuple[Any, Any, Any]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def fake_view(base: Any, geometry: Any) -> FakeTensor:
-    """`geometry` is its sizes, strides and offset."""
     return _made_quietly(base.fake_mode, lambda: base.as_strided(*geometry))
 
 

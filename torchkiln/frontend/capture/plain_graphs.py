@@ -32,7 +32,7 @@ class NotPlain(Exception):
 
 
 def _geometry(tensor: Tensor) -> Any:
-    return fingerprint((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()), id)
+    return fingerprint((tensor.dtype, *torch_internals.geometry_of(tensor)), id)
 
 
 class _Recorder(export_internals.AboveAutograd):

@@ -21,7 +21,7 @@ from torch.nn import Module
 
 from torchkiln.frontend import export_internals, torch_internals, torch_patches
 from torchkiln.frontend.proof.snapshot import Snapshot
-from torchkiln.frontend.torch_internals import FakeTensor, OpOverload, pytree, storage_id
+from torchkiln.frontend.torch_internals import FakeTensor, OpOverload, geometry_of, pytree, storage_id
 from torchkiln.frontend.tracing.graph import FIXED_BY_EXPORT, SYMBOLIC, fingerprint, leaves, map_leaves
 from torchkiln.frontend.twins import Twins
 
@@ -62,10 +62,6 @@ def _tensors(nest: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(nest) if isinstance(leaf, Tensor)]
 
 
-def _geometry(tensor: Tensor) -> tuple[Any, Any, Any]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def _described(nest: Any) -> Hashable:
     """Equal for tuples, lists and dicts of equal constants, and of tensors that have the same types and share alike."""
     tensors = _tensors(nest)
@@ -79,7 +75,7 @@ def _described(nest: Any) -> Hashable:
             return type(value), *((key, describe(item)) for key, item in items)
         if isinstance(value, Tensor):
             sameness = list(map(id, tensors)).index(id(value)), storages.index(storage_id(value))
-            return fingerprint((sameness, value.dtype, _geometry(value), value.requires_grad, value.constant), id)
+            return fingerprint((sameness, value.dtype, geometry_of(value), value.requires_grad, value.constant), id)
         if type(value) not in _CONSTANTS:
             raise _Unique
         return fingerprint(value, id)
@@ -188,7 +184,7 @@ class Repeats:
 
             def own(value: Any) -> Any:
                 home = homes.get(storage_id(value)) if isinstance(value, Tensor) else None
-                return value if home is None else torch_internals.fake_view(home, _geometry(value))
+                return value if home is None else torch_internals.fake_view(home, geometry_of(value))
 
             stack, line = export_internals.module_stack(tracer), self._find_line()
             for node in call.nodes:

@@ -187,10 +187,8 @@ class Snapshot:
         versions = Versions(table.owner for table in self._tables if isinstance(table.owner, dict))
         others = [table for table in self._tables if not isinstance(table.owner, dict | tuple)]
         filled = [table for table in others if table.saved or type(table.owner) not in _CONTAINERS]
-        empty, arrays = (
-            [table.owner for table in others if not table.saved and type(table.owner) in _CONTAINERS],
-            self._arrays.values(),
-        )
+        empty = [table.owner for table in others if not table.saved and type(table.owner) in _CONTAINERS]
+        arrays = self._arrays.values()
         seen: list[Any] = []  # so that no id is used twice
 
         def detect() -> Any:

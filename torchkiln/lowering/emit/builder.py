@@ -88,8 +88,12 @@ def function(name: str, inputs: Sequence[ir.Type], results: Sequence[ir.Type], *
     return made.regions[0].blocks.append(*inputs)
 
 
+def view_type() -> ir.Type:
+    return ir.Type.parse("!hal.buffer_view")
+
+
 def view_function(name: str, inputs: Sequence[ir.Type], results: int, declaration: str = "") -> ir.Block:
     """A function that returns buffer views, and which IREE therefore gives to callers as it is. It is never inlined."""
     reflection = ir.DictAttr.get({"iree.abi.declaration": text(f"sync func @{name}{declaration}")})
     attributes = {"iree.abi.stub": ir.UnitAttr.get(), "iree.reflection": reflection, "noinline": ir.UnitAttr.get()}
-    return function(name, inputs, [ir.Type.parse("!hal.buffer_view")] * results, **attributes)
+    return function(name, inputs, [view_type()] * results, **attributes)

@@ -8,7 +8,7 @@ from typing import Any
 from iree.compiler import ir
 
 from torchkiln.common.signature import Method, Signature
-from torchkiln.lowering.emit.builder import index_constant, make, one, segments, text, view_function
+from torchkiln.lowering.emit.builder import index_constant, make, one, segments, text, view_function, view_type
 
 
 def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -> list[ir.Value]:
@@ -17,7 +17,7 @@ def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -
 
 def _entry_on_views(name: str, inputs: int, outputs: int) -> ir.Block:
     """Each part was planned alone. Inlined, a write in place might overtake a read of the part before it."""
-    return view_function(name, [ir.Type.parse("!hal.buffer_view")] * inputs, outputs)
+    return view_function(name, [view_type()] * inputs, outputs)
 
 
 def _dynamic_axes(tensor: ir.Type) -> list[int]:
@@ -31,11 +31,11 @@ def _wrap(part: Any) -> int:
     if "iree.abi.stub" in part.attributes:
         return len(types.results)
     part.attributes["sym_name"], part.attributes["sym_visibility"] = text(f"{name}.body"), text("private")
-    index, view_type = ir.IndexType.get(), ir.Type.parse("!hal.buffer_view")
+    index = ir.IndexType.get()
 
     def imported(view: ir.Value, tensor: ir.Type) -> ir.Value:
         if types.results:  # IREE crashes on a call that it can see returns one argument twice.
-            view = one("util.optimization_barrier", view_type, view)
+            view = one("util.optimization_barrier", view_type(), view)
         axes = (ir.IntegerAttr.get(index, axis) for axis in _dynamic_axes(tensor))
         sizes = [one("hal.buffer_view.dim", index, view, index=axis) for axis in axes]
         given = {"target_encoding": ir.TypeAttr.get(tensor), "operandSegmentSizes": segments(1, len(sizes), 0, 0)}
@@ -45,7 +45,7 @@ def _wrap(part: Any) -> int:
         described = part.attributes["res_attrs"][place] if "res_attrs" in part.attributes else {}
         seen = described["iree.abi.encoding"] if "iree.abi.encoding" in described else ir.TypeAttr.get(value.type)
         sizes = [one("tensor.dim", index, value, index_constant(axis)) for axis in _dynamic_axes(value.type)]
-        return one("hal.tensor.export", view_type, value, *sizes, source_encoding=seen)
+        return one("hal.tensor.export", view_type(), value, *sizes, source_encoding=seen)
 
     with ir.InsertionPoint(entry := _entry_on_views(name, len(types.inputs), len(types.results))):
         results = _call(f"{name}.body", types.results, list(map(imported, entry.arguments, types.inputs)))

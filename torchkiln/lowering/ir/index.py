@@ -152,10 +152,12 @@ class Index:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, (int, Index)):
             return NotImplemented
+        if isinstance(other, int) and other == 0:
+            return self
         terms = self.terms.copy()
         for monomial, factor in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + factor
-        return self if other == 0 else _polynomial(terms)
+        return _polynomial(terms)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):

@@ -9,10 +9,10 @@ from iree.compiler import ir
 
 from torchkiln.common.signature import SLOTS_PER_ACCESSOR
 from torchkiln.lowering.emit.arithmetic import Value
-from torchkiln.lowering.emit.builder import as_int64, function, make, one, text, view_function
+from torchkiln.lowering.emit.builder import as_int64, function, make, one, text, view_function, view_type
 from torchkiln.lowering.emit.commands.memory import Lifetime, Memory, Place
 from torchkiln.lowering.emit.commands.schedule import Copy
-from torchkiln.lowering.emit.commands.views import checked_shape, exported, view_type
+from torchkiln.lowering.emit.commands.views import checked_shape, exported
 from torchkiln.lowering.emit.commands.writer import CommandWriter, resource_type
 from torchkiln.lowering.emit.host import store_global
 from torchkiln.lowering.emit.state import switch
@@ -39,13 +39,9 @@ def _emit_copier(writer: CommandWriter, source: Lifetime, target: Lifetime) -> N
 
 
 def _copied(writer: CommandWriter, memory: Memory, target: Lifetime) -> Memory:
-    operands, callee = (
-        (writer.resource(memory), writer.index(memory.size)),
-        ir.FlatSymbolRefAttr.get(f"state$to.{target}"),
-    )
-    writer.known[copy := Memory(target, memory.size)] = one(
-        "func.call", resource_type(target), *operands, callee=callee
-    )
+    operands = writer.resource(memory), writer.index(memory.size)
+    copy, callee = Memory(target, memory.size), ir.FlatSymbolRefAttr.get(f"state$to.{target}")
+    writer.known[copy] = one("func.call", resource_type(target), *operands, callee=callee)
     return copy
 
 

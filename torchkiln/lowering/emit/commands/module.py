@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from iree.compiler import ir
 
 from torchkiln.common.mlir_names import ALLOCATED, TUNED
-from torchkiln.lowering.emit.builder import encoding, make, needs_encoding, tensor_type, view_function
+from torchkiln.lowering.emit.builder import encoding, make, needs_encoding, tensor_type, view_function, view_type
 from torchkiln.lowering.emit.commands.accessors import emit_accessors
 from torchkiln.lowering.emit.commands.held import Held, may_change, state_buffers
 from torchkiln.lowering.emit.commands.host import CommandHost
 from torchkiln.lowering.emit.commands.kernels import Kernels
 from torchkiln.lowering.emit.commands.memory import Memory, Place
 from torchkiln.lowering.emit.commands.trimming import Needs
-from torchkiln.lowering.emit.commands.views import checked_shape, exported, view_type
+from torchkiln.lowering.emit.commands.views import checked_shape, exported
 from torchkiln.lowering.emit.host import store_global
 from torchkiln.lowering.emit.state import as_callers_see
 from torchkiln.lowering.ir.program import Program

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from iree.compiler import ir
 
-from torchkiln.lowering.emit.builder import encoding, make, one, text
+from torchkiln.lowering.emit.builder import encoding, make, one, text, view_type
 from torchkiln.lowering.emit.commands.memory import Place
 from torchkiln.lowering.emit.commands.writer import CommandWriter
 from torchkiln.lowering.ir import dtypes
 from torchkiln.lowering.ir.steps import Buffer
 
 _ROW_MAJOR = 1  # IREE's number for that encoding
-
-
-def view_type() -> ir.Type:
-    return ir.Type.parse("!hal.buffer_view")
 
 
 def checked_shape(host: CommandWriter, view: ir.Value, buffer: Buffer, name: str) -> list[ir.Value]:
